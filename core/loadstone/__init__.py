@@ -1,0 +1,124 @@
+"""Load any model checkpoint at any precision, in one pass with bounded memory.
+
+The names below are the whole public surface, for users and for plugins. Each is imported on first
+use, so that importing this package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from loadstone.api import load, plan, report
+    from loadstone.backend import Backend
+    from loadstone.checkpoint import Checkpoint, FileFormat
+    from loadstone.errors import (
+        CheckpointError,
+        LoadstoneError,
+        LoadstoneWarning,
+        OptionError,
+        PluginError,
+        ResourceError,
+    )
+    from loadstone.files.file import File, LocalFile
+    from loadstone.files.folder import Folder
+    from loadstone.files.jsonfile import parse_json
+    from loadstone.layout import Layout, Step, StepContext
+    from loadstone.lazy.region import Region
+    from loadstone.lazy.tensor import LazyTensor
+    from loadstone.lowbit.encoding import Encoding, Packing
+    from loadstone.lowbit.symmetric import SymmetricInt
+    from loadstone.model.conversions import apply_transformers_conversions
+    from loadstone.param import Param
+    from loadstone.planning.plan import Plan, PlanEntry, Report
+    from loadstone.plugins.hookspecs import hookimpl
+    from loadstone.plugins.manager import PluginInfo, PluginManager
+    from loadstone.quantizer import Dense, Quantizer
+    from loadstone.request import LoadRequest, Quantization
+    from loadstone.strategy import ModelChange, Shard
+    from loadstone.units import format_bytes
+
+_HOMES = {
+    "api": ("load", "plan", "report"),
+    "backend": ("Backend",),
+    "checkpoint": ("Checkpoint", "FileFormat"),
+    "errors": (
+        "CheckpointError",
+        "LoadstoneError",
+        "LoadstoneWarning",
+        "OptionError",
+        "PluginError",
+        "ResourceError",
+    ),
+    "files.file": ("File", "LocalFile"),
+    "files.folder": ("Folder",),
+    "files.jsonfile": ("parse_json",),
+    "layout": ("Layout", "Step", "StepContext"),
+    "lazy.region": ("Region",),
+    "lazy.tensor": ("LazyTensor",),
+    "lowbit.encoding": ("Encoding", "Packing"),
+    "lowbit.symmetric": ("SymmetricInt",),
+    "model.conversions": ("apply_transformers_conversions",),
+    "param": ("Param",),
+    "planning.plan": ("Plan", "PlanEntry", "Report"),
+    "plugins.hookspecs": ("hookimpl",),
+    "plugins.manager": ("PluginInfo", "PluginManager"),
+    "quantizer": ("Dense", "Quantizer"),
+    "request": ("LoadRequest", "Quantization"),
+    "strategy": ("ModelChange", "Shard"),
+    "units": ("format_bytes",),
+}
+
+__all__ = [
+    "Backend",
+    "Checkpoint",
+    "CheckpointError",
+    "Dense",
+    "Encoding",
+    "File",
+    "FileFormat",
+    "Folder",
+    "Layout",
+    "LazyTensor",
+    "LoadRequest",
+    "LoadstoneError",
+    "LoadstoneWarning",
+    "LocalFile",
+    "ModelChange",
+    "OptionError",
+    "Packing",
+    "Param",
+    "Plan",
+    "PlanEntry",
+    "PluginError",
+    "PluginInfo",
+    "PluginManager",
+    "Quantization",
+    "Quantizer",
+    "Region",
+    "Report",
+    "ResourceError",
+    "Shard",
+    "Step",
+    "StepContext",
+    "SymmetricInt",
+    "apply_transformers_conversions",
+    "format_bytes",
+    "hookimpl",
+    "load",
+    "parse_json",
+    "plan",
+    "report",
+]
+__version__ = "0.1.0"
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"loadstone.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'loadstone' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

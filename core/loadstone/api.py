@@ -1,0 +1,129 @@
+"""The public functions: one pipeline, stopped at different points."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from loadstone.errors import LoadstoneError, OptionError, warn
+from loadstone.execution.assembly import assemble
+from loadstone.execution.ties import untie_differing
+from loadstone.planning.draft import Draft, draft
+from loadstone.planning.memory import check_memory
+from loadstone.planning.plan import Plan, Report
+from loadstone.planning.planner import Work, make_plan
+from loadstone.request import LoadRequest, takes_options
+
+_REPORT = "_loadstone_report"
+
+
+@takes_options(LoadRequest)
+def load(request: LoadRequest) -> Any:
+    """Load a checkpoint, and return an ordinary ``torch.nn.Module`` in eval mode.
+
+    Every check that headers and configs allow is made before a weight is downloaded or read.
+
+    Args:
+        source: a Hub id or a folder.
+        device: ``"auto"``, a name such as ``"cpu"``, or a ``torch.device``.
+        dtype: ``"auto"`` for the checkpoint's, a ``torch.dtype``, or its name.
+        quantize: ``"int4"``, ``"int8"``, or a `Quantization`.
+        strategy: how a plugin splits the model over ranks: a name, its options, or a list.
+        layout: the layout's name; detected when None.
+        model_class: a model class, an Auto class, or the name of one; by default the config's.
+        model_kwargs: further arguments for that class.
+        config: a config, its id or path, or a dict of overrides.
+        attn_implementation: as in transformers.
+        weights: False gives initial weights from `seed`, and reads no weight file.
+        seed: for every value that is freshly initialised.
+        allow_missing: globs of parameters that may be initialised if absent or of another shape.
+        freeze: globs of parameters that do not train.
+        mmap: map unchanged tensors from their files: ``"auto"`` on local disks, True wherever
+            possible, False never.
+        staging_bytes: the memory that blocks in flight may take.
+        check_memory: False loads a model that seems not to fit.
+        progress: whether to show a bar; by default, if standard error is a terminal.
+        plugins: objects to add to the installed plugins, or a `PluginManager` to replace them.
+        revision, subfolder, cache_dir, token, local_files_only: as in ``huggingface_hub``.
+
+    Raises:
+        LoadstoneError: naming the file, tensor or option at fault.
+    """
+    with _timed() as clock:
+        return _run(draft(_on_this_rank(request)), clock)
+
+
+@takes_options(LoadRequest)
+def plan(request: LoadRequest) -> Plan:
+    """What `load` would do with the same options, from headers alone.
+
+    ``world_size=`` and ``rank=`` choose whose plan it is; no process group is needed.
+    """
+    with _timed():
+        return make_plan(draft(dataclasses.replace(request, headers_only=True))).plan
+
+
+def report(model: nn.Module) -> Report:
+    """The plan that loaded `model`, with timings and the tensors that were left unused."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(found := vars(module).get(_REPORT), Report):
+            return found
+    raise LoadstoneError(f"This {type(model).__name__} was not loaded by Loadstone.")
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.timings = {"plan": 0.0, "download": 0.0, "read": 0.0, "total": 0.0}
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        last, self._last = self._last, time.perf_counter()
+        self.timings[phase] += self._last - last
+        self.timings["total"] += self._last - last
+
+
+@contextmanager
+def _timed() -> Iterator[_Clock]:
+    # Tensors made under the caller's inference mode could never be trained.
+    with torch.inference_mode(False), torch.no_grad():
+        yield _Clock()
+
+
+def _on_this_rank(request: LoadRequest) -> LoadRequest:
+    if request.headers_only or (request.world_size, request.rank) != (1, 0):
+        raise OptionError("world_size=, rank= and headers_only= are for plan(), not for a load.")
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return request
+    world_size, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+    return dataclasses.replace(request, world_size=world_size, rank=rank)
+
+
+def _checked_plan(draft: Draft) -> Work:
+    work = make_plan(draft)
+    if draft.request.check_memory:
+        check_memory(work.plan, draft.backend)
+    return work
+
+
+def _run(draft: Draft, clock: _Clock) -> nn.Module:
+    work = _checked_plan(draft)
+    clock.lap("plan")
+    if draft.checkpoint.folder is not None:
+        draft.checkpoint.folder.fetch(draft.checkpoint.files)
+    clock.lap("download")
+    if untied := untie_differing(draft.model, work):
+        work = _checked_plan(draft)
+    warnings = (*work.plan.warnings, *untied)
+    for message in warnings:
+        warn(message)
+    model = assemble(draft, work).eval()
+    clock.lap("read")
+    facts = vars(work.plan) | {"warnings": warnings, "timings": clock.timings}
+    vars(draft.model)[_REPORT] = Report(**facts)
+    return model

@@ -1,0 +1,1 @@
+"""What works with no plugin installed. Each is found by its entry point, like any other."""

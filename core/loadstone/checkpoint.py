@@ -1,0 +1,85 @@
+"""A checkpoint, and the record that describes a file format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from loadstone.files.folder import Folder
+    from loadstone.lazy.tensor import LazyTensor
+
+
+class Checkpoint(Mapping[str, "LazyTensor"]):
+    """A mapping from a checkpoint's own names to lazy tensors, with what lies beside them.
+
+    Args:
+        tensors: lazy tensors, or ordinary ones.
+        name: how messages name this checkpoint.
+        config: the contents of a transformers ``config.json``, if there is one.
+        format: the name of the file format, for reports.
+        folder: where the tokenizer, the generation config and the like are.
+        files: the names of the weight files in `folder`.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        *,
+        name: str,
+        config: Mapping[str, Any] | None = None,
+        format: str = "memory",
+        folder: Folder | None = None,
+        files: Sequence[str] = (),
+    ):
+        from loadstone.lazy.tensor import as_lazy
+
+        self._tensors = {key: as_lazy(tensor, key) for key, tensor in tensors.items()}
+        self.name = name
+        self.config = config
+        self.format = format
+        self.folder = folder
+        self.files = tuple(files)
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.name!r}, format={self.format!r}, {len(self)} tensors)"
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """The JSON object in a file beside the weights, or None if there is no such file."""
+        return None if self.folder is None else self.folder.json(name)
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """A way of storing tensors in a file. It works in every kind of folder.
+
+    Attributes:
+        name: such as ``"safetensors"``.
+        suffixes: how its files' names end.
+        read: given a folder and a file's name, that file's lazy tensors. It reads headers only.
+        standard_names: names that mark the model's weights among other files. Each also stands
+            for its shards' ``.index.json``.
+        priority: of the formats in one folder, the highest is read.
+    """
+
+    name: str
+    _: KW_ONLY
+    suffixes: Sequence[str]
+    read: Callable[[Folder, str], Mapping[str, LazyTensor]]
+    standard_names: Sequence[str] = ()
+    priority: int = 0

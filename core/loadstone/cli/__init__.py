@@ -1,0 +1,45 @@
+"""The ``loadstone`` command. It imports torch only once a command needs it."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from loadstone.cli import plan, plugins, run
+from loadstone.cli.output import say
+from loadstone.errors import LoadstoneError, LoadstoneWarning
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Load any model checkpoint at any precision, in one pass with bounded memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, plan.plan, plugins.plugins):
+    app.command()(command)
+
+
+def main() -> None:
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: object) -> None:
+        if issubclass(category, LoadstoneWarning):
+            say(f"Warning: {message}", "yellow")
+        else:
+            show_others(message, category, *args)  # type: ignore[arg-type]
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    try:
+        app(prog_name="loadstone")
+    except LoadstoneError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(1)
+    except SystemExit as stop:
+        if stop.code != _INTERRUPTED:
+            raise
+        say("Interrupted.")
+        sys.stdout.flush()
+        os._exit(_INTERRUPTED)  # An ordinary exit would wait for downloads in other threads.

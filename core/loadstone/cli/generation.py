@@ -1,0 +1,103 @@
+"""Text in, text out, for ``loadstone run``."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, TextStreamer
+
+from loadstone.display import printable
+from loadstone.errors import CheckpointError, OptionError
+from loadstone.files.companions import companion_files
+from loadstone.files.folder import Folder
+from loadstone.files.opening import locate
+from loadstone.plugins.manager import manager_for
+from loadstone.request import LoadRequest
+
+
+def check_generates_text(model: Any) -> None:
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise OptionError(
+            f"{type(model).__name__} does not generate text from text, which is all that `run` "
+            "does. Load it from Python, or choose another class with --model-class."
+        )
+
+
+def load_tokenizer(request: LoadRequest, model: Any) -> Any:
+    """The source's tokenizer, or else that of the model that ``--config`` names."""
+    sources = [request]
+    if isinstance(request.config, str):
+        sources.append(request.for_source(request.config))
+    for source in sources:
+        place = locate(source, manager_for(request.plugins))[0].answer
+        folder = place if isinstance(place, Folder) else place.folder
+        files = {} if folder is None else dict(companion_files(folder))
+        if not files:
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, data in files.items():
+                Path(scratch, name).write_bytes(data)
+            try:
+                return AutoTokenizer.from_pretrained(
+                    scratch, config=model.config, trust_remote_code=False
+                )
+            except Exception as error:
+                raise CheckpointError(
+                    f"Cannot read the tokenizer of {place.name}: {error}"
+                ) from error
+    raise CheckpointError(
+        f"{request.source} has no tokenizer files, so `run` cannot read a prompt."
+    )
+
+
+class _Streamer(TextStreamer):
+    """Prints text as it comes, and notes when each token did."""
+
+    def __init__(self, tokenizer: Any):
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.moments: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.moments.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def stream(
+    model: Any, tokenizer: Any, prompt: str, chat: bool, limit: int, temperature: float | None
+) -> str:
+    """Print the answer as it comes, and return a phrase on its speed."""
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    length = inputs["input_ids"].shape[1]
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context and length >= context:
+        raise OptionError(f"The prompt has {length} tokens, and the model takes {context} in all.")
+
+    settings = model.generation_config
+    settings.update(num_beams=1, max_length=None)
+    settings.max_new_tokens = min(limit, context - length) if context else limit
+    if temperature is not None:
+        settings.do_sample = temperature > 0
+        settings.temperature = temperature or None
+    if settings.pad_token_id is None:
+        settings.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id
+    streamer = _Streamer(tokenizer)
+    with torch.inference_mode():
+        model.generate(**inputs.to(model.device), streamer=streamer)
+
+    # The first moment is the prompt's, and the first token's wait is mostly reading the prompt.
+    count = len(streamer.moments) - 1
+    timed = streamer.moments[1:] if count > 1 else streamer.moments
+    return f"{count} tokens at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s"

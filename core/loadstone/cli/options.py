@@ -1,0 +1,84 @@
+"""The flags that several commands share, declared once."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from loadstone.errors import OptionError
+from loadstone.request import Quantization
+
+Source = Annotated[str, typer.Argument(help="A Hub id or a folder.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Options = dict[str, Any]
+
+Flags = dict[str, tuple[Any, str]]
+
+SOURCE_FLAGS: Flags = {
+    "revision": (str, "A branch, tag or commit of a Hub repository."),
+    "subfolder": (str, "The folder within the source."),
+    "cache_dir": (str, "The Hub cache to use."),
+    "token": (str, "A Hub token; by default HF_TOKEN or the saved login."),
+    "local_files_only": (bool, "Use only what is in the cache."),
+}
+MODEL_FLAGS: Flags = {
+    "quantize": (str, "int4 or int8."),
+    "group_size": (int, "The inputs that share one scale."),
+    "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
+    "dtype": (str, "float32, bfloat16 or float16; by default the checkpoint's."),
+    "layout": (str, "The checkpoint's layout; detected by default."),
+    "model_class": (str, "A transformers model class or Auto class."),
+    "config": (str, "A config's id or path, or overrides as a JSON object."),
+    "allow_missing": (list[str], "A glob of parameters that may be initialised. Repeatable."),
+}
+DEVICE_FLAGS: Flags = {
+    "device": (str, "Where to load the model; by default the best device present."),
+    "attn_implementation": (str, "Such as sdpa or eager."),
+}
+
+
+def with_options(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace a command's ``options`` argument with flags, and gather those into it."""
+    flags = {name: flag for group in groups for name, flag in group.items()}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def front(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in flags}
+            command(options=_as_options(given), **arguments)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        parameters = [*own, *(_parameter(name, *flag) for name, flag in flags.items())]
+        front.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        front.__annotations__ = {each.name: each.annotation for each in parameters}
+        return front
+
+    return decorate
+
+
+def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
+    option = typer.Option("--" + name.replace("_", "-"), help=text, show_default=False)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+def _as_options(given: Options) -> Options:
+    options = {name: value for name, value in given.items() if value is not None}
+    details = {name: options.pop(name) for name in ("group_size", "skip") if name in options}
+    if details:
+        if "quantize" not in options:
+            raise OptionError("--group-size and --skip need --quantize.")
+        options["quantize"] = Quantization(options["quantize"], **details)
+    if options.get("config", "").lstrip().startswith("{"):
+        try:
+            options["config"] = json.loads(options["config"])
+        except ValueError as error:
+            raise OptionError(f"--config is not valid JSON: {error}.") from error
+    return options

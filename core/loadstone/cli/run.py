@@ -1,0 +1,66 @@
+"""``loadstone run``"""
+
+import sys
+import time
+from typing import Annotated
+
+import psutil
+import typer
+
+import loadstone
+from loadstone.cli.options import (
+    DEVICE_FLAGS,
+    MODEL_FLAGS,
+    SOURCE_FLAGS,
+    Options,
+    Source,
+    with_options,
+)
+from loadstone.cli.output import say
+from loadstone.errors import OptionError
+from loadstone.request import make_request
+from loadstone.units import format_bytes
+
+
+@with_options(MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
+def run(
+    source: Source,
+    options: Options,
+    prompt: Annotated[str, typer.Option(help="What to ask or continue; - reads standard input.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy; by default the model's own setting.")
+    ] = None,
+    chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
+    check_memory: Annotated[bool, typer.Option(help="Refuse a model that cannot fit.")] = True,
+) -> None:
+    """Load a model and stream its answer to a prompt."""
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if not prompt.strip():
+        raise OptionError("--prompt is empty.")
+    request = make_request(source, **options)
+    from loadstone.cli import generation
+
+    load = loadstone.load
+    started = time.perf_counter()
+    model = load(source, progress=True, check_memory=check_memory, **options)
+    seconds = time.perf_counter() - started
+    generation.check_generates_text(model)
+    tokenizer = generation.load_tokenizer(request, model)
+    speed = generation.stream(model, tokenizer, prompt, chat, max_new_tokens, temperature)
+
+    report = loadstone.report(model)
+    download = report.timings["download"]
+    loaded = f"Loaded in {seconds - download:.1f} s"
+    loaded += f" after a download of {download:.1f} s" if download >= 0.1 else ""
+    memory = f"peak memory {format_bytes(_peak_memory())} ({format_bytes(report.weight_bytes)} of weights)"
+    say(f"{loaded}; {memory}; {speed}.")
+
+
+def _peak_memory() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

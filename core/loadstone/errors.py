@@ -1,0 +1,46 @@
+"""The errors and the warning that a user's input can cause."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class LoadstoneError(Exception):
+    """Base of every error that an option, a checkpoint, a plugin or the machine can cause."""
+
+
+class OptionError(LoadstoneError):
+    """An option is unknown, has a bad value, or asks for what nothing installed can deliver."""
+
+
+class CheckpointError(LoadstoneError):
+    """A checkpoint is absent, damaged, out of reach, or does not fit the model."""
+
+
+class ResourceError(LoadstoneError):
+    """There is too little memory or disk space."""
+
+
+class PluginError(LoadstoneError):
+    """A plugin is malformed, raised an exception, or conflicts with another."""
+
+
+class LoadstoneWarning(UserWarning):
+    """Base of every warning that Loadstone gives."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LoadstoneWarning, stacklevel=2)
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    """Join names for a message, cutting a long list short."""
+    items = list(names)
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,123 @@
+"""Changing the empty model as the plan says, and filling it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from loadstone.backend import Backend
+from loadstone.errors import LoadstoneError, ResourceError, listing
+from loadstone.execution.executor import Transfer, execute
+from loadstone.execution.progress import progress_bar
+from loadstone.execution.sinks import DenseSink, PackedSink
+from loadstone.files.mapping import Mappings
+from loadstone.lazy.region import Region
+from loadstone.lowbit.module import Held, make_low_bit
+from loadstone.model import bridge
+from loadstone.model.build import meta_leftovers
+from loadstone.model.slots import Slot, fill, slot_groups
+from loadstone.planning.draft import Draft
+from loadstone.planning.planner import Job, Work
+from loadstone.plugins.claims import Claim, blaming
+from loadstone.request import matches
+from loadstone.strategy import ModelChange
+from loadstone.units import format_bytes
+
+
+def assemble(draft: Draft, work: Work) -> nn.Module:
+    model, request, backend = draft.model, draft.request, draft.backend
+    for job in work.jobs:
+        _prepare(job, request.freeze)
+    if any(job.packing for job in work.jobs):
+        bridge.mark_quantized(model)
+    model = _apply(model, (claim for claim in work.changes if claim.answer.stage != "loaded"))
+    _check_nothing_is_left_empty(model, work.jobs)
+
+    mappings, transfers, results = Mappings(), [], []
+    for job in work.jobs:
+        tensors, transfer = _destination(job, backend, mappings)
+        results.append(tensors)
+        transfers += [transfer] if transfer else []
+    total = sum(job.source.nbytes for job in work.jobs)
+    with progress_bar("Loading", total, request.progress) as advance:
+        advance(total - sum(transfer.source.nbytes for transfer in transfers))
+        execute(transfers, request.staging_bytes, advance)
+    backend.synchronize()
+
+    for job, tensors in zip(work.jobs, results, strict=True):
+        for slots, tensor in zip(_slots(job), tensors, strict=True):
+            fill(slots, tensor if job.shard.place is None else job.shard.place(tensor))
+    for slots in slot_groups(model, saved=False):
+        fill(slots, slots[0].get().to(backend.device))
+    return _apply(model, (claim for claim in work.changes if claim.answer.stage == "loaded"))
+
+
+def _prepare(job: Job, freeze: Sequence[str]) -> None:
+    """Give a slot, still on the meta device, its final kind, dtype and trainability."""
+    param, slots = job.param, job.match.slots
+    if job.packing is not None:
+        held = Held(job.packing, param.dtype, transposed=param.input_dim == 0)
+        make_low_bit(param.module, param.attribute, held)
+    elif not param.is_buffer:
+        if slots[0].get().dtype != param.dtype:
+            fill(slots, torch.empty(param.shape, dtype=param.dtype, device="meta"))
+        if any(matches(slot.name, freeze) for slot in slots):
+            slots[0].get().requires_grad_(False)
+
+
+def _slots(job: Job) -> list[tuple[Slot, ...]]:
+    """The tied slots of each tensor that a job makes."""
+    if job.packing is None:
+        return [job.match.slots]
+    param = job.param
+    return [
+        (Slot(f"{param.name}_{key}", param.module, f"{param.attribute}_{key}"),)
+        for key in job.packing.specs()
+    ]
+
+
+def _apply(model: nn.Module, changes: Iterable[Claim[ModelChange]]) -> nn.Module:
+    for claim in changes:
+        with blaming(claim.plugin, f"the change {claim.answer.name!r}"):
+            wrapper = claim.answer.apply(model)
+        model = model if wrapper is None else wrapper
+    return model
+
+
+def _check_nothing_is_left_empty(model: nn.Module, jobs: Sequence[Job]) -> None:
+    planned = {slot.place for job in jobs for slots in _slots(job) for slot in slots}
+    if empty := [slot.name for slot in meta_leftovers(model) if slot.place not in planned]:
+        raise LoadstoneError(
+            f"{listing(empty)} would be left on the meta device: no checkpoint holds them, and the "
+            "model did not compute them. Create computed buffers on a real device."
+        )
+
+
+def _destination(
+    job: Job, backend: Backend, mappings: Mappings
+) -> tuple[list[torch.Tensor], Transfer | None]:
+    source, name = job.source, job.param.name
+    if job.packing is not None:
+        stored = {key: _allocate(job, backend, *spec) for key, spec in job.packing.specs().items()}
+        sink = PackedSink(name, job.packing, stored, job.first_column, backend.upload)
+        return list(stored.values()), Transfer(source, sink)
+    if job.entry.mapped and (extent := source.extent(Region.whole(source.shape))):
+        mapped = mappings.tensor(*extent, source.shape, source.dtype)
+        if mapped is not None:
+            return [mapped], None
+    tensor = _allocate(job, backend, source.shape, job.param.dtype)
+    return [tensor], Transfer(source, DenseSink(name, tensor, backend.upload))
+
+
+def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    try:
+        if backend.allocate is not None:
+            return backend.allocate(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=backend.device)
+    except (MemoryError, RuntimeError) as error:
+        raise ResourceError(
+            f"Cannot allocate {format_bytes(job.entry.memory_bytes)} on {backend.device} for "
+            f"{job.param.name}: {error}"
+        ) from error

@@ -1,0 +1,165 @@
+"""The thread pool that streams lazy tensors into sinks within a staging budget."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from loadstone.execution.sinks import BLOCK_ELEMENTS, Sink
+from loadstone.files.file import File
+from loadstone.lazy.node import InMemory, Node
+from loadstone.lazy.region import Region, blocks
+from loadstone.lazy.stored import Stored
+
+_MAX_THREADS = 32
+_REMOTE_THREADS = 8
+_MIN_STAGING_PER_THREAD = 8 << 20
+_READ_ELEMENTS = 4 * BLOCK_ELEMENTS
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 0.5
+
+#: Does some work and returns the bytes that count as progress.
+Task = Callable[[], int]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    source: Node
+    sink: Sink
+
+
+def execute(
+    transfers: Sequence[Transfer], staging_bytes: int, advance: Callable[[int], None]
+) -> None:
+    """Run transfers. `advance` is told, on the calling thread, of the source bytes done."""
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    if any(_is_remote(transfer.source) for transfer in transfers):
+        threads = max(threads, _REMOTE_THREADS)
+    threads = max(1, min(threads, staging_bytes // _MIN_STAGING_PER_THREAD))
+    budget = staging_bytes // threads
+    whole = [transfer for transfer in transfers if transfer.source.unsplit_bytes()]
+    streamed = [transfer for transfer in transfers if not transfer.source.unsplit_bytes()]
+    with Workers(threads, advance) as workers:
+        workers.run(task for transfer in streamed for task in _tasks(transfer, budget))
+        # One at a time, so that only the largest of them adds to the peak.
+        for transfer in whole:
+            _run_whole(transfer, workers, budget)
+
+
+def _is_remote(source: Node) -> bool:
+    return any(
+        isinstance(node, Stored) and node.file.request_cost > File.request_cost
+        for node in source.walk()
+    )
+
+
+def _run_whole(transfer: Transfer, workers: Workers, budget: int) -> None:
+    held: list[Node] = []
+
+    def read() -> int:
+        held.append(InMemory(transfer.source.read(Region.whole(transfer.source.shape))))
+        return 0
+
+    workers.run([read])
+    workers.run(_tasks(Transfer(held.pop(), transfer.sink), budget))
+
+
+def _regions(transfer: Transfer, elements: int) -> Iterator[Region]:
+    shape, unit = transfer.source.shape, transfer.sink.row_unit
+    if unit is None:
+        return blocks(shape, elements)
+    row = max(1, math.prod(shape[1:]))
+    return blocks(shape, max(1, elements // (row * unit)) * unit * row)
+
+
+def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
+    source = transfer.source
+    # A block is held as it was read, and in a working copy or two of up to four bytes an element.
+    ceiling = budget // (source.dtype.itemsize + (8 if source.inputs else 4))
+    elements = min(_READ_ELEMENTS, ceiling)
+    # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
+    while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
+        cost = source.cost(first)
+        if cost.waste * 4 <= cost.needed or first.shape == source.shape:
+            break
+        elements *= 2
+    for region in _regions(transfer, elements):
+        yield functools.partial(_move, transfer, region)
+
+
+def _move(transfer: Transfer, region: Region) -> int:
+    source, sink = transfer.source, transfer.sink
+    extent = source.extent(region)
+    memory = None if extent is None else sink.memory(region, source.dtype)
+    if extent is not None and memory is not None:
+        extent[0].read_into([(extent[1], memory)])
+    else:
+        sink.write(region, source.read(region))
+    return region.numel * source.dtype.itemsize
+
+
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _use_one_core() -> None:
+    """Keep this thread's torch operators on this thread. OpenMP's limit is per thread, whereas
+    ``torch.set_num_threads`` would change the whole process."""
+    torch.get_num_threads()  # torch applies its own setting on a thread's first call.
+    _openmp().limit(limits=1)
+
+
+class Workers:
+    """Threads that draw tasks from one iterator, and stop at the first error or interrupt."""
+
+    def __init__(self, count: int, advance: Callable[[int], None]):
+        _openmp()
+        self._count = count
+        self._advance = advance
+        self._pool = ThreadPoolExecutor(count, "loadstone", _use_one_core)
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._done = 0
+
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stopped = True
+        # After an interrupt, a thread that is stuck on the network must not hold the caller up.
+        self._pool.shutdown(wait=kind is not KeyboardInterrupt)
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        queue = iter(tasks)
+        pending = {self._pool.submit(self._drain, queue) for _ in range(self._count)}
+        try:
+            while pending:
+                finished, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                with self._lock:
+                    done, self._done = self._done, 0
+                self._advance(done)
+        except BaseException:
+            self._stopped = True
+            wait(pending, _GRACE_SECONDS)
+            raise
+
+    def _drain(self, queue: Iterator[Task]) -> None:
+        done = 0
+        with torch.no_grad():
+            while True:
+                with self._lock:
+                    self._done += done
+                    task = None if self._stopped else next(queue, None)
+                if task is None:
+                    return
+                done = task()

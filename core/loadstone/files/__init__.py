@@ -1,0 +1,1 @@
+"""Where a checkpoint's bytes come from: files, folders, and the JSON beside the weights."""

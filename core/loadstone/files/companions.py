@@ -1,0 +1,29 @@
+"""The tokenizer and processor files that travel with a model's weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+
+from loadstone.files.folder import Folder
+from loadstone.files.jsonfile import parse_json
+
+_COMPANION = re.compile(
+    r"tokenizer[\w.-]*\.(json|model)(\.v\w+)?|tekken\.json|special_tokens_map\.json"
+    r"|added_tokens\.json|[\w-]*vocab[\w-]*\.(json|txt)|merges\.txt|bpe\.codes|normalizer\.json"
+    r"|[\w.-]*(spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model|[\w-]+\.(spm|tiktoken)"
+    r"|chat_template\.(json|jinja)|[\w-]*processor_config\.json"
+)
+
+
+def companion_files(folder: Folder) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and contents, with JSON in the plain UTF-8 that transformers needs."""
+    for name in folder.names():
+        if _COMPANION.fullmatch(name):
+            file = folder.file(name)
+            data = file.read(0, file.size)
+            if name.endswith(".json") and json.detect_encoding(data) != "utf-8":
+                parse_json(data, file.name)
+                data = data.decode(json.detect_encoding(data)).encode()
+            yield name, data

@@ -1,0 +1,43 @@
+"""A listing of files that may hold a checkpoint, wherever they are."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from loadstone.files.file import File
+from loadstone.files.jsonfile import read_json
+
+
+class Folder(ABC):
+    """The files at a source: a directory, a Hub repository, a prefix in a bucket.
+
+    Make the constructor cheap: the core uses only the folder that wins the source.
+    """
+
+    #: How messages name this folder.
+    name: str
+    #: Among the answers for one source, the highest wins. Built-in folders are below zero.
+    priority = 0
+    #: The files that the source singled out, as a file name or a glob does; None for a folder.
+    selected: Sequence[str] | None = None
+
+    @abstractmethod
+    def names(self) -> Sequence[str]:
+        """The names of the files directly in this folder, and of its subfolders with a ``/``."""
+
+    @abstractmethod
+    def file(self, name: str) -> File:
+        """One of those files, or one in a subfolder, the same object each time."""
+
+    def fetch(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Make these files ready to be read in full. Called once a plan has passed its checks."""
+
+    def explain_absence(self) -> str:
+        """A sentence to add when a file is missing, if the listing may be incomplete."""
+        return ""
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """The JSON object in a file, or None if there is no such file."""
+        return read_json(self.file(name)) if name in self.names() else None

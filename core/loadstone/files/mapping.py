@@ -1,0 +1,68 @@
+"""Mapping a file's tensors into memory instead of copying them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from loadstone.errors import CheckpointError
+from loadstone.files.file import File
+
+# Page faults crawl on these, and a dropped connection would kill the process.
+_NETWORK = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "9p", "beegfs", "wekafs", "afs",
+            "virtiofs", "gluster", "panfs", "webdav", "davfs", "afpfs", "macfuse")  # fmt: skip
+_MAP_NORESERVE = 0x4000  # Linux's; Python names it only from 3.13.
+
+
+def is_on_local_disk(path: Path) -> bool:
+    path = path.resolve()
+    if path.drive.startswith("\\\\"):
+        return False
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    if not mounts:
+        return True
+    # Of two mounts at one point, the later hides the earlier.
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint))
+    networked = mount.fstype.lower().startswith(_NETWORK) and mount.fstype != "fuseblk"
+    return not networked and "remote" not in mount.opts.split(",")
+
+
+class Mappings:
+    """One private, copy-on-write mapping of each file: training never writes to the checkpoint."""
+
+    def __init__(self) -> None:
+        self._of = functools.cache(_map)
+
+    def tensor(
+        self, file: File, offset: int, shape: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        """A tensor backed by the file, or None if its file system cannot map it."""
+        mapping = self._of(file)
+        if mapping is None:
+            return None
+        flat = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=offset)
+        return flat.view(tuple(shape))
+
+
+def _map(file: File) -> mmap.mmap | None:
+    assert file.path is not None
+    try:
+        with file.path.open("rb") as handle:
+            if sys.platform == "linux":
+                # Without this flag, Linux refuses to map a file that is larger than memory.
+                mapping = mmap.mmap(handle.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            else:
+                mapping = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
+    except (OSError, ValueError):
+        return None
+    file.read(0, 1)  # Raises if the file has been replaced since its header was read.
+    if len(mapping) != file.size:
+        raise CheckpointError(f"{file.name} changed while it was being read.")
+    return mapping

@@ -1,0 +1,117 @@
+"""From a source to a checkpoint: one folder, one set of files, one format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from loadstone.checkpoint import Checkpoint, FileFormat
+from loadstone.errors import CheckpointError, listing
+from loadstone.files import weightset
+from loadstone.files.file import File
+from loadstone.files.folder import Folder
+from loadstone.files.jsonfile import check_content
+from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.plugins.manager import PluginManager
+from loadstone.request import LoadRequest
+
+if TYPE_CHECKING:
+    from loadstone.lazy.tensor import LazyTensor
+
+MAX_TENSORS = 1_000_000
+
+_HEADER_THREADS = 8
+
+
+def locate(
+    request: LoadRequest, plugins: PluginManager
+) -> tuple[Claim[Checkpoint | Folder], list[Claim[FileFormat]]]:
+    places: list[Claim[Checkpoint | Folder]] = []
+    formats: list[Claim[FileFormat]] = []
+    for claim in plugins.resolve_checkpoint(request):
+        if isinstance(claim.answer, FileFormat):
+            formats.append(Claim(claim.plugin, claim.answer))
+        else:
+            places.append(Claim(claim.plugin, claim.answer))
+    if not places:
+        raise CheckpointError(
+            f"No installed plugin can open {request.source!r}.{plugins.failures()}"
+        )
+    subject = f"the source {request.source!r}"
+    return strongest(places, lambda p: p.priority if isinstance(p, Folder) else 0, subject), formats
+
+
+def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
+    """The checkpoint at the request's source. With ``weights=False`` it has no tensors."""
+    place, formats = locate(request, plugins)
+    if isinstance(place.answer, Checkpoint):
+        return place.answer
+    folder = place.answer
+    with blaming(place.plugin, f"reading {folder.name}"):
+        config = folder.json("config.json")
+        if not request.weights:
+            return Checkpoint({}, name=folder.name, config=config, format="none", folder=folder)
+        chosen = weightset.choose(folder, [claim.answer for claim in formats], config)
+    rivals = [
+        claim
+        for claim in formats
+        if claim.answer is chosen.format or chosen.files[0].endswith(tuple(claim.answer.suffixes))
+    ]
+    level = [claim for claim in rivals if claim.answer.priority == chosen.format.priority]
+    reader = strongest(level, lambda _: 0, f"the file {chosen.files[0]}")
+    contents = _read_headers(folder, chosen, reader.plugin)
+    return Checkpoint(
+        _merge(folder, contents, chosen.index),
+        name=folder.name,
+        config=config,
+        format=chosen.format.name,
+        folder=folder,
+        files=chosen.files,
+    )
+
+
+def _read_headers(
+    folder: Folder, chosen: weightset.WeightSet, plugin: str
+) -> dict[str, Mapping[str, LazyTensor]]:
+    def read(name: str) -> Mapping[str, LazyTensor]:
+        with blaming(plugin, f"reading {name}"):
+            check_content(folder.file(name))
+            return chosen.format.read(folder, name)
+
+    remote = folder.file(chosen.files[0]).request_cost > File.request_cost
+    pool = ThreadPoolExecutor(_HEADER_THREADS)
+    try:
+        contents, count = {}, 0
+        results = pool.map(read, chosen.files) if remote else map(read, chosen.files)
+        for name, tensors in zip(chosen.files, results, strict=True):
+            contents[name] = tensors
+            count += len(tensors)
+            if count > MAX_TENSORS:
+                raise CheckpointError(
+                    f"{folder.name} is past the limit of {MAX_TENSORS:,} tensors."
+                )
+        return contents
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _merge(
+    folder: Folder,
+    contents: Mapping[str, Mapping[str, LazyTensor]],
+    index: Mapping[str, str] | None,
+) -> dict[str, LazyTensor]:
+    index = index or {}
+    if lost := [f"{key} (in {name})" for key, name in index.items() if key not in contents[name]]:
+        raise CheckpointError(
+            f"The index of {folder.name} lists tensors that are not in their files: {listing(lost)}."
+        )
+    homes = dict(index)
+    for name, tensors in contents.items():
+        for key in tensors:
+            if homes.setdefault(key, name) != name and key not in index:
+                raise CheckpointError(
+                    f"{key} is in both {homes[key]} and {name} of {folder.name}, and no index says "
+                    "which to use. Give one file, or a glob of one set, as the source."
+                )
+    return {key: contents[name][key] for key, name in homes.items()}

@@ -1,0 +1,184 @@
+"""Choosing the one set of weight files in a folder."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from loadstone.checkpoint import FileFormat
+from loadstone.errors import CheckpointError, listing, warn
+from loadstone.files.folder import Folder
+from loadstone.files.jsonfile import read_json
+
+INDEX = ".index.json"
+
+_NOT_WEIGHTS = re.compile(
+    r"(^|.*/)(\._.*|(training_args|optimizer|optim|scheduler|scaler|rng_state|random_states"
+    r"|adapter_model|openvino|tokenizer|trainer_state|dataloader|sampler)([-_.\d][^/]*)?"
+    r"|[^/]*optim_states[^/]*)"
+)
+_SHARD = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,6})\..*)")
+_STEP_FOLDER = re.compile(r"(checkpoint|step|global_step|epoch)[-_]?\d+/")
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """Weight files, and the index that says which tensor is in which, if there is one."""
+
+    format: FileFormat
+    files: Sequence[str]
+    index: Mapping[str, str] | None = None
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    return [(len(p) if p.isdigit() else 0, p) for p in re.split(r"(\d+)", name)]
+
+
+def choose(
+    folder: Folder, formats: Sequence[FileFormat], config: Mapping[str, Any] | None
+) -> WeightSet:
+    """What the source singled out, else what the config names, else the standard names, else
+    the one family of files that looks like weights."""
+    formats = sorted(formats, key=lambda each: (-each.priority, each.name))
+    names = folder.names()
+    if folder.selected is not None:
+        return _from_selection(folder, formats, folder.selected)
+    if named := (config or {}).get("transformers_weights"):
+        return _from_selection(folder, formats, [_inside(named, f"The config of {folder.name}")])
+    for form in formats:
+        for name in form.standard_names:
+            if found := _standard(folder, form, name):
+                return found
+    for form in formats:
+        families: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            if name.endswith(tuple(form.suffixes)) and not _NOT_WEIGHTS.fullmatch(name):
+                families[re.sub(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+", "*", name)].append(
+                    name
+                )
+        if len(families) > 1:
+            raise CheckpointError(
+                f"{folder.name} holds several sets of weights: {listing(sorted(families))}. "
+                "Give one of them, as a file or a glob, for the source."
+            )
+        for files in families.values():
+            indexes = [n for n in names if n.endswith(tuple(s + INDEX for s in form.suffixes))]
+            for index in indexes:
+                if (found := _indexed(folder, form, index, files)) is not None:
+                    return found
+            return _unindexed(folder, form, files)
+    raise _no_weights(folder, formats)
+
+
+def _standard(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
+    names = folder.names()
+    if name in names:
+        if name + INDEX in names and set(_weight_map(folder, name + INDEX).values()) - {name}:
+            warn(
+                f"{folder.name} holds both {name} and {name}{INDEX}, and one may be left from an "
+                f"earlier save. Reading {name}, as transformers does; to read the shards, give the "
+                "index as the source."
+            )
+        return WeightSet(form, [name])
+    if name + INDEX in names:
+        return _indexed(folder, form, name + INDEX)
+    stem, _, suffix = name.rpartition(".")
+    shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+\.{re.escape(suffix)}")
+    shards = [each for each in names if shard.fullmatch(each)]
+    return _unindexed(folder, form, shards) if shards else None
+
+
+def _from_selection(
+    folder: Folder, formats: Sequence[FileFormat], selected: Sequence[str]
+) -> WeightSet:
+    if len(selected) > 1:
+        selected = [name for name in selected if not _NOT_WEIGHTS.fullmatch(name)]
+    for form in formats:
+        files = [name for name in selected if name.endswith(tuple(form.suffixes))]
+        indexes = [n for n in selected if n.endswith(tuple(s + INDEX for s in form.suffixes))]
+        if len(indexes) == 1 and (found := _indexed(folder, form, indexes[0])):
+            return found
+        if files:
+            return WeightSet(form, sorted(files, key=natural_order))
+    raise CheckpointError(
+        f"No installed plugin reads {listing(selected) or 'what was selected'} in {folder.name}. "
+        f"{_readable(formats)}"
+    )
+
+
+def _inside(name: object, who: str) -> str:
+    """A file name from a checkpoint, which must not lead out of the checkpoint's folder."""
+    if isinstance(name, str) and name and not re.search(r"[\\:\0]", name):
+        path = PurePosixPath(name)
+        if not path.is_absolute() and ".." not in path.parts:
+            return str(path)
+    raise CheckpointError(f"{who} names {name!r}, which is not a file inside its folder.")
+
+
+def _weight_map(folder: Folder, index: str) -> dict[str, str]:
+    file = folder.file(index)
+    entries = read_json(file).get("weight_map")
+    if not isinstance(entries, dict) or not entries:
+        raise CheckpointError(f"{file.name} has no weight_map, so it is not an index of shards.")
+    for value in entries.values():
+        if not isinstance(value, str):
+            _inside(value, file.name)
+    base = PurePosixPath(index).parent
+    paths = {value: str(base / _inside(value, file.name)) for value in set(entries.values())}
+    return {key: paths[value] for key, value in entries.items()}
+
+
+def _indexed(
+    folder: Folder, form: FileFormat, index: str, only_for: Sequence[str] | None = None
+) -> WeightSet | None:
+    entries = _weight_map(folder, index)
+    files = sorted(set(entries.values()), key=natural_order)
+    if only_for is not None and not set(files) & set(only_for):
+        return None
+    _check_present(folder, files, f"{index} names")
+    return WeightSet(form, files, entries)
+
+
+def _unindexed(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
+    shards = [match for name in files if (match := _SHARD.fullmatch(name))]
+    if len({match[3] for match in shards}) > 1:
+        raise CheckpointError(
+            f"{folder.name} holds shards of different saves and no index: {listing(sorted(files))}. "
+            "Give one set, as a glob, for the source."
+        )
+    if shards and len(shards) < int(shards[0][4]):
+        head, number, tail, count = shards[0].groups()
+        series = [f"{head}{i:0{len(number)}}{tail}" for i in range(1, int(count) + 1)]
+        _check_present(folder, series, "the other shards' names call for")
+    return WeightSet(form, sorted(files, key=natural_order))
+
+
+def _check_present(folder: Folder, files: Sequence[str], because: str) -> None:
+    present = set(folder.names())
+    if absent := [name for name in files if "/" not in name and name not in present]:
+        raise CheckpointError(
+            f"{folder.name} lacks {listing(absent)}, which {because}. "
+            + (folder.explain_absence() or "The download or the copy is incomplete.")
+        )
+
+
+def _readable(formats: Sequence[FileFormat]) -> str:
+    known = "; ".join(f"{form.name} ({', '.join(form.suffixes)})" for form in formats)
+    return f"The installed formats: {known or 'none'}."
+
+
+def _no_weights(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointError:
+    names = sorted(folder.names(), key=natural_order)
+    if steps := [name.rstrip("/") for name in names if _STEP_FOLDER.fullmatch(name)]:
+        return CheckpointError(
+            f"{folder.name} holds no weights itself, only training checkpoints: "
+            f"{listing(steps, 20)}. Give one of them as the source."
+        )
+    return CheckpointError(
+        f"{folder.name} holds no weights that can be read. It has: {listing(names, 12) or 'nothing'}. "
+        + (folder.explain_absence() or _readable(formats))
+    )

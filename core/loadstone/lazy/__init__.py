@@ -1,0 +1,1 @@
+"""Lazy tensors: a shape, a dtype and a way to read any region."""

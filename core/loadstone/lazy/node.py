@@ -1,0 +1,139 @@
+"""The graph behind a lazy tensor.
+
+A node says which regions of its inputs a region of its own needs, and how to assemble them.
+Reading, counting bytes and finding a mappable range all follow from those two answers.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from loadstone.lazy.region import Region
+
+if TYPE_CHECKING:
+    from loadstone.files.file import File
+
+Parts = Sequence[tuple["Node", Region]]
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """What a read takes: the bytes it needs, and its waste (gaps and requests) in bytes."""
+
+    needed: int = 0
+    waste: int = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.needed + other.needed, self.waste + other.waste)
+
+
+class Node(ABC):
+    #: The checkpoint's name for this tensor; only leaves have one.
+    name: str | None = None
+    #: Whether one part of equal size holds the same bytes in the same order.
+    keeps_order = False
+    #: Whether a region costs less than the whole.
+    splits = True
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, inputs: Sequence[Node] = ()):
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.inputs = tuple(inputs)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def parts(self, region: Region) -> Parts:
+        """The regions of other nodes that a non-empty `region` is made from."""
+        return ()
+
+    @abstractmethod
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        """The values of `region`. The result may be a view, and callers never write to it."""
+
+    def read(self, region: Region) -> torch.Tensor:
+        if not region.numel:
+            return torch.empty(region.shape, dtype=self.dtype, device="cpu")
+        return self.assemble(region, [node.read(part) for node, part in self.parts(region)])
+
+    def cost(self, region: Region) -> Cost:
+        parts = self.parts(region) if region.numel else ()
+        return sum((node.cost(part) for node, part in parts), Cost())
+
+    def extent(self, region: Region) -> tuple[File, int] | None:
+        """The file and offset at which `region` lies exactly as it would in memory, if any."""
+        if self.keeps_order and region.numel:
+            parts = self.parts(region)
+            if len(parts) == 1 and parts[0][1].numel == region.numel:
+                return parts[0][0].extent(parts[0][1])
+        return None
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all beneath it, once each."""
+        seen, pending = {self}, [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            fresh = [child for child in dict.fromkeys(node.inputs) if child not in seen]
+            seen.update(fresh)
+            pending.extend(reversed(fresh))
+
+    def leaf_names(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.walk() if node.name is not None)
+
+    def held_bytes(self) -> int:
+        """The memory that this node alone holds whole while any region of it is read."""
+        return 0 if self.splits else self.nbytes + sum(node.nbytes for node in self.inputs)
+
+    def unsplit_bytes(self) -> int:
+        """The memory that even the smallest read needs, because some node cannot be split."""
+        return sum(node.held_bytes() for node in self.walk())
+
+
+class InMemory(Node):
+    """An ordinary tensor."""
+
+    def __init__(self, tensor: torch.Tensor, name: str | None = None):
+        super().__init__(tensor.shape, tensor.dtype)
+        self.tensor = tensor.detach()
+        self.name = name
+
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        return self.tensor[region.slices].cpu()
+
+
+class Reader(Node):
+    """A leaf whose regions come from a plugin's function."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        read: Callable[[Region], torch.Tensor],
+        name: str | None,
+        splits: bool,
+    ):
+        super().__init__(shape, dtype)
+        self._read = read
+        self.name = name
+        self.splits = splits
+
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        asked = region if self.splits else Region.whole(self.shape)
+        values = self._read(asked)
+        if values.shape != asked.shape or values.dtype != self.dtype:
+            raise ValueError(
+                f"The reader of {self.name} returned {values.dtype} {list(values.shape)} "
+                f"for region {asked} of a {self.dtype} tensor."
+            )
+        return values if self.splits else values[region.slices]
+
+    def cost(self, region: Region) -> Cost:
+        return Cost(region.numel * self.dtype.itemsize if self.splits else self.nbytes)

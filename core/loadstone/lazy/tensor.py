@@ -1,0 +1,195 @@
+"""The tensor that plugins see, and the dispatch that turns torch code into a graph of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from loadstone.errors import CheckpointError
+from loadstone.lazy.computed import Elementwise, Opaque
+from loadstone.lazy.node import InMemory, Node, Reader
+from loadstone.lazy.region import Region
+from loadstone.lazy.rules import RULES
+from loadstone.lazy.stored import Stored
+from loadstone.readonly import ReadOnlyTensor
+
+if TYPE_CHECKING:
+    from loadstone.files.file import File
+
+MAX_DIMS = 32
+_MAX_ELEMENTS = 1 << 48
+
+
+class LazyTensor(ReadOnlyTensor):
+    """A read-only tensor whose values stay in the checkpoint until a region of it is read.
+
+    Ordinary torch code works on it and gives another lazy tensor. Views, joins, casts,
+    elementwise arithmetic and matrix products pass a region down to their inputs. Any other
+    operator is deferred too, but reads its own inputs whole. Only what needs values at once
+    (``item()``, ``torch.equal``, a copy into a real tensor or to another device) reads at once.
+    """
+
+    _read_only_reason = (
+        "A lazy tensor cannot be changed in place. Write `w = w * 2` rather than `w *= 2`, "
+        "or call `read()` for an ordinary tensor."
+    )
+    _node: Node
+
+    @classmethod
+    def from_file(
+        cls,
+        file: File,
+        offset: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        name: str,
+        strides: Sequence[int] | None = None,
+    ) -> LazyTensor:
+        """A tensor stored little-endian at a byte `offset`, row-major or with element `strides`.
+
+        Raises:
+            CheckpointError: the numbers make no sense, or the tensor passes the end of the file.
+        """
+        where = f"{file.name}: tensor {name!r}"
+        _check_shape(where, shape)
+        if strides is not None and (len(strides) != len(shape) or not _are_counts(strides)):
+            raise CheckpointError(f"{where} has impossible strides. The file is damaged.")
+        if not _are_counts([offset]):
+            raise CheckpointError(f"{where} has an impossible offset. The file is damaged.")
+        node = Stored(file, offset, shape, dtype, strides, name)
+        if node.end > file.size:
+            raise CheckpointError(
+                f"{where} ends at byte {node.end:,}, but the file has {file.size:,}. "
+                "It is cut off or damaged: download or copy it again."
+            )
+        return lazy(node)
+
+    @classmethod
+    def from_reader(
+        cls,
+        read: Callable[[Region], torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        name: str,
+        splits: bool = True,
+    ) -> LazyTensor:
+        """A tensor whose regions come from `read`, which several threads may call at once.
+
+        With ``splits=False``, `read` is only asked for the whole tensor, and the plan counts
+        that memory.
+        """
+        _check_shape(f"Tensor {name!r}", shape)
+        return lazy(Reader(shape, dtype, read, name, splits))
+
+    def read(self, region: Region | None = None) -> torch.Tensor:
+        """The values of a region, or of the whole, as a new contiguous CPU tensor."""
+        region = Region.whole(self.shape) if region is None else region
+        if not region.fits(self.shape):
+            raise IndexError(f"Region {region} is outside a tensor of shape {list(self.shape)}.")
+        values = self._node.read(region)
+        # Only what came straight from a file is sure to be nobody else's memory.
+        if self._node.extent(region) is not None:
+            return values.contiguous()
+        return values.clone(memory_format=torch.contiguous_format)
+
+    def _values(self) -> torch.Tensor:
+        return self.read()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        cls._check_writes(func, args, kwargs)
+        # Under inference mode, composite operators arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        call = _Call(func, args, kwargs)
+        name = func.overloadpacket.__name__
+        if name.startswith("new_") or name.endswith("_like"):
+            return func(_meta(args[0]), *args[1:], **{"device": args[0].device, **kwargs})
+        if func._schema.is_mutable or torch.device(kwargs.get("device") or "cpu").type != "cpu":
+            return call.now()
+        if func in RULES:
+            node = RULES[func](*tree_map_only(torch.Tensor, node_of, args), **kwargs)
+            if node is not None:
+                return tree_map_only(Node, lazy, node)
+        if torch.Tag.pointwise in func.tags and call.returns_one_tensor:
+            return lazy(Elementwise(call.function(), call.nodes()))
+        return call.deferred()
+
+
+def lazy(node: Node) -> LazyTensor:
+    tensor = LazyTensor._shell(node.shape, node.dtype, "cpu")
+    tensor._node = node
+    return tensor
+
+
+def as_lazy(tensor: torch.Tensor, name: str | None = None) -> LazyTensor:
+    return tensor if isinstance(tensor, LazyTensor) else lazy(InMemory(tensor, name))
+
+
+def node_of(tensor: torch.Tensor) -> Node:
+    return tensor._node if isinstance(tensor, LazyTensor) else InMemory(tensor)
+
+
+def _meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _are_counts(numbers: Sequence[object]) -> bool:
+    return all(type(number) is int and 0 <= number < 1 << 62 for number in numbers)
+
+
+def _check_shape(where: str, shape: Sequence[int]) -> None:
+    sound = len(shape) <= MAX_DIMS and _are_counts(shape)
+    elements = 1
+    for size in shape if sound else ():
+        elements *= max(size, 1)
+    if not sound or elements > _MAX_ELEMENTS:
+        raise CheckpointError(f"{where} has an impossible shape. The file is damaged.")
+
+
+class _Call:
+    """One call of an operator, which can be made again with other tensors in the same places."""
+
+    def __init__(self, operator: Any, args: Any, kwargs: Any):
+        self.operator = operator
+        self.leaves, self.structure = tree_flatten((args, kwargs))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        self.returns_one_tensor = [str(r.type) for r in operator._schema.returns] == ["Tensor"]
+
+    def nodes(self) -> list[Node]:
+        return [node_of(tensor) for tensor in self.tensors]
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        supply = iter(tensors)
+        leaves = [next(supply) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        return self.operator(*args, **kwargs)
+
+    def function(self, output: int = 0) -> Callable[[list[torch.Tensor]], torch.Tensor]:
+        return lambda tensors: tree_leaves(self.run(tensors))[output]
+
+    def now(self) -> Any:
+        return self.run([t.read() if isinstance(t, LazyTensor) else t for t in self.tensors])
+
+    def deferred(self) -> Any:
+        try:
+            outputs, structure = tree_flatten(self.run([_meta(t) for t in self.tensors]))
+        except (RuntimeError, NotImplementedError):
+            # The result's shape depends on values, or the call is wrong and will fail again.
+            return self.now()
+        if not all(isinstance(output, torch.Tensor) for output in outputs):
+            return self.now()
+        nodes = self.nodes()
+        results = [lazy(Opaque(self.function(i), nodes, like)) for i, like in enumerate(outputs)]
+        return tree_unflatten(results, structure)

@@ -1,0 +1,108 @@
+"""The two halves of a low-bit weight: its values (an encoding) and its bytes (a packing).
+
+Both see a weight as a matrix with one row for each output. They exchange *fields*: plain tensors,
+such as codes and scales, with one row for each row of the weight and no bits packed.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+Fields = Mapping[str, torch.Tensor]
+
+
+class Encoding(ABC):
+    """A rule from floating values to fields and back, the same on every device.
+
+    Make it a frozen dataclass: encodings are compared, and pickled with their model.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What the plan shows, such as ``"int4/g32"``."""
+
+    @property
+    @abstractmethod
+    def column_unit(self) -> int:
+        """Encoded rows may be cut at the multiples of this many columns."""
+
+    def columns_to_read(self, start: int, stop: int, columns: int) -> tuple[int, int]:
+        """The columns that the fields of columns `start` to `stop` depend on."""
+        return start, stop
+
+    @abstractmethod
+    def encode(self, rows: torch.Tensor) -> Fields:
+        """The fields of some rows, which it must not change.
+
+        Raises:
+            ValueError: the rows hold a value that cannot be encoded.
+        """
+
+    @abstractmethod
+    def decode(self, fields: Fields) -> torch.Tensor:
+        """The rows that the fields stand for, in float32."""
+
+    @abstractmethod
+    def cut(self, fields: Fields, start: int, stop: int) -> Fields:
+        """The fields of columns `start` to `stop`."""
+
+    @abstractmethod
+    def canonical(self, rows: int, columns: int) -> Packing:
+        """The row-major packing that ``state_dict`` gives and files hold."""
+
+
+@dataclass(frozen=True)
+class Packing(ABC):
+    """How the fields of one weight lie in memory, and the kernel that computes with them there.
+
+    The tensors that it is `stored` in become frozen parameters named ``weight_<key>``. Give them
+    integer dtypes, so that casting a model leaves them alone.
+    """
+
+    encoding: Encoding
+    rows: int
+    columns: int
+
+    @property
+    def row_unit(self) -> int:
+        """`write` and `read` always start at a multiple of this, and stop at one or at the end."""
+        return 1
+
+    @property
+    def kernel(self) -> str | None:
+        """The kernel's name for the plan; None if `linear` is not implemented."""
+        return None
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        """The dtype that the kernel takes its inputs in; None for the model's."""
+        return None
+
+    @abstractmethod
+    def specs(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each stored tensor."""
+
+    @abstractmethod
+    def write(self, stored: Fields, start: int, fields: Fields) -> None:
+        """Store the rows from `start` on. Several threads write different rows at once."""
+
+    @abstractmethod
+    def read(self, stored: Fields, start: int, stop: int) -> Fields:
+        """The fields of rows `start` to `stop`, exactly as they were written."""
+
+    def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
+        """``inputs @ weight.T`` for 2-D inputs, in any dtype; None to have it dequantized."""
+        return None
+
+    def exported(self, stored: Fields) -> Fields:
+        """A canonical packing's tensors as ``state_dict`` shows them."""
+        return stored
+
+    def imported(self, tensors: Fields) -> Fields:
+        """The inverse of `exported`."""
+        return tensors

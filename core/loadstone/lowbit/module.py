@@ -1,0 +1,182 @@
+"""Turning a module's dense weight into a packed one, without changing what the module is."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from loadstone.errors import LoadstoneError, OptionError
+from loadstone.lowbit.encoding import Packing
+from loadstone.lowbit.packed import Packed
+from loadstone.lowbit.weight import LowBitWeight
+from loadstone.model.linear import has_plain_forward
+from loadstone.plugins.manager import PluginManager
+from loadstone.request import LoadRequest
+
+
+@dataclass(frozen=True)
+class Held:
+    """How a module holds one packed weight."""
+
+    packing: Packing
+    dtype: torch.dtype
+    transposed: bool
+
+    @functools.cached_property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self.packing.specs())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.packing.rows, self.packing.columns
+        return shape[::-1] if self.transposed else shape
+
+
+class LowBit(nn.Module):
+    """Mixed into a module's class, so that it stays an ``nn.Linear`` or whatever it was.
+
+    Each packed weight ``w`` is held as frozen integer parameters ``w_<key>``, in the kernel's
+    layout. ``module.w`` is a read-only view with the logical shape. ``state_dict`` and pickles
+    hold the canonical form, because a kernel's layout depends on the processor.
+    """
+
+    _dense_class: type[nn.Module]
+    _held: dict[str, Held]
+
+    def packed(self, name: str) -> Packed:
+        held, parameters = self._held[name], self._parameters
+        stored: dict[str, Any] = {key: parameters[f"{name}_{key}"] for key in held.keys}
+        return Packed(held.packing, stored)
+
+    def hold(self, name: str, packed: Packed) -> None:
+        for key in self._held[name].keys:
+            self._parameters.pop(f"{name}_{key}", None)
+        self._held[name] = dataclasses.replace(self._held[name], packing=packed.packing)
+        for key, part in packed.stored.items():
+            self._parameters[f"{name}_{key}"] = nn.Parameter(part, requires_grad=False)
+
+    def __getattr__(self, name: str) -> Any:
+        held = self.__dict__["_held"].get(name)
+        if held is None:
+            return super().__getattr__(name)
+        return LowBitWeight.of(self.packed(name), held.dtype, held.transposed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._held:
+            raise LoadstoneError(LowBitWeight._read_only_reason)
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        packed = [f"{name}={held.packing.encoding.name}" for name, held in self._held.items()]
+        return ", ".join(filter(None, [super().extra_repr(), *packed]))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        for name, held in list(self._held.items()):
+            packed = self.packed(name)
+            target = fn(torch.empty(0, dtype=held.dtype, device=packed.device))
+            self._held[name] = dataclasses.replace(held, dtype=target.dtype)
+            if target.device.type != packed.device.type:
+                self.hold(name, _for_device(packed, target.device))
+        super()._apply(fn, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, held in self._held.items():
+            for key in held.keys:
+                del destination[f"{prefix}{name}_{key}"]
+            canonical = self.packed(name).canonical()
+            for key, part in canonical.packing.exported(canonical.stored).items():
+                destination[f"{prefix}{name}_{key}"] = part.detach()
+            destination[f"{prefix}{name}_shape"] = torch.tensor(held.shape, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        errors = args[-1]
+        for name, held in self._held.items():
+            form = held.packing.encoding.canonical(held.packing.rows, held.packing.columns)
+            state_dict.pop(f"{prefix}{name}_shape", None)
+            given = {key: state_dict.pop(f"{prefix}{name}_{key}", None) for key in form.specs()}
+            if all(part is None for part in given.values()):
+                continue
+            shapes = {key: None if part is None else part.shape for key, part in given.items()}
+            if shapes != {key: shape for key, (shape, _) in form.specs().items()}:
+                errors.append(f"{prefix}{name} is {form.encoding.name}; it cannot take {shapes}.")
+                continue
+            for key, part in (
+                Packed(form, form.imported(given)).repacked(held.packing).stored.items()
+            ):
+                state_dict[f"{prefix}{name}_{key}"] = part
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        twin = _blank(self._dense_class)
+        twin.__dict__.update(self.__getstate__())
+        twin.__dict__.update(_held=dict(self._held), _parameters=dict(self._parameters))
+        for name in self._held:
+            twin.hold(name, self.packed(name).canonical())
+        return _blank, (self._dense_class,), twin.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in list(self._held):
+            packed = self.packed(name)
+            self.hold(name, _for_device(packed, packed.device))
+
+
+class _PlainLinear(LowBit):
+    """Calls the kernel directly, when the class adds nothing to ``x @ w + b``."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.requires_grad or torch._C._is_any_autocast_enabled():
+            outputs: torch.Tensor = self._dense_class.forward(self, inputs)
+            return outputs
+        packed = self.packed("weight")
+        outputs = packed.linear(inputs.reshape(-1, inputs.shape[-1]))
+        outputs = outputs.view(*inputs.shape[:-1], packed.packing.rows)
+        bias = self._parameters.get("bias")
+        return outputs if bias is None else (outputs + bias).to(outputs.dtype)
+
+
+@functools.cache
+def _low_bit_class(dense: type[nn.Module]) -> type[LowBit]:
+    mixin = _PlainLinear if has_plain_forward(dense) else LowBit
+    return type(f"LowBit{dense.__name__}", (mixin, dense), {"_dense_class": dense})
+
+
+def _blank(dense: type[nn.Module]) -> LowBit:
+    module = object.__new__(_low_bit_class(dense))
+    module.__dict__["_held"] = {}
+    return module
+
+
+@functools.cache
+def _installed_plugins() -> PluginManager:
+    return PluginManager()
+
+
+def _for_device(packed: Packed, device: torch.device) -> Packed:
+    """A weight as the installed backend for `device` holds it, or canonical if there is none."""
+    old = packed.packing
+    try:
+        backend = _installed_plugins().select_device(LoadRequest("a model", device=device))
+        packing = backend.packing(old.encoding, old.rows, old.columns)
+    except OptionError:
+        packing = old.encoding.canonical(old.rows, old.columns)
+    return packed.repacked(packing, device)
+
+
+def make_low_bit(module: nn.Module, name: str, held: Held) -> None:
+    """Replace the parameter `name` with packed ones on the meta device."""
+    if not isinstance(module, LowBit):
+        module.__dict__["_held"] = {}
+        module.__class__ = _low_bit_class(type(module))
+    assert isinstance(module, LowBit)
+    del module._parameters[name]
+    module._held[name] = held
+    module.hold(name, Packed.empty(held.packing, "meta"))

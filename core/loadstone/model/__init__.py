@@ -1,0 +1,1 @@
+"""From a config to a model on the meta device."""

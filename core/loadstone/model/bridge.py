@@ -1,0 +1,173 @@
+"""The one module that touches transformers' private names.
+
+transformers supplies tables (conversions, ties, keys to ignore, modules kept in fp32), and this
+module reads them. It patches nothing: it only sets attributes on models that Loadstone built.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.models.auto import auto_factory
+
+# Buffers that older checkpoints saved and that models now compute.
+_ONCE_SAVED = (
+    r"rotary_emb\.inv_freq$",
+    r"(^|\.)position_ids$",
+    r"\.(attn|attention|crossattention)\.(masked_bias|causal_mask)$",
+)
+
+
+def _any_of(patterns: Iterable[str]) -> Callable[[str], bool]:
+    compiled = [re.compile(pattern) for pattern in patterns]
+    return lambda name: any(pattern.search(name) for pattern in compiled)
+
+
+def _table(model: nn.Module, name: str) -> Collection[str]:
+    return getattr(model, name, None) or ()
+
+
+def decode_config(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a ``config.json`` with transformers' spelling of infinities decoded."""
+    decoded: dict[str, Any] = PreTrainedConfig._decode_special_floats(copy.deepcopy(dict(raw)))
+    return decoded
+
+
+def is_auto_class(kind: type) -> bool:
+    return issubclass(kind, auto_factory._BaseAutoModelClass)
+
+
+def class_from_auto(auto: Any, config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    if type(config) not in auto._model_mapping:
+        return None
+    kind: type[PreTrainedModel] = auto_factory._get_model_class(config, auto._model_mapping)
+    return kind
+
+
+def construct(
+    kind: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    options: Mapping[str, Any],
+) -> PreTrainedModel:
+    model: PreTrainedModel = kind._from_config(copy.deepcopy(config), dtype=dtype, **options)
+    return model
+
+
+def recompute_buffers(model: nn.Module, owner: PreTrainedModel | None = None) -> None:
+    """Initialise computed buffers again, under the ordinary default dtype, as transformers does."""
+    owner = model if isinstance(model, PreTrainedModel) else owner
+    for child in model.children():
+        recompute_buffers(child, owner)
+    if owner is not None and model._non_persistent_buffers_set:
+        with torch.no_grad():
+            owner._init_weights(model)
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> Callable[[str], bool]:
+    plan = model._get_dtype_plan(dtype) if isinstance(model, PreTrainedModel) else {}
+    return _any_of(glob.replace("*", ".*") for glob in plan)
+
+
+def harmless_if_unused(model: nn.Module) -> Callable[[str], bool]:
+    return _any_of([*_table(model, "_keys_to_ignore_on_load_unexpected"), *_ONCE_SAVED])
+
+
+def optional_in_checkpoints(model: nn.Module) -> Callable[[str], bool]:
+    """Whether the class declares that checkpoints may lack a tensor."""
+    unsaved = (f"^{re.escape(name)}$" for name in _table(model, "_keys_to_ignore_on_save"))
+    return _any_of([*_table(model, "_keys_to_ignore_on_load_missing"), *unsaved])
+
+
+def forget_ties(model: nn.Module) -> None:
+    """Drop the ties that no longer hold, so that ``tie_weights()`` cannot overwrite a weight."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            find = part.get_parameter_or_buffer
+            ties = {a: b for a, b in part.all_tied_weights_keys.items() if find(a) is find(b)}
+            if ties != part.all_tied_weights_keys:
+                part.all_tied_weights_keys = ties
+                part._tied_weights_keys = dict(ties)
+
+
+def mark_loaded(tensor: torch.Tensor) -> None:
+    """Keep transformers' initialisers away from a tensor."""
+    tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+
+
+def set_generation_config(
+    model: PreTrainedModel, saved: Mapping[str, Any] | None, raw_config: Mapping[str, Any] | None
+) -> None:
+    kind: type[GenerationConfig] = getattr(model, "generation_config_class", GenerationConfig)
+    if saved is not None:
+        generation = kind.from_dict(dict(saved))
+        generation._original_object_hash = hash(generation)
+    elif raw_config is not None:
+        # Old checkpoints keep these settings in config.json, and config classes drop them.
+        generation = kind.from_model_config(copy.deepcopy(dict(raw_config)))
+    else:
+        return
+    model.generation_config = generation  # type: ignore[assignment]
+
+
+class _Quantizer:
+    """What ``Trainer`` and ``generate`` ask of a quantized model."""
+
+    is_trainable = True
+    is_compileable = False
+    quantization_config = SimpleNamespace(quant_method="loadstone")
+
+
+def mark_quantized(model: nn.Module) -> None:
+    if isinstance(model, PreTrainedModel):
+        model.__dict__.update(hf_quantizer=_Quantizer(), is_quantized=True)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Where one checkpoint tensor goes: to `target` alone, or through a shared `converter`."""
+
+    target: str
+    pattern: str | None
+    converter: Any
+
+
+def route(names: Iterable[str], model: PreTrainedModel) -> dict[str, Conversion]:
+    """Apply the renames and the base-model prefix, in the order in which experts are stacked."""
+    table = get_model_conversion_mapping(model)
+    renames = [entry for entry in table if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in table if isinstance(entry, loading.WeightConverter)]
+    known = dict.fromkeys(model.state_dict(keep_vars=True), True)
+    prefix, routes = model.base_model_prefix, {}
+    by_pattern = {p: converter for converter in converters for p in converter.source_patterns}
+    for name in sorted(names, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(name, renames, converters, prefix, known)
+        if target not in known:
+            target, pattern = loading.rename_source_key(name, [], [], prefix, known)
+        routes[name] = Conversion(target, pattern, by_pattern.get(pattern or ""))
+    return routes
+
+
+def convert(
+    target: str,
+    sources: Iterable[tuple[str, Conversion, torch.Tensor]],
+    model: PreTrainedModel,
+) -> dict[str, torch.Tensor]:
+    """Run one of transformers' fusions or splits."""
+    converter = None
+    for name, conversion, tensor in sources:
+        converter = converter or copy.deepcopy(conversion.converter)
+        converter.add_tensor(target, name, conversion.pattern, tensor)
+    assert converter is not None
+    results = converter.convert(target, model=model, config=model.config)
+    return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}

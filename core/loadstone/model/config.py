@@ -1,0 +1,107 @@
+"""The model's config and dtype, from the checkpoint and the options."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
+
+from loadstone.errors import CheckpointError, OptionError, suggestion, warn
+from loadstone.model import bridge
+
+# transformers reads a value such as "org/repo" in these as a kernel to download and run.
+_CODE_FIELDS = ("attn_implementation", "experts_implementation")
+
+
+def config_class(raw: Mapping[str, Any], where: str) -> type[PreTrainedConfig]:
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str):
+        raise CheckpointError(
+            f"The config of {where} has no model_type. Add it, or pass model_class=."
+        )
+    if model_type == "mistral" and "layer_types" in raw:
+        model_type = "ministral"  # As AutoConfig does: only that class alternates attention.
+    if model_type not in CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{where} is a {model_type!r} model, which transformers {__version__} does not know."
+            + (suggestion(model_type, CONFIG_MAPPING.keys()) or " A newer transformers may.")
+        )
+    kind: type[PreTrainedConfig] = CONFIG_MAPPING[model_type]
+    return kind
+
+
+def parse_config(
+    kind: type[PreTrainedConfig], raw: Mapping[str, Any], overrides: Mapping[str, Any], where: str
+) -> PreTrainedConfig:
+    fields = _without_kernels(bridge.decode_config(raw))
+    if kind.model_type and fields.get("model_type") != kind.model_type:
+        fields.pop("model_type", None)
+    fields["name_or_path"] = where
+
+    def parse(extra: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
+        try:
+            parsed: Any = kind.from_dict(
+                copy.deepcopy({**fields, **extra}), return_unused_kwargs=True, **overrides
+            )
+        except Exception as error:
+            cause = f" with the overrides {dict(overrides)}" if overrides else ""
+            raise CheckpointError(f"The config of {where} is not valid{cause}: {error}") from error
+        return parsed[0], parsed[1]
+
+    config, unused = parse({})
+    for key in unused:
+        if key not in fields:
+            raise OptionError(
+                f"config overrides {key!r}, which {kind.__name__} does not have."
+                + suggestion(key, config.to_dict())
+            )
+    # The rest are old spellings, such as rope_theta, that the class converts as it is made.
+    return parse(unused)[0] if unused else config
+
+
+def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+    for key, value in list(fields.items()):
+        if any(field in key for field in _CODE_FIELDS) and "/" in str(value):
+            warn(f"Ignoring {key}={value!r} in the config: it names code to download and run.")
+            del fields[key]
+        elif isinstance(value, dict):
+            _without_kernels(value)
+    return fields
+
+
+def config_for_class(config: PreTrainedConfig, kind: type[Any]) -> PreTrainedConfig:
+    """The part of a composite config that a class takes, such as a CLIP config's text half."""
+    wanted = getattr(kind, "config_class", None)
+    if not isinstance(wanted, type) or isinstance(config, wanted):
+        return config
+    for key in config.sub_configs:
+        part = getattr(config, key, None)
+        if isinstance(part, PreTrainedConfig) and isinstance(part, wanted):
+            part = copy.deepcopy(part)
+            part.name_or_path, part.dtype = config.name_or_path, part.dtype or config.dtype
+            return part
+    if config.model_type != wanted.model_type:  # type: ignore[attr-defined]
+        warn(f"{kind.__name__} is being built from the config of a {config.model_type!r} model.")
+    return parse_config(wanted, config.to_dict(), {}, config.name_or_path or kind.__name__)
+
+
+def choose_dtype(
+    asked: str | torch.dtype, config: PreTrainedConfig | None, tensors: Mapping[str, torch.Tensor]
+) -> torch.dtype:
+    """The dtype asked for, else the config's, else the one that most of the weights have."""
+    for dtype in (asked, None if config is None else config.dtype):
+        if isinstance(dtype, torch.dtype) and _computes(dtype):
+            return dtype
+    elements: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        if _computes(tensor.dtype):
+            elements[tensor.dtype] += tensor.numel()
+    return elements.most_common(1)[0][0] if elements else torch.float32
+
+
+def _computes(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1

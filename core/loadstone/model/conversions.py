@@ -1,0 +1,72 @@
+"""transformers' renames and fusions, applied to lazy tensors with their inputs checked."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import CheckpointError, LoadstoneError, listing
+from loadstone.model import bridge
+
+_LAST_INDEX = re.compile(r"(.*\.)(\d{1,6})(\..*)")
+
+
+def apply_transformers_conversions(
+    tensors: Mapping[str, torch.Tensor], model: nn.Module
+) -> dict[str, torch.Tensor]:
+    """Give tensors saved by transformers the names and shapes that `model` has today.
+
+    That covers old names, the base-model prefix, and fusions such as stacked experts. A tensor
+    with no place in the model keeps its name, as do all if `model` is not a transformers model.
+    """
+    if not isinstance(model, PreTrainedModel):
+        return dict(tensors)
+    routes = bridge.route(tensors, model)
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, route in routes.items():
+        groups[route.target].append(name)
+
+    converted: dict[str, torch.Tensor] = {}
+    origins: dict[str, list[str]] = {}
+    for target, names in groups.items():
+        if any(routes[name].converter is None for name in names):
+            if len(names) > 1:
+                raise _collision(names, target)
+            results = {target: tensors[names[0]]}
+        else:
+            _check_numbering([name for name in names if "*" in (routes[name].pattern or "")])
+            try:
+                results = bridge.convert(target, [(n, routes[n], tensors[n]) for n in names], model)
+            except LoadstoneError:
+                raise
+            except Exception as error:
+                raise CheckpointError(
+                    f"Cannot make {target} from {listing(names, 4)}: {error}"
+                ) from error
+        for name, tensor in results.items():
+            if name in converted:
+                raise _collision([*origins[name], *names], name)
+            converted[name], origins[name] = tensor, names
+    return converted
+
+
+def _collision(names: Sequence[str], target: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint has more than one tensor for {target}: {listing(names)}. Keep only one."
+    )
+
+
+def _check_numbering(names: Sequence[str]) -> None:
+    """Tensors are stacked in the order given, so a gap would shift every expert after it."""
+    series: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for name in names:
+        if match := _LAST_INDEX.fullmatch(name):
+            series[match[1], match[3]].add(int(match[2]))
+    last = max((max(indices) for indices in series.values()), default=-1)
+    for (head, tail), indices in series.items():
+        for index in range(last + 1):
+            if index not in indices:
+                raise CheckpointError(f"The checkpoint lacks {head}{index}{tail}.")

@@ -1,0 +1,83 @@
+"""Initial values, from the model class's own initialisers.
+
+Constructors, ``reset_parameters`` and ``_init_weights`` all have a hand in those values, so the
+only faithful way to get them is to build the model again with just the wanted parameters real.
+That is done in batches which depend on the model alone, so that every rank gets the same values.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from loadstone.lazy.node import Node
+from loadstone.lazy.region import Region
+from loadstone.model.build import Blueprint, Built
+from loadstone.model.slots import Slot
+
+_MIN_BATCH_BYTES = 32 << 20
+_MAX_BATCHES = 64
+
+
+class _Batch:
+    """Parameters that one build makes. Each value is handed out once and then let go."""
+
+    def __init__(self, blueprint: Blueprint, seed: int):
+        self.blueprint = blueprint
+        self.seed = seed
+        self.names: list[str] = []
+        self.places: dict[int, tuple[int, ...]] = {}
+        self.nbytes = 0
+        self._values: dict[str, torch.Tensor] = {}
+
+    def take(self, name: str) -> torch.Tensor:
+        if name not in self._values:
+            digest = hashlib.sha256(f"{self.seed} {self.names[0]}".encode()).digest()
+            seed = int.from_bytes(digest[:8])
+            self._values = self._pick(self.blueprint.build(seed, self.places).model)
+            if any(value.is_meta for value in self._values.values()):
+                # It is copied or derived from other parameters, as under weight norm.
+                self._values = self._pick(self.blueprint.build(seed, whole=True).model)
+        return self._values.pop(name)
+
+    def _pick(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        everything = {
+            **dict(model.named_buffers(remove_duplicate=False)),
+            **dict(model.named_parameters(remove_duplicate=False)),
+        }
+        return {name: everything[name].detach() for name in self.names}
+
+
+class Fresh(Node):
+    splits = False
+
+    def __init__(self, like: torch.Tensor, batch: _Batch, key: str):
+        super().__init__(like.shape, like.dtype)
+        self.batch = batch
+        self.key = key
+
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        return self.batch.take(self.key)[region.slices]
+
+    def held_bytes(self) -> int:
+        return self.batch.nbytes
+
+
+def fresh_values(
+    slots: Sequence[Slot], built: Built, blueprint: Blueprint, seed: int
+) -> dict[str, Node]:
+    limit = max(_MIN_BATCH_BYTES, sum(slot.get().nbytes for slot in slots) // _MAX_BATCHES)
+    batch, nodes = _Batch(blueprint, seed), {}
+    for slot in slots:
+        tensor = slot.get()
+        if batch.names and batch.nbytes + tensor.nbytes > limit:
+            batch = _Batch(blueprint, seed)
+        batch.names.append(slot.name)
+        batch.nbytes += tensor.nbytes
+        if isinstance(tensor, nn.Parameter) and tensor in built.order:
+            batch.places[built.order[tensor]] = tuple(tensor.shape)
+        nodes[slot.name] = Fresh(tensor, batch, slot.name)
+    return dict(nodes)

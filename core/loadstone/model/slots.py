@@ -1,0 +1,75 @@
+"""Where a model keeps its tensors. Plans bind to these places, since wrappers change names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from loadstone.model import bridge
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    module: nn.Module
+    attribute: str
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.attribute in self.module._buffers
+
+    @property
+    def place(self) -> tuple[int, str]:
+        """Equal for two names of one slot, as when a module is used twice."""
+        return id(self.module), self.attribute
+
+    def get(self) -> torch.Tensor:
+        tensor = (self.module._buffers if self.is_buffer else self.module._parameters)[
+            self.attribute
+        ]
+        assert tensor is not None
+        return tensor
+
+    def set(self, tensor: torch.Tensor) -> None:
+        # Not setattr: registration hooks are global, and another thread may be building a model.
+        if self.is_buffer:
+            self.module._buffers[self.attribute] = tensor
+        else:
+            assert isinstance(tensor, nn.Parameter)
+            self.module._parameters[self.attribute] = tensor
+
+
+def slot_groups(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
+    """The slots of each parameter and saved buffer, or else of each computed buffer.
+
+    The slots of one group hold the same tensor.
+    """
+    groups: dict[int, list[Slot]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if (
+                tensor is not None
+                and (attribute not in module._non_persistent_buffers_set) == saved
+            ):
+                name = f"{path}.{attribute}" if path else attribute
+                groups.setdefault(id(tensor), []).append(Slot(name, module, attribute))
+    return [tuple(slots) for slots in groups.values()]
+
+
+def fill(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
+    """Put values in tied slots, keeping a parameter's class, attributes and trainability."""
+    old = slots[0].get()
+    if isinstance(old, nn.Parameter):
+        if type(values) is torch.Tensor and type(old).__torch_dispatch__ is _PLAIN:
+            values = torch.Tensor._make_subclass(type(old), values, old.requires_grad)
+        else:
+            values = nn.Parameter(values, old.requires_grad)
+        values.__dict__.update({k: v for k, v in old.__dict__.items() if k not in values.__dict__})
+    bridge.mark_loaded(values)
+    for slot in slots:
+        slot.set(values)
+
+
+_PLAIN = torch.Tensor.__torch_dispatch__

@@ -1,0 +1,35 @@
+"""A parameter as plugins see it while a plan is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Param:
+    """A parameter or a saved buffer of the model, before anything wraps or renames it.
+
+    Attributes:
+        name: its dotted name.
+        shape: its whole shape.
+        dtype: the dtype that it has when dense.
+        module: the module that owns it.
+        attribute: its name within that module.
+        tied: its other names, if it is shared.
+        is_buffer: whether it is a buffer.
+        input_dim: if it is the weight of a linear map, the dim that the inputs meet: 1 for
+            ``nn.Linear``, 0 for GPT-2's ``Conv1D``. Otherwise None.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    module: torch.nn.Module
+    attribute: str
+    tied: tuple[str, ...] = ()
+    is_buffer: bool = False
+    input_dim: int | None = None

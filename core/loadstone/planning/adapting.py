@@ -1,0 +1,163 @@
+"""Choosing a layout, and running its steps in order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from loadstone.errors import CheckpointError, OptionError, PluginError, listing, suggestion
+from loadstone.layout import Layout, Stage, Step, StepContext
+from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import as_lazy, node_of
+from loadstone.plugins.claims import Claim, blaming, strongest
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class Layouts:
+    """The layouts and the steps that plugins offer."""
+
+    def __init__(self, claims: Sequence[Claim[Layout | Step]]):
+        self._loose = [Claim(c.plugin, c.answer) for c in claims if isinstance(c.answer, Step)]
+        offers: dict[str, list[Claim[Layout]]] = defaultdict(list)
+        for claim in claims:
+            if isinstance(claim.answer, Layout):
+                offers[claim.answer.name].append(Claim(claim.plugin, claim.answer))
+        self.by_name = {
+            name: strongest(offers[name], lambda _: 0, f"the layout {name!r}")
+            for name in sorted(offers)
+        }
+
+    def named(self, name: str) -> Claim[Layout]:
+        if name not in self.by_name:
+            raise OptionError(
+                f"There is no layout {name!r}.{suggestion(name, self.by_name)} "
+                f"The known layouts: {', '.join(self.by_name)}."
+            )
+        return self.by_name[name]
+
+    def detect(self, tensors: Tensors, where: str) -> Claim[Layout]:
+        found = []
+        for claim in self.by_name.values():
+            with blaming(claim.plugin, f"detecting the layout {claim.answer.name!r}"):
+                if claim.answer.detect(tensors):
+                    found.append(claim)
+        if not found:
+            raise CheckpointError(
+                f"The names in {where} ({listing(tensors, 3)}) follow no known layout: "
+                f"{', '.join(self.by_name)}."
+            )
+        return strongest(found, lambda layout: layout.priority, f"the layout of {where}")
+
+    def decoders(self, quant_method: str | None) -> list[Claim[Step]]:
+        steps = [
+            claim
+            for claim in self._loose
+            if claim.answer.stage == "decode" and claim.answer.decodes in (None, quant_method)
+        ]
+        # Wrapper names go first, so that a decoder finds a weight's scales beside it.
+        return _ordered([], sorted(steps, key=lambda claim: claim.answer.decodes is not None))
+
+    def schemes(self) -> list[str]:
+        return sorted({claim.answer.decodes for claim in self._loose if claim.answer.decodes})
+
+    def steps(self, name: str, architecture: str | None) -> list[Claim[Step]]:
+        """The steps of a layout and of those that it chains to, for one architecture."""
+
+        def suited(claims: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+            return [
+                claim
+                for claim in claims
+                if not claim.answer.architectures or architecture in claim.answer.architectures
+            ]
+
+        steps: list[Claim[Step]] = []
+        chain: list[str] = []
+        current: str | None = name
+        while current is not None:
+            if current in chain:
+                raise PluginError(f"Layouts chain in a circle: {' > '.join([*chain, current])}.")
+            chain.append(current)
+            claim = self.named(current)
+            own = [Claim(claim.plugin, step) for step in claim.answer.steps]
+            added = [each for each in self._loose if each.answer.layout == current]
+            if (own or added) and not suited([*own, *added]):
+                known = sorted({a for each in (*own, *added) for a in each.answer.architectures})
+                raise CheckpointError(
+                    f"The layout {current!r} has steps for {', '.join(known)} models, "
+                    f"and none for {architecture!r}."
+                )
+            steps = _ordered([*steps, *suited(own)], suited(added))
+            current = claim.answer.then
+        general = [c for c in self._loose if not c.answer.layout and c.answer.stage != "decode"]
+        return _ordered(steps, suited(general))
+
+
+def _ordered(steps: list[Claim[Step]], additions: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+    steps = list(steps)
+    for claim in sorted(additions, key=lambda claim: claim.answer.before is not None):
+        before, stage = claim.answer.before, claim.answer.stage
+        names = [step.answer.name if step.answer.stage == stage else None for step in steps]
+        if before is not None and before not in names:
+            raise PluginError(
+                f"Plugin {claim.plugin} puts {claim.answer.name!r} before {before!r}, which is not "
+                f"a step of the stage {stage!r}. Those are: {', '.join(filter(None, names))}."
+            )
+        steps.insert(len(steps) if before is None else names.index(before), claim)
+    owners: dict[str, str] = {}
+    for claim in steps:
+        if claim.answer.name in owners:
+            raise PluginError(
+                f"The step {claim.answer.name!r} is given twice, by {owners[claim.answer.name]} "
+                f"and by {claim.plugin}."
+            )
+        owners[claim.answer.name] = claim.plugin
+    return steps
+
+
+class History:
+    """Runs steps, and remembers which of them touched each checkpoint tensor."""
+
+    def __init__(self) -> None:
+        self._order: list[str] = []
+        self._touched: dict[Node, set[str]] = defaultdict(set)
+
+    def copy(self) -> History:
+        twin = History()
+        twin._order = list(self._order)
+        twin._touched.update((node, set(steps)) for node, steps in self._touched.items())
+        return twin
+
+    def run(
+        self, steps: Sequence[Claim[Step]], stage: Stage, tensors: Tensors, context: StepContext
+    ) -> Tensors:
+        for claim in steps:
+            step = claim.answer
+            if step.stage != stage:
+                continue
+            with blaming(claim.plugin, f"the step {step.name!r}"):
+                result = step.apply(dict(tensors), context)
+                if not isinstance(result, Mapping) or not all(
+                    isinstance(name, str) and isinstance(tensor, torch.Tensor)
+                    for name, tensor in result.items()
+                ):
+                    raise TypeError("a step must return a mapping from names to tensors")
+            result = {name: as_lazy(tensor) for name, tensor in result.items()}
+            self.record(step.name, tensors, result)
+            tensors = result
+        return tensors
+
+    def record(self, step: str, before: Tensors, after: Tensors) -> None:
+        if step not in self._order:
+            self._order.append(step)
+        for name, tensor in after.items():
+            if before.get(name) is not tensor:
+                for node in node_of(tensor).walk():
+                    if not node.inputs:
+                        self._touched[node].add(step)
+
+    def steps_behind(self, source: Node) -> tuple[str, ...]:
+        touched = {step for node in source.walk() for step in self._touched.get(node, ())}
+        return tuple(step for step in self._order if step in touched)

@@ -1,0 +1,170 @@
+"""Giving every slot of the model a source, or an error that names it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import CheckpointError, listing
+from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import node_of
+from loadstone.model import bridge, classes
+from loadstone.model.build import Blueprint
+from loadstone.model.config import config_for_class
+from loadstone.model.fresh import fresh_values
+from loadstone.model.slots import Slot, slot_groups
+from loadstone.planning.draft import Draft
+from loadstone.request import matches
+from loadstone.units import dtype_name
+
+Origin = Literal["checkpoint", "initialised"]
+
+
+@dataclass(frozen=True)
+class Match:
+    """Tied slots and their values. `copies` holds each of their names that the checkpoint has."""
+
+    slots: tuple[Slot, ...]
+    source: Node
+    origin: Origin
+    copies: dict[str, Node]
+
+
+@dataclass(frozen=True)
+class Matching:
+    matches: list[Match]
+    unused: list[str]
+    warnings: list[str]
+
+
+def match(draft: Draft) -> Matching:
+    tensors, request, model = draft.adapted.tensors, draft.request, draft.model
+    groups = slot_groups(model)
+    known = {slot.name for slots in groups for slot in slots}
+    computed = {slot.name for slots in slot_groups(model, saved=False) for slot in slots}
+    harmless = bridge.harmless_if_unused(model)
+    unused = [n for n in tensors if n not in known and n not in computed and not harmless(n)]
+
+    copies: dict[str, dict[str, Node]] = {}
+    absent, replaced, problems = [], [], []
+    for slots in groups:
+        found = {slot.name: node_of(tensors[slot.name]) for slot in slots if slot.name in tensors}
+        faults = [fault for name in found if (fault := _fault(name, found[name], slots[0], unused))]
+        if found and not faults:
+            copies[slots[0].name] = found
+        elif any(matches(slot.name, request.allow_missing) for slot in slots):
+            replaced += [slots[0].name] if faults else []
+        elif faults:
+            problems += faults
+        elif request.weights:
+            absent.append(slots)
+
+    optional = bridge.optional_in_checkpoints(model)
+    required = [slots for slots in absent if not any(optional(slot.name) for slot in slots)]
+    new = _added_by_task_class(draft, required, unused)
+    if problems or len(new) < len(required):
+        missing = [slots[0].name for slots in required if slots[0].name not in new]
+        raise _misfit(draft, missing, problems, unused)
+
+    fresh = [slots[0] for slots in groups if slots[0].name not in copies]
+    values = fresh_values(fresh, draft.built, draft.blueprint, request.seed)
+    results = []
+    for slots in groups:
+        if found := copies.get(slots[0].name, {}):
+            results.append(Match(slots, next(iter(found.values())), "checkpoint", found))
+        else:
+            results.append(Match(slots, values[slots[0].name], "initialised", {}))
+
+    # What the class computes for itself, such as fixed position tables, needs no warning.
+    learned = [slots[0].name for slots in absent if slots[0].get().requires_grad]
+    warnings = []
+    if initialised := [*learned, *replaced]:
+        warnings.append(
+            f"{draft.checkpoint.name} has no values for {listing(initialised)}, which "
+            f"{type(model).__name__} has initialised afresh. Train the model before using it."
+        )
+    unused = [origin for name in unused for origin in node_of(tensors[name]).leaf_names() or [name]]
+    if unused:
+        warnings.append(
+            f"{type(model).__name__} does not use these tensors of {draft.checkpoint.name}: "
+            f"{listing(unused)}."
+        )
+    return Matching(results, unused, warnings)
+
+
+def _fault(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None:
+    wanted = slot.get()
+    origins = source.leaf_names()
+    label = name if origins in ((), (name,)) else f"{name} (from {listing(origins, 3)})"
+    if source.shape != tuple(wanted.shape):
+        return f"{label} has shape {list(source.shape)}, and the model needs {list(wanted.shape)}"
+    if isinstance(wanted, nn.Parameter) and wanted.is_floating_point():
+        stem = name.rpartition(".")[0]
+        if not source.dtype.is_floating_point or (
+            source.dtype.itemsize == 1 and any(n.startswith(stem) and "scale" in n for n in unused)
+        ):
+            return (
+                f"{label} is {dtype_name(source.dtype)}: it is quantized in a scheme that the "
+                "config does not name"
+            )
+    return None
+
+
+def _added_by_task_class(
+    draft: Draft, absent: list[tuple[Slot, ...]], unused: list[str]
+) -> set[str]:
+    """The absent parameters that a stock class adds to a checkpoint saved from another class."""
+    model, config = draft.model, draft.blueprint.config
+    if not absent or config is None or not isinstance(model, PreTrainedModel):
+        return set()
+    if not type(model).__module__.startswith("transformers.") or draft.request.model_class is None:
+        return set()
+    prefix = f"{model.base_model_prefix}."
+    saved, had = classes.saved_class(config), set()
+    if saved is type(model):
+        return set()
+    if saved is not None:
+        original = Blueprint(saved, config_for_class(config, saved), torch.float32).build(0).model
+        had = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
+    elif not unused and any(name.startswith(prefix) for name in draft.reading.tensors):
+        return set()  # Saved from a class with a head, and no other head is there.
+
+    body = set(model.base_model.modules())
+    added = set()
+    for slots in absent:
+        slot = slots[0]
+        module = slot.name.rpartition(".")[0]
+        siblings = (f"{module}.{each}".lstrip(".") for each in slot.module._parameters)
+        if (
+            (slot.module not in body or "pooler" in slot.name.split("."))
+            and not any(each.name.removeprefix(prefix) in had for each in slots)
+            and not any(name in draft.adapted.tensors for name in siblings)
+        ):
+            added.add(slot.name)
+    return added
+
+
+def _misfit(
+    draft: Draft, missing: list[str], problems: list[str], unused: list[str]
+) -> CheckpointError:
+    lines = [f"{draft.checkpoint.name} does not fit {type(draft.model).__name__}."]
+    if missing:
+        lines.append(f"Missing: {listing(missing)}.")
+    lines += [f"{problem}." for problem in problems[:8]]
+    if len(problems) > 8:
+        lines.append(f"{len(problems) - 8} more tensors do not fit.")
+    if missing and unused:
+        lines.append(
+            f"Not used: {listing(unused, 4)}. It was read in the layout "
+            f"{draft.reading.layout.answer.name!r}; the known layouts are "
+            f"{', '.join(draft.reading.layouts.by_name)}."
+        )
+    lines.append(
+        "Check the config and model_class. To initialise such tensors afresh, "
+        "name them in allow_missing=."
+    )
+    return CheckpointError("\n".join(lines))

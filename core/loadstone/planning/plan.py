@@ -1,0 +1,138 @@
+"""A plan and a report, as plain data that holds on to no model and no file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from loadstone.lazy.region import Region
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanEntry:
+    """What happens to one parameter or buffer.
+
+    Attributes:
+        name: its name in the model, before any wrapper.
+        tied: its other names.
+        shape: its whole shape.
+        dtype: the name of its dtype, or of the dtype that a low-bit weight stands for.
+        origin: the checkpoint, the class's initialiser, or the class's own computation.
+        sources: the checkpoint tensors that it is made from.
+        steps: the layout steps that changed them.
+        region: the part that this rank keeps.
+        region_read: the part that it reads, which is larger if a scale needs whole rows.
+        encoding: the low-bit encoding, or None if dense.
+        kernel: what computes with a low-bit weight; ``"dequantize"`` if no kernel takes it.
+        compute_dtype: the dtype in which that computes.
+        dense_reason: why a weight stays dense although quantization was asked for.
+        mapped: whether it is mapped from its file rather than copied.
+        read_bytes: the checkpoint bytes that it needs.
+        memory_bytes: the memory that it takes once loaded.
+        unsplit_bytes: the memory needed for a while by a step that cannot work in blocks.
+    """
+
+    name: str
+    tied: tuple[str, ...] = ()
+    shape: tuple[int, ...]
+    dtype: str
+    origin: Literal["checkpoint", "initialised", "computed"]
+    sources: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()
+    region: Region
+    region_read: Region
+    encoding: str | None = None
+    kernel: str | None = None
+    compute_dtype: str | None = None
+    dense_reason: str | None = None
+    mapped: bool = False
+    read_bytes: int = 0
+    memory_bytes: int
+    unsplit_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan:
+    """All that a load will do on one rank. ``print(plan)`` shows it as a table.
+
+    ``plan[name]`` is the entry for a parameter or a buffer, under any of its names.
+    """
+
+    source: str
+    format: str
+    layout: str
+    model_class: str
+    device: str
+    dtype: str
+    rank: int
+    world_size: int
+    entries: tuple[PlanEntry, ...]
+    changes: tuple[str, ...]
+    unused: tuple[str, ...]
+    warnings: tuple[str, ...]
+    staging_bytes: int
+
+    def __getitem__(self, name: str) -> PlanEntry:
+        for entry in self.entries:
+            if name == entry.name or name in entry.tied:
+                return entry
+        raise KeyError(name)
+
+    @property
+    def read_bytes(self) -> int:
+        """The bytes to read from the checkpoint, mapped ones included."""
+        return sum(entry.read_bytes for entry in self.entries)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the loaded model."""
+        return sum(entry.memory_bytes for entry in self.entries)
+
+    @property
+    def mapped_bytes(self) -> int:
+        """The part of `weight_bytes` that is mapped from files, which the system can reclaim."""
+        return sum(entry.memory_bytes for entry in self.entries if entry.mapped)
+
+    @property
+    def unsplit_bytes(self) -> int:
+        """The largest read that cannot be split into blocks."""
+        return max((entry.unsplit_bytes for entry in self.entries), default=0)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that the load needs."""
+        return self.weight_bytes + self.staging_bytes + self.unsplit_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan and its totals, ready for ``json.dumps``."""
+        totals = ("read_bytes", "weight_bytes", "mapped_bytes", "unsplit_bytes", "peak_bytes")
+        data = dataclasses.asdict(self) | {total: getattr(self, total) for total in totals}
+        for entry in data["entries"]:
+            entry.update({key: entry[key]["bounds"] for key in ("region", "region_read")})
+        return data
+
+    def __rich__(self) -> object:
+        from loadstone.planning.table import render
+
+        return render(self)
+
+    def __str__(self) -> str:
+        from loadstone.planning.table import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.source!r}: {len(self.entries)} entries>"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report(Plan):
+    """The plan that ran.
+
+    Attributes:
+        timings: the seconds spent on ``plan``, ``download`` and ``read``, and their ``total``.
+    """
+
+    timings: Mapping[str, float]

@@ -1,0 +1,220 @@
+"""The second half of planning: each parameter's region, encoding and bytes, with every check."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from loadstone.errors import OptionError, PluginError
+from loadstone.files.file import File
+from loadstone.files.mapping import is_on_local_disk
+from loadstone.lazy.node import Node
+from loadstone.lazy.region import Region
+from loadstone.lazy.tensor import lazy, node_of
+from loadstone.lazy.views import Crop, Permute
+from loadstone.lowbit.encoding import Encoding, Packing
+from loadstone.model import bridge
+from loadstone.model.linear import input_dim
+from loadstone.model.slots import Slot, slot_groups
+from loadstone.param import Param
+from loadstone.planning.draft import Draft
+from loadstone.planning.matching import Match, match
+from loadstone.planning.plan import Plan, PlanEntry
+from loadstone.planning.precision import choose_encodings
+from loadstone.plugins.claims import Claim, blaming
+from loadstone.quantizer import Dense
+from loadstone.request import matches
+from loadstone.strategy import ChangeStage, ModelChange, Shard
+from loadstone.units import dtype_name
+
+
+@dataclass(frozen=True)
+class Job:
+    """One entry of a plan, bound to its slots and its source.
+
+    `source` is the region to read. For a low-bit weight it has one row for each output, and the
+    columns from `first_column` on are kept.
+    """
+
+    entry: PlanEntry
+    param: Param
+    match: Match
+    shard: Shard
+    source: Node
+    packing: Packing | None = None
+    first_column: int = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    plan: Plan
+    jobs: list[Job]
+    changes: list[Claim[ModelChange]]
+
+
+def make_plan(draft: Draft) -> Work:
+    request, model = draft.request, draft.model
+    changes = _changes(draft)
+    matching = match(draft)
+    in_fp32 = bridge.kept_in_fp32(model, draft.blueprint.dtype)
+    params = [_param(each.slots, in_fp32(each.slots[0].name)) for each in matching.matches]
+    for pattern in request.freeze:
+        if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
+            raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
+    choices = choose_encodings(draft, params)
+    mapper = _Mapper(draft)
+    jobs = [
+        mapper.consider(_job(draft, *each))
+        for each in zip(params, matching.matches, choices, strict=True)
+    ]
+    computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
+    plan = Plan(
+        source=draft.checkpoint.name,
+        format=draft.checkpoint.format,
+        layout=draft.reading.layout.answer.name,
+        model_class=type(model).__name__,
+        device=str(draft.backend.device),
+        dtype=dtype_name(draft.blueprint.dtype),
+        rank=request.rank,
+        world_size=request.world_size,
+        entries=(*(job.entry for job in jobs), *computed),
+        changes=tuple(claim.answer.name for claim in changes),
+        unused=tuple(matching.unused),
+        warnings=tuple(matching.warnings),
+        staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
+    )
+    return Work(plan, jobs, changes)
+
+
+def _changes(draft: Draft) -> list[Claim[ModelChange]]:
+    changes = draft.plugins.wrap_model(draft.model, draft.backend, draft.request)
+    for strategy in draft.request.strategies:
+        name = strategy if isinstance(strategy, str) else getattr(strategy, "name", strategy)
+        providers = sorted({c.plugin for c in changes if c.answer.strategy == name})
+        if not providers:
+            raise OptionError(
+                f"No installed plugin provides the strategy {name!r}.{draft.plugins.failures()}"
+            )
+        if len(providers) > 1:
+            raise PluginError(f"{' and '.join(providers)} each claim the strategy {name!r}.")
+    return sorted(changes, key=lambda claim: get_args(ChangeStage).index(claim.answer.stage))
+
+
+def _param(slots: tuple[Slot, ...], in_fp32: bool) -> Param:
+    slot, tensor = slots[0], slots[0].get()
+    return Param(
+        name=slot.name,
+        shape=tuple(tensor.shape),
+        dtype=torch.float32 if in_fp32 and tensor.is_floating_point() else tensor.dtype,
+        module=slot.module,
+        attribute=slot.attribute,
+        tied=tuple(other.name for other in slots[1:]),
+        is_buffer=slot.is_buffer,
+        input_dim=input_dim(slot.module, slot.attribute),
+    )
+
+
+def _sharded(
+    draft: Draft, param: Param, source: Node, encoding: Encoding | None
+) -> tuple[Shard, Node]:
+    claim = draft.plugins.shard_param(param, encoding, draft.model, draft.request)
+    if claim is None:
+        return Shard(Region.whole(param.shape)), source
+    shard = claim.answer
+    with blaming(claim.plugin, f"sharding {param.name}"):
+        source = source if shard.view is None else node_of(shard.view(lazy(source)))
+        if not shard.region.fits(source.shape):
+            raise ValueError(f"region {shard.region} is outside the shape {list(source.shape)}")
+        if encoding is not None and param.input_dim is not None:
+            edges = set(shard.region.bounds[param.input_dim]) - {source.shape[param.input_dim]}
+            if any(edge % encoding.column_unit for edge in edges):
+                raise ValueError(f"region {shard.region} cuts a group of {encoding.name}")
+    return shard, source
+
+
+def _job(draft: Draft, param: Param, match: Match, choice: Encoding | Dense | None) -> Job:
+    encoding = choice if isinstance(choice, Encoding) else None
+    shard, whole = _sharded(draft, param, match.source, encoding)
+    kept = read = shard.region
+    packing, first_column = None, 0
+    memory = kept.numel * param.dtype.itemsize
+    if encoding is not None and param.input_dim is not None:
+        dim = param.input_dim
+        read = kept.along(dim, *encoding.columns_to_read(*kept.bounds[dim], whole.shape[dim]))
+        first_column = kept.bounds[dim][0] - read.bounds[dim][0]
+        packing = draft.backend.packing(encoding, kept.shape[1 - dim], kept.shape[dim])
+        memory = sum(math.prod(shape) * dtype.itemsize for shape, dtype in packing.specs().values())
+    source: Node = whole if read.shape == whole.shape else Crop(whole, read)
+    if packing is not None and param.input_dim == 0:
+        source = Permute(source, (1, 0))
+    entry = PlanEntry(
+        name=param.name,
+        tied=param.tied,
+        shape=param.shape,
+        dtype=dtype_name(param.dtype),
+        origin=match.origin,
+        sources=whole.leaf_names(),
+        steps=draft.adapted.history.steps_behind(match.source),
+        region=kept,
+        region_read=read,
+        encoding=encoding and encoding.name,
+        kernel=packing and (packing.kernel or "dequantize"),
+        compute_dtype=packing and dtype_name(packing.compute_dtype or param.dtype),
+        dense_reason=choice.reason if isinstance(choice, Dense) else None,
+        read_bytes=whole.cost(read).needed,
+        memory_bytes=memory,
+        unsplit_bytes=whole.unsplit_bytes(),
+    )
+    return Job(entry, param, match, shard, source, packing, first_column)
+
+
+def _computed(slots: tuple[Slot, ...]) -> PlanEntry:
+    tensor = slots[0].get()
+    return PlanEntry(
+        name=slots[0].name,
+        tied=tuple(slot.name for slot in slots[1:]),
+        shape=tuple(tensor.shape),
+        dtype=dtype_name(tensor.dtype),
+        origin="computed",
+        region=Region.whole(tensor.shape),
+        region_read=Region.whole(tensor.shape),
+        memory_bytes=tensor.nbytes,
+    )
+
+
+class _Mapper:
+    """Decides which tensors are mapped from their files."""
+
+    def __init__(self, draft: Draft):
+        self._mode = draft.request.mmap if draft.backend.device.type == "cpu" else False
+        self._local: dict[Path, bool] = {}
+        self._taken: dict[File, list[tuple[int, int]]] = defaultdict(list)
+
+    def consider(self, job: Job) -> Job:
+        source = job.source
+        if not self._mode or job.packing is not None or source.dtype != job.param.dtype:
+            return job
+        file, offset = source.extent(Region.whole(source.shape)) or (None, 0)
+        if file is None or file.path is None or offset % source.dtype.itemsize:
+            return job
+        if file.path not in self._local:
+            self._local[file.path] = self._mode is True or is_on_local_disk(file.path)
+        if not self._local[file.path] or not self._claim(file, offset, offset + source.nbytes):
+            return job
+        return dataclasses.replace(job, entry=dataclasses.replace(job.entry, mapped=True))
+
+    def _claim(self, file: File, start: int, stop: int) -> bool:
+        """Two parameters mapped from the same bytes would be tied without anyone asking."""
+        taken = self._taken[file]
+        at = bisect.bisect(taken, (start, stop))
+        if any(low < stop and start < high for low, high in taken[max(at - 1, 0) : at + 1]):
+            return False
+        taken.insert(at, (start, stop))
+        return True

@@ -1,0 +1,1 @@
+"""The hooks, and the manager that finds and calls their implementations. Imports no torch."""

@@ -1,0 +1,230 @@
+"""Finding plugins, checking them, and calling their hooks."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, Literal
+
+import pluggy
+
+from loadstone.backend import Backend
+from loadstone.checkpoint import Checkpoint, FileFormat
+from loadstone.errors import OptionError, PluginError, suggestion, warn
+from loadstone.files.folder import Folder
+from loadstone.layout import Layout, Step
+from loadstone.plugins import hookspecs
+from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.quantizer import Quantizer
+from loadstone.strategy import ModelChange, Shard
+
+if TYPE_CHECKING:
+    import torch
+
+    from loadstone.lowbit.encoding import Encoding
+    from loadstone.param import Param
+    from loadstone.request import LoadRequest
+
+_ANSWERS: dict[str, tuple[type, ...]] = {
+    "select_device": (Backend,),
+    "resolve_checkpoint": (Checkpoint, Folder, FileFormat),
+    "adapt_state_dict": (Layout, Step),
+    "quantize": (Quantizer,),
+    "shard_param": (Shard,),
+    "wrap_model": (ModelChange,),
+}
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    """A plugin that a manager knows. `package` is None for one registered by hand."""
+
+    name: str
+    package: str | None
+    version: str | None
+    hooks: tuple[str, ...] = ()
+    status: Literal["active", "disabled", "failed"] = "active"
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name!r}" + (f" (from {self.package})" if self.package else "")
+
+
+class PluginManager:
+    """A set of plugins, with one typed method for each hook. Managers share nothing.
+
+    Args:
+        discover: whether to start with the installed plugins: the entry points in the group
+            ``loadstone``, less those named in ``LOADSTONE_DISABLE_PLUGINS``. One that fails to
+            load is skipped with a warning, and `plugins` gives the reason.
+    """
+
+    def __init__(self, *, discover: bool = True):
+        self._pluggy = pluggy.PluginManager(hookspecs.PROJECT)
+        self._pluggy.add_hookspecs(hookspecs)
+        self._known: dict[str, PluginInfo] = {}
+        if discover:
+            self._discover()
+
+    @property
+    def plugins(self) -> tuple[PluginInfo, ...]:
+        return tuple(self._known.values())
+
+    def register(self, plugin: object, name: str | None = None) -> None:
+        """Add a module or an object whose functions are marked with `hookimpl`."""
+        name = name or getattr(plugin, "__name__", type(plugin).__name__)
+        self._register(plugin, PluginInfo(str(name), None, None))
+
+    def _discover(self) -> None:
+        disabled = os.environ.get("LOADSTONE_DISABLE_PLUGINS", "").replace(",", " ").split()
+        found = metadata.entry_points(group=hookspecs.PROJECT)
+        for entry in sorted(found, key=lambda entry: (entry.name, entry.value)):
+            package, version = (entry.dist.name, entry.dist.version) if entry.dist else (None, None)
+            info = PluginInfo(entry.name, package, version)
+            if entry.name in disabled or package in disabled:
+                reason = "named in LOADSTONE_DISABLE_PLUGINS"
+                self._known[str(info)] = PluginInfo(
+                    entry.name, package, version, (), "disabled", reason
+                )
+                continue
+            try:
+                self._register(entry.load(), info)
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}"
+                self._known[str(info)] = PluginInfo(
+                    entry.name, package, version, (), "failed", reason
+                )
+                warn(f"Plugin {info} was skipped. {reason}")
+
+    def _register(self, plugin: object, info: PluginInfo) -> None:
+        label = str(info)
+        if inspect.isclass(plugin):
+            raise PluginError(f"Plugin {label} is a class. Register an instance of it.")
+        if self._pluggy.has_plugin(label) or self._pluggy.is_registered(plugin):
+            raise PluginError(f"Plugin {label} is registered already.")
+        hooks = self._checked_hooks(plugin, label)
+        try:
+            self._pluggy.register(plugin, label)
+        except pluggy.PluginValidationError as error:
+            self._pluggy.unregister(name=label)
+            raise PluginError(f"Plugin {label} does not fit the hooks: {error}") from error
+        self._known[label] = PluginInfo(info.name, info.package, info.version, hooks)
+
+    def _checked_hooks(self, plugin: object, label: str) -> tuple[str, ...]:
+        """Refuse what pluggy would accept and then never call, or call wrongly."""
+        hooks = []
+        for attribute in dir(plugin):
+            options = self._pluggy.parse_hookimpl_opts(plugin, attribute)
+            if options is None:
+                continue
+            hook = options.get("specname") or attribute
+            if hook not in _ANSWERS:
+                if options.get("optionalhook"):
+                    continue
+                raise PluginError(
+                    f"Plugin {label}: there is no hook {hook!r}.{suggestion(hook, _ANSWERS)}"
+                )
+            if options.get("wrapper") or options.get("hookwrapper"):
+                raise PluginError(f"Plugin {label}: {hook} cannot be a wrapper.")
+            for argument in inspect.signature(getattr(plugin, attribute)).parameters.values():
+                plain = argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.POSITIONAL_ONLY)
+                if not plain or argument.default is not argument.empty:
+                    raise PluginError(
+                        f"Plugin {label}: {hook} would never receive {argument.name!r}. "
+                        "Make it a plain argument with no default."
+                    )
+            hooks.append(hook)
+        if not hooks:
+            raise PluginError(f"Plugin {label} has no function marked with @loadstone.hookimpl.")
+        return tuple(hooks)
+
+    def _call(self, hook: str, **arguments: object) -> list[Claim[Any]]:
+        kinds, claims = _ANSWERS[hook], []
+        implementations = getattr(self._pluggy.hook, hook).get_hookimpls()
+        for implementation in sorted(implementations, key=lambda each: each.plugin_name):
+            plugin = implementation.plugin_name
+            with blaming(plugin, hook):
+                result = implementation.function(*(arguments[n] for n in implementation.argnames))
+                several = isinstance(result, Iterable) and not isinstance(result, (*kinds, str))
+                answers = list(result) if several else [] if result is None else [result]
+            for answer in answers:
+                if not isinstance(answer, kinds):
+                    raise PluginError(
+                        f"Plugin {plugin} answered {hook} with a {type(answer).__name__}, "
+                        f"not a {' or '.join(kind.__name__ for kind in kinds)}."
+                    )
+                claims.append(Claim(plugin, answer))
+        return claims
+
+    def failures(self) -> str:
+        """A sentence on the plugins that are not active, for when something asked for is absent."""
+        idle = [info for info in self._known.values() if info.status != "active"]
+        return "".join(f" Plugin {info} is not active: {info.reason}." for info in idle)
+
+    def select_device(self, request: LoadRequest) -> Backend:
+        """The backend for ``request.device``."""
+        device = str(request.device)
+        claims = self._call("select_device", device=device, request=request)
+        if not claims:
+            raise OptionError(
+                f"No installed plugin provides device {device!r}. "
+                f"`loadstone plugins` lists those that are installed.{self.failures()}"
+            )
+        backend: Backend = strongest(claims, lambda b: b.priority, f"device {device!r}").answer
+        return backend
+
+    def resolve_checkpoint(
+        self, request: LoadRequest
+    ) -> list[Claim[Checkpoint | Folder | FileFormat]]:
+        """Every answer for ``request.source``."""
+        return self._call("resolve_checkpoint", source=request.source, request=request)
+
+    def adapt_state_dict(
+        self, checkpoint: Checkpoint, request: LoadRequest
+    ) -> list[Claim[Layout | Step]]:
+        """Every layout, and every step that extends one."""
+        return self._call("adapt_state_dict", checkpoint=checkpoint, request=request)
+
+    def quantize(self, request: LoadRequest) -> Claim[Quantizer] | None:
+        """The quantizer that ``request.quantize`` names, or None if it names none."""
+        if request.quantization is None:
+            return None
+        scheme = request.quantization.scheme
+        offers: list[Claim[Quantizer]] = self._call("quantize", request=request)
+        claims = [c for c in offers if scheme == c.answer.name or scheme in c.answer.aliases]
+        if not claims:
+            known = ", ".join(sorted({claim.answer.name for claim in offers}))
+            raise OptionError(
+                f"quantize={scheme!r} is unknown. The installed schemes: {known}.{self.failures()}"
+            )
+        return strongest(claims, lambda each: each.priority, f"the scheme {scheme!r}")
+
+    def shard_param(
+        self, param: Param, encoding: Encoding | None, model: torch.nn.Module, request: LoadRequest
+    ) -> Claim[Shard] | None:
+        """The part of `param` that this rank holds, or None for the whole."""
+        claims = self._call(
+            "shard_param", param=param, encoding=encoding, model=model, request=request
+        )
+        return strongest(claims, lambda _: 0, f"a shard of {param.name}") if claims else None
+
+    def wrap_model(
+        self, model: torch.nn.Module, backend: Backend, request: LoadRequest
+    ) -> list[Claim[ModelChange]]:
+        """Every change to the module tree."""
+        return self._call("wrap_model", model=model, backend=backend, request=request)
+
+
+def manager_for(plugins: PluginManager | Sequence[object] | None) -> PluginManager:
+    """The manager that the ``plugins=`` option stands for."""
+    if isinstance(plugins, PluginManager):
+        return plugins
+    manager = PluginManager()
+    extra = plugins if isinstance(plugins, list | tuple) else [] if plugins is None else [plugins]
+    names = [str(getattr(plugin, "__name__", type(plugin).__name__)) for plugin in extra]
+    for index, (plugin, name) in enumerate(zip(extra, names, strict=True)):
+        manager.register(plugin, f"{name} #{index + 1}" if names.count(name) > 1 else name)
+    return manager
