@@ -23,4 +23,6 @@ bench: $(VENV)-bench/.bench
 $(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml constraints.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(subst .,,$(@F))]"
+	@# The reference for the Meta and FMS layouts. Its own pins would replace torch.
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --no-deps ibm-fms
 	touch $@
