@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 import functools
-import shutil
+import queue
+import threading
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from loadstone import CheckpointError, Folder, LoadRequest
+from loadstone.builtin.hub.file import HubFile, check_space
+from loadstone.builtin.hub.repo import Repo
 
-from loadstone import (
-    CheckpointError,
-    File,
-    Folder,
-    LoadRequest,
-    LocalFile,
-    ResourceError,
-    format_bytes,
-)
-from loadstone.builtin.hub.repo import TIMEOUT_SECONDS, Listed, Repo, Unreachable
-
-# Configs and tokenizers are needed whole, and are worth having in the cache.
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
-_HEAD_BYTES = 1 << 16
-_ATTEMPTS = 3
 _DOWNLOADS = 4
+_POLL_SECONDS = 0.1
 
 
 class HubFolder(Folder):
@@ -60,136 +49,43 @@ class HubFolder(Folder):
         return f"Only the cache {self._repo.cache} was looked at: load it once while online."
 
     def fetch(self, names: Sequence[str]) -> None:
-        absent = [file for file in map(self.file, names) if not file.path.is_file()]
-        _check_space(self._repo, absent)
+        absent = [file for file in map(self.file, dict.fromkeys(names)) if not file.path.is_file()]
+        check_space(self._repo, absent)
         if len(absent) == 1:
-            absent[0].download()  # On this thread, Ctrl-C ends it at once.
+            absent[0].download()  # On this thread, Ctrl-C also removes the partial file.
         elif absent:
-            pool = ThreadPoolExecutor(_DOWNLOADS)
-            try:
-                list(pool.map(HubFile.download, absent))
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+            _download_together(absent, self._repo.stop)
         if names and not self._repo.snapshot.offline:
             self._repo.point_at(self._repo.snapshot.commit)
 
 
-def _check_space(repo: Repo, files: Sequence[HubFile]) -> None:
-    # A file that another commit shares is in the cache already, under its hash.
-    needed = sum(f.size for f in files if not (f.sha256 and repo.has_blob(f.sha256)))
-    if not needed:
-        return
-    cache = repo.cache.absolute()
-    free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
-    if needed > free:
-        raise ResourceError(
-            f"Downloading {repo.id} needs {format_bytes(needed)}, and the disk of {cache} has "
-            f"{format_bytes(free)} free. Make room, or pass cache_dir=."
-        )
+def _download_together(files: Sequence[HubFile], stop: threading.Event) -> None:
+    """Return at the first error or interrupt. The threads are daemons, unlike an executor's, so
+    that one which is stuck on the network does not keep Python from exiting."""
+    waiting = deque(files)
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
+    def work() -> None:
+        while not stop.is_set():
+            try:
+                file = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                file.download()
+                outcomes.put(None)
+            except BaseException as error:
+                outcomes.put(error)
 
-class HubFile(File):
-    """Read from the cache if it is there, and otherwise by range request."""
-
-    def __init__(self, repo: Repo, name: str):
-        self._repo = repo
-        self._name = name
-        self._cached: LocalFile | None = None
-        self._head: bytes | None = None
-        self.name = f"{repo.id}/{name}"
-
-    @property
-    def path(self) -> Path:
-        return self._repo.path(self._name)
-
-    @property
-    def _listed(self) -> Listed:
-        listed = self._repo.snapshot.files.get(self._name)
-        if listed is None:
-            raise CheckpointError(f"{self._repo.id} has no file {self._name}.")
-        return listed
-
-    @property
-    def _url(self) -> str:
-        return hf_hub_url(self._repo.id, self._name, revision=self._repo.snapshot.commit)
-
-    @property
-    def request_cost(self) -> int:  # type: ignore[override]
-        return File.request_cost if self._cached or self.path.is_file() else 1 << 20
-
-    @property
-    def sha256(self) -> str | None:
-        # The cache names a large file after its hash.
-        blob = self.path.readlink().name if self.path.is_symlink() else ""
-        return self._listed.sha256 or (blob if len(blob) == 64 else None)
-
-    def _local(self) -> LocalFile | None:
-        if self._cached is None and self._listed:
-            if self._name.endswith(_SMALL_FILES) and not self.path.is_file():
-                self.download()
-            if self.path.is_file():
-                self._cached = LocalFile(self.path)
-        return self._cached
-
-    @functools.cached_property
-    def size(self) -> int:
-        if local := self._local():
-            return local.size
-        if self._listed.size is not None:
-            return self._listed.size
-        with self._repo.explaining():
-            token = self._repo.request.token
-            size = get_hf_file_metadata(self._url, token=token, timeout=TIMEOUT_SECONDS).size
-        return self._without_ranges().size if size is None else size
-
-    def download(self) -> None:
-        self._repo.download(self._name, quietly=self._name.endswith(_SMALL_FILES))
-
-    def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
-        if local := self._local():
-            local.read_into(ranges)
-            return
-        if self._head is None:
-            self._head = self._request(0, min(self.size, _HEAD_BYTES))
-        for offset, buffer in ranges:
-            stop = offset + len(buffer)
-            within = stop <= len(self._head)
-            buffer[:] = self._head[offset:stop] if within else self._request(offset, stop)
-
-    def _request(self, start: int, stop: int, attempt: int = 1) -> bytes:
-        if local := self._local():
-            return local.read(start, stop - start)
-        try:
-            with self._repo.explaining():
-                headers = build_hf_headers(token=self._repo.request.token)
-                headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-                with get_session().stream(
-                    "GET",
-                    self._url,
-                    headers=headers,
-                    timeout=TIMEOUT_SECONDS,
-                    follow_redirects=True,
-                ) as response:
-                    hf_raise_for_status(response)
-                    if response.status_code == 206 or stop - start == self.size:
-                        data: bytes = response.read()
-                        if len(data) != stop - start:
-                            raise ConnectionError(f"got {len(data)} of {stop - start} bytes")
-                        return data
-        except Unreachable:
-            if attempt == _ATTEMPTS:
-                raise
-            return self._request(start, stop, attempt + 1)
-        return self._without_ranges().read(start, stop - start)
-
-    def _without_ranges(self) -> LocalFile:
-        if self._repo.request.headers_only:
-            raise CheckpointError(
-                f"Cannot read the header of {self.name} alone, because the server does not answer "
-                "range requests. Download the model first, or plan with weights=False."
-            )
-        if self._listed.size is not None:
-            _check_space(self._repo, [self])
-        self.download()
-        self._cached = LocalFile(self.path)
-        return self._cached
+    try:
+        for _ in files[:_DOWNLOADS]:
+            threading.Thread(target=work, name="loadstone-download", daemon=True).start()
+        left = len(files)
+        while left:
+            with suppress(queue.Empty):  # On Windows, Ctrl-C does not end an endless wait.
+                if (error := outcomes.get(timeout=_POLL_SECONDS)) is not None:
+                    raise error
+                left -= 1
+    except BaseException:
+        stop.set()
+        raise

@@ -1,11 +1,11 @@
-"""One commit of a Hub repository, and what to tell the user when the Hub says no."""
+"""One commit of a Hub repository, and its place in the cache."""
 
 from __future__ import annotations
 
 import functools
-import os
 import re
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,24 +13,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, is_offline_mode
+from huggingface_hub import HfApi, constants, hf_hub_download, is_offline_mode
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from loadstone import CheckpointError, LoadRequest, LoadstoneError, LoadstoneWarning, OptionError
+from loadstone.builtin.hub.refusals import Unreachable, explained, or_a_path
 
 TIMEOUT_SECONDS = 15
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-class Unreachable(CheckpointError):
-    """The Hub gave no answer, so the cache may stand in for it."""
+def _bar(silent: bool, stop: threading.Event) -> type[tqdm]:
+    """A progress bar that also ends its download, which has no other way to be told."""
 
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any):
+            options |= {"disable": True} if silent else {}
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **options: Any):
-        super().__init__(*args, **{**options, "disable": True})
+        def update(self, n: float | None = 1) -> Any:
+            if stop.is_set():
+                raise CheckpointError("The download was stopped.")
+            return super().update(n)
+
+    return Bar
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Repo:
         self.revision = request.revision or "main"
         if ".." in self.revision or self.revision.startswith(("/", "\\")):
             raise OptionError(f"revision={self.revision!r} is not a branch, a tag or a commit.")
+        self.token = _checked(request.token)
+        self.stop = threading.Event()
         self.cache = Path(request.cache_dir or constants.HF_HUB_CACHE).expanduser()
         self._home = self.cache / repo_folder_name(repo_id=repo_id, repo_type="model")
 
@@ -74,8 +84,8 @@ class Repo:
                 name,
                 revision=self.snapshot.commit,
                 cache_dir=self.cache,
-                token=self.request.token,
-                tqdm_class=_NoBar if silent else None,
+                token=self.token,
+                tqdm_class=_bar(silent, self.stop),
             )
 
     @functools.cached_property
@@ -84,10 +94,11 @@ class Repo:
             if cached := self._cached():
                 return cached
             switch = "local_files_only" if self.request.local_files_only else "HF_HUB_OFFLINE"
-            raise CheckpointError(
+            message = (
                 f"{self.id} at {self.revision!r} is not in the cache {self.cache}, and {switch} "
-                f"forbids downloading it. {self._not_a_path()}"
+                "forbids downloading it."
             )
+            raise CheckpointError(or_a_path(self.id, message))
         try:
             return self._listed()
         except Unreachable as error:
@@ -98,12 +109,12 @@ class Repo:
             return cached
 
     def _listed(self) -> Snapshot:
-        with self.explaining():
+        with self.explaining(found=False):
             info = HfApi().model_info(
                 self.id,
-                revision=self.request.revision,
+                revision=self.revision,
                 files_metadata=True,
-                token=self.request.token,
+                token=self.token,
                 timeout=TIMEOUT_SECONDS,
             )
             if not _COMMIT.fullmatch(info.sha or ""):
@@ -136,53 +147,21 @@ class Repo:
         names = (path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
         return Snapshot(commit, dict.fromkeys(names, Listed()), offline=True)
 
-    def _not_a_path(self) -> str:
-        return f"Nor is there a file or folder {self.id} in {os.getcwd()}."  # noqa: PTH109
-
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self, found: bool = True) -> Iterator[None]:
+        """Until the repository is `found`, the source may as well be a mistyped path."""
         try:
             yield
         except (LoadstoneError, Warning):
             raise
         except Exception as error:
-            raise self._explained(error) from error
+            raise explained(error, self.id, self.revision, self.cache, found) from error
 
-    def _explained(self, error: BaseException) -> LoadstoneError:
-        log_in = "log in with `hf auth login`, set HF_TOKEN, or pass token="
-        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
-            error = error.__cause__
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if isinstance(error, errors.GatedRepoError):
-            return CheckpointError(
-                f"{self.id} is gated. Ask for access at {constants.ENDPOINT}/{self.id}; "
-                f"once it is granted, {log_in}."
-            )
-        if isinstance(error, errors.RevisionNotFoundError):
-            return CheckpointError(f"{self.id} has no branch, tag or commit {self.revision!r}.")
-        if isinstance(error, errors.RepositoryNotFoundError) and status == 401:
-            return CheckpointError(
-                f"{self.id} is private, or does not exist: the Hub does not tell anonymous users "
-                f"which. If it is private, {log_in}. {self._not_a_path()}"
-            )
-        if isinstance(error, errors.RepositoryNotFoundError):
-            return CheckpointError(
-                f"The Hub has no model {self.id} that your token may see. Check the spelling. "
-                + self._not_a_path()
-            )
-        if isinstance(error, errors.EntryNotFoundError):
-            return CheckpointError(f"A file of {self.id} is missing from the Hub: {error}")
-        if status == 401 or isinstance(error, errors.LocalTokenNotFoundError):
-            return CheckpointError(f"The Hub needs a valid token for {self.id}: {log_in}.")
-        if status is not None and status < 500 and status not in (408, 429):
-            said = getattr(error, "server_message", None) or "access is denied"
-            return CheckpointError(
-                f"The Hub refused {self.id} (HTTP {status}: {said}). {self._not_a_path()}"
-            )
-        if isinstance(error, OSError) and error.filename is not None:
-            return CheckpointError(f"Cannot write {error.filename} to the cache: {error.strerror}.")
-        cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
-        return Unreachable(
-            f"Cannot reach the Hub at {constants.ENDPOINT} for {self.id} ({cause}). Check the "
-            f"connection and any proxy. {self._not_a_path()}"
-        )
+
+def _checked(token: str | bool | None) -> str | bool | None:
+    """The HTTP client would quote a malformed token in its error."""
+    if not isinstance(token, str):
+        return token
+    if not re.fullmatch(r"[!-~]*", token.strip()):
+        raise OptionError("token holds a space or a character that no token has. Copy it again.")
+    return token.strip() or None

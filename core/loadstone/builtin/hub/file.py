@@ -1,0 +1,161 @@
+"""One file of a repository, in the cache or still on the Hub."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from loadstone import CheckpointError, File, LocalFile, ResourceError, format_bytes
+from loadstone.builtin.hub.refusals import Unreachable
+from loadstone.builtin.hub.repo import TIMEOUT_SECONDS, Listed, Repo
+
+#: The wait, in seconds, before each further try at a range.
+PAUSES: tuple[float, ...] = (0.25, 1, 2)
+
+# Configs and tokenizers are needed whole, and are worth having in the cache.
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
+_HEAD_BYTES = 1 << 16
+
+
+def check_space(repo: Repo, files: Sequence[HubFile]) -> None:
+    # A file that another commit shares is in the cache already, under its hash.
+    needed = sum(f.size for f in files if not (f.sha256 and repo.has_blob(f.sha256)))
+    if not needed:
+        return
+    cache = repo.cache.absolute()
+    free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
+    if needed > free:
+        raise ResourceError(
+            f"Downloading {repo.id} needs {format_bytes(needed)}, and the disk of {cache} has "
+            f"{format_bytes(free)} free. Make room, or pass cache_dir=."
+        )
+
+
+class HubFile(File):
+    """Read from the cache if it is there, and otherwise by range request."""
+
+    def __init__(self, repo: Repo, name: str):
+        self._repo = repo
+        self._name = name
+        self._cached: LocalFile | None = None
+        self._head: bytes | None = None
+        self.name = f"{repo.id}/{name}"
+
+    @property
+    def path(self) -> Path:
+        return self._repo.path(self._name)
+
+    @property
+    def _listed(self) -> Listed:
+        listed = self._repo.snapshot.files.get(self._name)
+        if listed is None:
+            raise CheckpointError(f"{self._repo.id} has no file {self._name}.")
+        return listed
+
+    @property
+    def _url(self) -> str:
+        return hf_hub_url(self._repo.id, self._name, revision=self._repo.snapshot.commit)
+
+    @property
+    def request_cost(self) -> int:  # type: ignore[override]
+        return File.request_cost if self._cached or self.path.is_file() else 1 << 20
+
+    @property
+    def sha256(self) -> str | None:
+        # The cache names a large file after its hash.
+        blob = self.path.readlink().name if self.path.is_symlink() else ""
+        return self._listed.sha256 or (blob if len(blob) == 64 else None)
+
+    def _local(self) -> LocalFile | None:
+        if self._cached is None and self._listed:
+            if self._name.endswith(_SMALL_FILES) and not self.path.is_file():
+                self.download()
+            if self.path.is_file():
+                self._cached = LocalFile(self.path)
+        return self._cached
+
+    @functools.cached_property
+    def size(self) -> int:
+        if local := self._local():
+            return local.size
+        if self._listed.size is not None:
+            return self._listed.size
+        with self._repo.explaining():
+            token = self._repo.token
+            size = get_hf_file_metadata(self._url, token=token, timeout=TIMEOUT_SECONDS).size
+        return self._without_ranges().size if size is None else size
+
+    def download(self) -> None:
+        self._repo.download(self._name, quietly=self._name.endswith(_SMALL_FILES))
+
+    def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        if local := self._local():
+            local.read_into(ranges)
+            return
+        if self._head is None:
+            self._head = self._request(0, min(self.size, _HEAD_BYTES))
+        for offset, buffer in ranges:
+            stop = offset + len(buffer)
+            within = stop <= len(self._head)
+            buffer[:] = self._head[offset:stop] if within else self._request(offset, stop)
+
+    def _request(self, start: int, stop: int) -> bytes:
+        if start == stop:
+            return b""
+        if local := self._local():
+            return local.read(start, stop - start)
+        for pause in (*PAUSES, None):
+            try:
+                with self._repo.explaining():
+                    data = self._get(start, stop)
+                break
+            except Unreachable:
+                if pause is None:
+                    raise
+                time.sleep(pause)
+        return self._without_ranges().read(start, stop - start) if data is None else data
+
+    def _get(self, start: int, stop: int) -> bytes | None:
+        """A range, or None if the server sends only whole files and the range lies far in."""
+        headers = build_hf_headers(token=self._repo.token)
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        # The client drops the token when a redirect leads to another host or port.
+        with get_session().stream(
+            "GET", self._url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
+        ) as response:
+            hf_raise_for_status(response)
+            first = 0
+            if response.status_code == 206:
+                sent = response.headers.get("Content-Range", "")
+                if not sent.startswith(f"bytes {start}-"):
+                    raise ConnectionError(f"asked for bytes {start}-{stop - 1}, and got {sent!r}")
+                first = start
+            elif start > _HEAD_BYTES:
+                return None
+            # A header at the start of a file needs no ranges: hang up once it has arrived.
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if first + len(data) > stop:
+                    break
+        if first + len(data) < stop:
+            raise ConnectionError(f"got {len(data):,} of {stop - first:,} bytes")
+        return bytes(data[start - first : stop - first])
+
+    def _without_ranges(self) -> LocalFile:
+        if self._repo.request.headers_only:
+            raise CheckpointError(
+                f"Cannot read the header of {self.name} alone, because the server does not answer "
+                "range requests. Download the model first, or plan with weights=False."
+            )
+        if self._listed.size is not None:
+            check_space(self._repo, [self])
+        self.download()
+        self._cached = LocalFile(self.path)
+        return self._cached

@@ -1,0 +1,98 @@
+"""What to tell the user when the Hub says no, or says nothing."""
+
+from __future__ import annotations
+
+import difflib
+import errno
+from pathlib import Path
+
+from huggingface_hub import constants, errors
+
+from loadstone import CheckpointError, LoadstoneError, ResourceError
+
+_LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass token="
+
+
+class Unreachable(CheckpointError):
+    """The Hub gave no answer, so the cache may stand in for it."""
+
+
+def or_a_path(source: str, message: str) -> str:
+    """An id looks like a relative path. Lead with the path where that is the likelier meaning."""
+    path = Path(source)
+    try:
+        others = [entry.name for entry in path.parent.iterdir()]
+        nested = len(path.parts) > 1
+    except OSError:
+        others, nested = [], False
+    close = difflib.get_close_matches(path.name, others, n=1, cutoff=0.6 if nested else 0.8)
+    if not (nested or close):
+        return f"{message} Nor is there a file or folder {source} in {Path.cwd()}."
+    hint = f" Did you mean {(path.parent / close[0]).as_posix()}?" if close else ""
+    return f"There is no file or folder {source}.{hint} It was also tried as a Hub id: {message}"
+
+
+def explained(
+    error: BaseException, repo_id: str, revision: str, cache: Path, found: bool
+) -> LoadstoneError:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(
+            f"{repo_id} is gated. Ask for access at {constants.ENDPOINT}/{repo_id}; "
+            f"once it is granted, {_LOG_IN}."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointError(f"{repo_id} has no branch, tag or commit {revision!r}.")
+    if isinstance(error, errors.EntryNotFoundError):
+        return CheckpointError(f"A file of {repo_id} is missing from the Hub: {error}")
+    if isinstance(error, errors.LocalTokenNotFoundError):
+        return CheckpointError(f"token=True was given, and no token is stored: {_LOG_IN}.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ResourceError(
+            f"The disk of {cache} filled up while downloading {repo_id}. "
+            "Make room, or pass cache_dir=."
+        )
+    if isinstance(error, OSError) and error.filename is not None:
+        return CheckpointError(
+            f"Cannot write {error.filename} to the cache: {error.strerror}. Pass cache_dir=."
+        )
+    refusal = _refusal(error, repo_id) if isinstance(error, errors.HfHubHTTPError) else None
+    message = refusal or _silence(error, repo_id)
+    kind = CheckpointError if refusal else Unreachable
+    return kind(message if found else or_a_path(repo_id, message))
+
+
+def _refusal(error: errors.HfHubHTTPError, repo_id: str) -> str | None:
+    status = error.response.status_code
+    signed = "authorization" in error.response.request.headers
+    if status == 401 and signed:
+        return (
+            f"The Hub rejected your token, when asked for {repo_id}: it is wrong, expired or "
+            f"revoked. Make a new one and {_LOG_IN}; for a public model, token=False will do."
+        )
+    if status == 401 or isinstance(error, errors.RepositoryNotFoundError):
+        if signed:
+            return f"The Hub has no model {repo_id} that your token may see. Check the spelling."
+        if status == 404:
+            return f"The Hub has no model {repo_id}. Check the spelling."
+        return (
+            f"{repo_id} is private, or does not exist: the Hub does not tell anonymous users "
+            f"which. If it is private, {_LOG_IN}."
+        )
+    if status < 500 and status not in (408, 429):
+        said = error.server_message or "access is denied"
+        return f"The Hub refused {repo_id} (HTTP {status}: {said})."
+    return None
+
+
+def _silence(error: BaseException, repo_id: str) -> str:
+    if isinstance(error, errors.HfHubHTTPError):
+        return (
+            f"The Hub at {constants.ENDPOINT} cannot serve {repo_id} now "
+            f"(HTTP {error.response.status_code}). Try again later."
+        )
+    return (
+        f"Cannot reach the Hub at {constants.ENDPOINT} for {repo_id} "
+        f"({type(error).__name__}: {error}). Check the connection and any proxy."
+    )
