@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from loadstone.errors import CheckpointError, LoadstoneError, listing
 from loadstone.model import bridge
 
-_LAST_INDEX = re.compile(r"(.*\.)(\d{1,6})(\..*)")
+# In a pattern, `*` stands for a number: alone in `experts.*.w1`, after a word in `shard_*.weight`.
+_WORD_BEFORE_NUMBER = re.compile(r"(\w*)\*")
 
 
 def apply_transformers_conversions(
@@ -37,7 +38,8 @@ def apply_transformers_conversions(
                 raise _collision(names, target)
             results = {target: tensors[names[0]]}
         else:
-            _check_numbering([name for name in names if "*" in (routes[name].pattern or "")])
+            _check_distinct(names, target, model.base_model_prefix)
+            _check_numbering({name: routes[name].pattern or "" for name in names})
             try:
                 results = bridge.convert(target, [(n, routes[n], tensors[n]) for n in names], model)
             except LoadstoneError:
@@ -59,11 +61,20 @@ def _collision(names: Sequence[str], target: str) -> CheckpointError:
     )
 
 
-def _check_numbering(names: Sequence[str]) -> None:
+def _check_distinct(names: Sequence[str], target: str, prefix: str) -> None:
+    """Given a tensor both with and without the base-model prefix, a split would just take one."""
+    present = set(names)
+    for name in names:
+        if f"{prefix}.{name}" in present:
+            raise _collision([name, f"{prefix}.{name}"], target)
+
+
+def _check_numbering(patterns: Mapping[str, str]) -> None:
     """Tensors are stacked in the order given, so a gap would shift every expert after it."""
     series: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for name in names:
-        if match := _LAST_INDEX.fullmatch(name):
+    for name, pattern in patterns.items():
+        words = _WORD_BEFORE_NUMBER.findall(pattern)
+        if words and (match := re.fullmatch(rf"(.*\.{words[-1]})(\d{{1,6}})(\..*)", name)):
             series[match[1], match[3]].add(int(match[2]))
     last = max((max(indices) for indices in series.values()), default=-1)
     for (head, tail), indices in series.items():
