@@ -128,7 +128,8 @@ def _scaled(
         if columns % block[1]:
             return weight.float() * _repeated(scale, -1, block[1], columns)
         # Broadcasting along each block's columns saves writing a scale for every element.
-        return (weight.float().unflatten(-1, (-1, block[1])) * scale.unsqueeze(-1)).flatten(-2)
+        grouped = weight.float().reshape(*scale.shape, block[1])
+        return (grouped * scale.unsqueeze(-1)).flatten(-2)
     if scale.ndim == 1:  # One for each row, or for each expert of a stack.
         scale = scale.reshape(-1, *[1] * (weight.ndim - 1))
     if scale.ndim == weight.ndim and all(
