@@ -5,6 +5,7 @@ import collections
 import datetime
 import json
 import pathlib
+import pickle
 import warnings
 import zipfile
 
@@ -229,3 +230,21 @@ def test_a_misnamed_safetensors_file_is_recognised(llama):
     (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
     with pytest.raises(CheckpointError, match="is a safetensors file"):
         opened(llama)
+
+
+def test_a_file_as_python_2_and_early_torch_wrote_it(path):
+    """Byte strings, an OrderedDict made from pairs, and a view of a storage that was on a GPU."""
+    head = (torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {})
+    storage = b"(U\x07storagectorch\nFloatStorage\nU\x011U\x06cuda:0I120\nU\x012K\x06K\x1e\x87tQ"
+    tensor = b"ctorch._utils\n_rebuild_tensor\n(" + storage + b"K\x01K\x04\x85K\x02\x85tR"
+    root = b"\x80\x02ccollections\nOrderedDict\n]](U\x01w" + tensor + b"ea\x85R."
+    path.write_bytes(
+        b"".join(pickle.dumps(part, 2) for part in head)
+        + root
+        + pickle.dumps(["1"], 2)
+        + GRID.numel().to_bytes(8, "little")
+        + GRID.numpy().tobytes()
+    )
+    expected = torch.load(path, map_location="cpu", weights_only=False)
+    assert expected["w"].tolist() == [7, 9, 11, 13]
+    assert_holds(path, expected)
