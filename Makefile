@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint sweep bench
 
 demo: $(VENV)/.dev
 	$(BIN)/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --prompt "Why is the sky blue?"
@@ -15,6 +15,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 # The peers get an environment of their own: transformers imports torchao wherever it finds it.
 bench: $(VENV)-bench/.bench

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from loadstone.api import load, plan, report
+    from loadstone.api import adapt, load, load_into, open_checkpoint, plan, report
     from loadstone.backend import Backend
     from loadstone.checkpoint import Checkpoint, FileFormat
     from loadstone.errors import (
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from loadstone.units import format_bytes
 
 _HOMES = {
-    "api": ("load", "plan", "report"),
+    "api": ("adapt", "load", "load_into", "open_checkpoint", "plan", "report"),
     "backend": ("Backend",),
     "checkpoint": ("Checkpoint", "FileFormat"),
     "errors": (
@@ -101,10 +101,13 @@ __all__ = [
     "Step",
     "StepContext",
     "SymmetricInt",
+    "adapt",
     "apply_transformers_conversions",
     "format_bytes",
     "hookimpl",
     "load",
+    "load_into",
+    "open_checkpoint",
     "parse_json",
     "plan",
     "report",

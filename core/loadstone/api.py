@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
+from loadstone.checkpoint import Checkpoint
 from loadstone.errors import LoadstoneError, OptionError, warn
 from loadstone.execution.assembly import assemble
 from loadstone.execution.ties import untie_differing
+from loadstone.files.opening import open_source
+from loadstone.lazy.tensor import LazyTensor, realised
+from loadstone.planning.configuring import has_config
 from loadstone.planning.draft import Draft, draft
 from loadstone.planning.memory import check_memory
 from loadstone.planning.plan import Plan, Report
 from loadstone.planning.planner import Work, make_plan
-from loadstone.request import LoadRequest, takes_options
+from loadstone.planning.reading import Reading
+from loadstone.plugins.manager import manager_for
+from loadstone.request import LoadRequest, make_request, takes_options
+
+M = TypeVar("M", bound=nn.Module)
 
 _REPORT = "_loadstone_report"
 
@@ -30,12 +39,14 @@ def load(request: LoadRequest) -> Any:
     Every check that headers and configs allow is made before a weight is downloaded or read.
 
     Args:
-        source: a Hub id or a folder.
+        source: a Hub id, a folder, a file, a glob or a URL.
         device: ``"auto"``, a name such as ``"cpu"``, or a ``torch.device``.
         dtype: ``"auto"`` for the checkpoint's, a ``torch.dtype``, or its name.
         quantize: ``"int4"``, ``"int8"``, or a `Quantization`.
         strategy: how a plugin splits the model over ranks: a name, its options, or a list.
         layout: the layout's name; detected when None.
+        checkpoint_sharding: how several files share the tensors, if that is ambiguous: whole
+            tensors (``"layer"``), or one file for each rank (``"tp"``, ``"fsdp"``).
         model_class: a model class, an Auto class, or the name of one; by default the config's.
         model_kwargs: further arguments for that class.
         config: a config, its id or path, or a dict of overrides.
@@ -51,12 +62,13 @@ def load(request: LoadRequest) -> Any:
         progress: whether to show a bar; by default, if standard error is a terminal.
         plugins: objects to add to the installed plugins, or a `PluginManager` to replace them.
         revision, subfolder, cache_dir, token, local_files_only: as in ``huggingface_hub``.
+        trust_remote_code: whether Python files that come with the checkpoint may run.
 
     Raises:
         LoadstoneError: naming the file, tensor or option at fault.
     """
     with _timed() as clock:
-        return _run(draft(_on_this_rank(request)), clock)
+        return _run(draft(_on_this_rank(request)), clock).eval()
 
 
 @takes_options(LoadRequest)
@@ -67,6 +79,50 @@ def plan(request: LoadRequest) -> Plan:
     """
     with _timed():
         return make_plan(draft(dataclasses.replace(request, headers_only=True))).plan
+
+
+def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
+    """Fill a module that is already built, on the meta device or not, with `load`'s options.
+
+    Real parameters are filled in place, and with ``dtype="auto"`` each keeps its dtype. Those in
+    ``allow_missing`` keep their values. Returns the module, or the wrapper that a plugin made.
+    """
+    with _timed() as clock:
+        return cast(M, _run(draft(_on_this_rank(make_request(source, **options)), module), clock))
+
+
+def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoint:
+    """A checkpoint's lazy tensors under the files' own names. Only headers are read.
+
+    It takes those of `load`'s options that find a source.
+    """
+    request = make_request(source, **options)
+    return open_source(request, manager_for(request.plugins))
+
+
+def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torch.Tensor]:
+    """Run a layout's steps, giving the names and shapes that the model has.
+
+    Lazy tensors stay lazy, and ordinary ones give ordinary ones. It takes `load`'s ``layout``,
+    ``config``, ``model_class`` and ``plugins``. Steps that need a config do nothing, or refuse,
+    if there is none.
+    """
+    request = make_request("the state dict", **options)
+    if isinstance(tensors, Checkpoint):
+        checkpoint = tensors
+    elif isinstance(tensors, Mapping) and all(map(torch.is_tensor, tensors.values())):
+        checkpoint = Checkpoint(tensors, name="the state dict")
+    else:
+        raise OptionError("adapt needs a flat mapping from names to tensors.")
+    with _timed():
+        reading = Reading(checkpoint, request, manager_for(request.plugins))
+        if request.model_class is not None or has_config(request, reading):
+            adapted = draft(request, checkpoint=checkpoint).adapted.tensors
+        else:
+            adapted = reading.adapt(None, None).tensors
+        if any(isinstance(tensor, LazyTensor) for tensor in tensors.values()):
+            return dict(adapted)
+        return {name: realised(tensor) for name, tensor in adapted.items()}
 
 
 def report(model: nn.Module) -> Report:
@@ -107,7 +163,8 @@ def _on_this_rank(request: LoadRequest) -> LoadRequest:
 def _checked_plan(draft: Draft) -> Work:
     work = make_plan(draft)
     if draft.request.check_memory:
-        check_memory(work.plan, draft.backend)
+        held = sum(job.entry.memory_bytes for job in work.jobs if job.target is not None)
+        check_memory(work.plan, draft.backend, held)
     return work
 
 
@@ -122,8 +179,8 @@ def _run(draft: Draft, clock: _Clock) -> nn.Module:
     warnings = (*work.plan.warnings, *untied)
     for message in warnings:
         warn(message)
-    model = assemble(draft, work).eval()
+    model = assemble(draft, work)
     clock.lap("read")
-    facts = vars(work.plan) | {"warnings": warnings, "timings": clock.timings}
+    facts: dict[str, Any] = vars(work.plan) | {"warnings": warnings, "timings": clock.timings}
     vars(draft.model)[_REPORT] = Report(**facts)
     return model

@@ -1,6 +1,7 @@
 """The errors and the warning that a user's input can cause."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -31,6 +32,12 @@ class LoadstoneWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, LoadstoneWarning, stacklevel=2)
+
+
+def without_secrets(source: object) -> str:
+    """A source as messages may show it: a URL loses its user, password and query."""
+    text = str(source)
+    return re.sub(r"(?<=://)[^/]*@|\?\w[^:]*=.*", "", text) if "://" in text else text
 
 
 def listing(names: Iterable[str], limit: int = 8) -> str:

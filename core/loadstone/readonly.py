@@ -20,7 +20,7 @@ class ReadOnlyTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def _shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
+    def _shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
         # Autograd cannot register an inference tensor as the view of an ordinary one.
         with torch.inference_mode(False):
             return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -43,7 +43,7 @@ class ReadOnlyTensor(torch.Tensor):
     def __setitem__(self, index: Any, value: Any) -> None:
         self._refuse_write()
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self
 

@@ -100,6 +100,7 @@ class LoadRequest:
     quantize: str | Quantization | None = None
     strategy: object = None
     layout: str | None = None
+    checkpoint_sharding: Literal["layer", "tp", "fsdp"] | None = None
     model_class: type[Any] | str | None = None
     model_kwargs: Mapping[str, Any] | None = None
     config: PreTrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None = None
@@ -118,6 +119,7 @@ class LoadRequest:
     cache_dir: str | os.PathLike[str] | None = None
     token: str | bool | None = field(default=None, repr=False)
     local_files_only: bool = False
+    trust_remote_code: bool = False
     world_size: int = 1
     rank: int = 0
     #: Set by `plan`: no weights will be read, so a source must not download them.
@@ -141,6 +143,7 @@ class LoadRequest:
             ("weights", bool, "True or False"),
             ("check_memory", bool, "True or False"),
             ("local_files_only", bool, "True or False"),
+            ("trust_remote_code", bool, "True or False"),
             ("progress", bool | None, "True, False or None"),
             ("revision", str | None, "a branch, a tag or a commit"),
             ("subfolder", str | os.PathLike | None, "a path"),
@@ -151,6 +154,9 @@ class LoadRequest:
         if not isinstance(self.token, str | bool | None):
             raise OptionError("token must be a string, True or False.")
         _expect("mmap", self.mmap, self.mmap in (True, False, "auto"), "True, False or 'auto'")
+        sharding = self.checkpoint_sharding
+        valid = sharding in (None, "layer", "tp", "fsdp")
+        _expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
         _expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
         _expect_count("seed", self.seed, 0)
         _expect_count("world_size", self.world_size, 1)
@@ -163,7 +169,9 @@ class LoadRequest:
 
     def for_source(self, source: str | os.PathLike[str]) -> LoadRequest:
         """A request for another source, with the same credentials, cache and plugins."""
-        return dataclasses.replace(self, source=source, revision=None, subfolder=None)
+        return dataclasses.replace(
+            self, source=source, revision=None, subfolder=None, checkpoint_sharding=None
+        )
 
     @property
     def quantization(self) -> Quantization | None:

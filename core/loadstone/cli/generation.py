@@ -11,23 +11,53 @@ import torch
 from transformers import AutoTokenizer, TextStreamer
 
 from loadstone.display import printable
-from loadstone.errors import CheckpointError, OptionError
+from loadstone.errors import CheckpointError, OptionError, without_secrets
 from loadstone.files.companions import companion_files
 from loadstone.files.folder import Folder
 from loadstone.files.opening import locate
+from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest
 
 
-def check_generates_text(model: Any) -> None:
-    if not model.can_generate() or model.main_input_name != "input_ids":
-        raise OptionError(
-            f"{type(model).__name__} does not generate text from text, which is all that `run` "
-            "does. Load it from Python, or choose another class with --model-class."
-        )
+class PromptReader:
+    """A plugin that tokenizes the prompt while the plan is made, so that a model that could not
+    answer is refused before its weights are downloaded."""
+
+    def __init__(self, prompt: str, chat: bool):
+        self._prompt, self._chat = prompt, chat
+        self.tokenizer: Any = None
+        self.inputs: Any = None
+        self.room: int | None = None
+        self.seconds = 0.0
+
+    @hookimpl
+    def wrap_model(self, model: Any, request: LoadRequest) -> None:
+        started = time.perf_counter()
+        if not model.can_generate() or model.main_input_name != "input_ids":
+            raise OptionError(
+                f"{type(model).__name__} does not generate text from text, which is all that "
+                "`run` does. Load it from Python, or choose another class with --model-class."
+            )
+        self.tokenizer = tokenizer = _load_tokenizer(request, model)
+        if self._chat and tokenizer.chat_template:
+            messages = [{"role": "user", "content": self._prompt}]
+            self.inputs = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            )
+        else:
+            self.inputs = tokenizer(self._prompt, return_tensors="pt", return_token_type_ids=False)
+        length = self.inputs["input_ids"].shape[1]
+        if context := getattr(model.config.get_text_config(), "max_position_embeddings", None):
+            if length >= context:
+                raise OptionError(
+                    f"The prompt has {length} tokens; the model takes {context} in all."
+                )
+            self.room = context - length
+        self.seconds += time.perf_counter() - started
 
 
-def load_tokenizer(request: LoadRequest, model: Any) -> Any:
+def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
     """The source's tokenizer, or else that of the model that ``--config`` names."""
     sources = [request]
     if isinstance(request.config, str):
@@ -35,7 +65,7 @@ def load_tokenizer(request: LoadRequest, model: Any) -> Any:
     for source in sources:
         place = locate(source, manager_for(request.plugins))[0].answer
         folder = place if isinstance(place, Folder) else place.folder
-        files = {} if folder is None else dict(companion_files(folder))
+        files = {} if folder is None else dict(companion_files(folder, request.trust_remote_code))
         if not files:
             continue
         with tempfile.TemporaryDirectory() as scratch:
@@ -43,14 +73,14 @@ def load_tokenizer(request: LoadRequest, model: Any) -> Any:
                 Path(scratch, name).write_bytes(data)
             try:
                 return AutoTokenizer.from_pretrained(
-                    scratch, config=model.config, trust_remote_code=False
+                    scratch, config=model.config, trust_remote_code=request.trust_remote_code
                 )
             except Exception as error:
                 raise CheckpointError(
                     f"Cannot read the tokenizer of {place.name}: {error}"
                 ) from error
     raise CheckpointError(
-        f"{request.source} has no tokenizer files, so `run` cannot read a prompt."
+        f"{without_secrets(request.source)} has no tokenizer files, which `run` needs."
     )
 
 
@@ -63,31 +93,18 @@ class _Streamer(TextStreamer):
 
     def put(self, value: torch.Tensor) -> None:
         self.moments.append(time.perf_counter())
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-def stream(
-    model: Any, tokenizer: Any, prompt: str, chat: bool, limit: int, temperature: float | None
-) -> str:
+def stream(model: Any, reader: PromptReader, limit: int, temperature: float | None) -> str:
     """Print the answer as it comes, and return a phrase on its speed."""
-    if chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    length = inputs["input_ids"].shape[1]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if context and length >= context:
-        raise OptionError(f"The prompt has {length} tokens, and the model takes {context} in all.")
-
+    tokenizer = reader.tokenizer
     settings = model.generation_config
     settings.update(num_beams=1, max_length=None)
-    settings.max_new_tokens = min(limit, context - length) if context else limit
+    settings.max_new_tokens = min(limit, reader.room or limit)
     if temperature is not None:
         settings.do_sample = temperature > 0
         settings.temperature = temperature or None
@@ -95,7 +112,7 @@ def stream(
         settings.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id
     streamer = _Streamer(tokenizer)
     with torch.inference_mode():
-        model.generate(**inputs.to(model.device), streamer=streamer)
+        model.generate(**reader.inputs.to(model.device), streamer=streamer)
 
     # The first moment is the prompt's, and the first token's wait is mostly reading the prompt.
     count = len(streamer.moments) - 1

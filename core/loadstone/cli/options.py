@@ -11,7 +11,9 @@ import typer
 from loadstone.errors import OptionError
 from loadstone.request import Quantization
 
-Source = Annotated[str, typer.Argument(help="A Hub id or a folder.", show_default=False)]
+Source = Annotated[
+    str, typer.Argument(help="A Hub id, folder, file, glob or URL.", show_default=False)
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Options = dict[str, Any]
 
@@ -23,16 +25,20 @@ SOURCE_FLAGS: Flags = {
     "cache_dir": (str, "The Hub cache to use."),
     "token": (str, "A Hub token; by default HF_TOKEN or the saved login."),
     "local_files_only": (bool, "Use only what is in the cache."),
+    "checkpoint_sharding": (str, "layer, tp or fsdp, if the files are ambiguous."),
 }
-MODEL_FLAGS: Flags = {
+PRECISION_FLAGS: Flags = {
     "quantize": (str, "int4 or int8."),
     "group_size": (int, "The inputs that share one scale."),
     "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
     "dtype": (str, "float32, bfloat16 or float16; by default the checkpoint's."),
+}
+MODEL_FLAGS: Flags = {
     "layout": (str, "The checkpoint's layout; detected by default."),
     "model_class": (str, "A transformers model class or Auto class."),
     "config": (str, "A config's id or path, or overrides as a JSON object."),
     "allow_missing": (list[str], "A glob of parameters that may be initialised. Repeatable."),
+    "trust_remote_code": (bool, "Let Python files that come with the checkpoint run."),
 }
 DEVICE_FLAGS: Flags = {
     "device": (str, "Where to load the model; by default the best device present."),

@@ -1,7 +1,9 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+from collections.abc import Sequence
 
+import typer
 from rich.console import Console
 from rich.text import Text
 
@@ -23,3 +25,12 @@ def show(*renderables: object) -> None:
 
 def show_json(data: object) -> None:
     print(json.dumps(data, indent=2))
+
+
+def conclude(problems: Sequence[str], notes: Sequence[str]) -> None:
+    """End a command that looks for problems, with the status 1 if it found any."""
+    lines = [Text(f"Note: {printable(note)}", "yellow") for note in notes]
+    lines += [Text(f"Problem: {printable(problem)}", "red") for problem in problems]
+    for line in lines if problems else [*lines, Text("No problems found.")]:
+        Console(soft_wrap=True).print(line)
+    raise typer.Exit(bool(problems))

@@ -8,6 +8,7 @@ import loadstone
 from loadstone.cli.options import (
     DEVICE_FLAGS,
     MODEL_FLAGS,
+    PRECISION_FLAGS,
     SOURCE_FLAGS,
     Json,
     Options,
@@ -17,7 +18,7 @@ from loadstone.cli.options import (
 from loadstone.cli.output import show, show_json
 
 
-@with_options(MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
+@with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
 def plan(
     source: Source,
     options: Options,

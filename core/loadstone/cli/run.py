@@ -1,7 +1,6 @@
 """``loadstone run``"""
 
 import sys
-import time
 from typing import Annotated
 
 import psutil
@@ -11,6 +10,7 @@ import loadstone
 from loadstone.cli.options import (
     DEVICE_FLAGS,
     MODEL_FLAGS,
+    PRECISION_FLAGS,
     SOURCE_FLAGS,
     Options,
     Source,
@@ -18,11 +18,10 @@ from loadstone.cli.options import (
 )
 from loadstone.cli.output import say
 from loadstone.errors import OptionError
-from loadstone.request import make_request
 from loadstone.units import format_bytes
 
 
-@with_options(MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
+@with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
 def run(
     source: Source,
     options: Options,
@@ -38,23 +37,20 @@ def run(
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip():
         raise OptionError("--prompt is empty.")
-    request = make_request(source, **options)
     from loadstone.cli import generation
 
-    load = loadstone.load
-    started = time.perf_counter()
-    model = load(source, progress=True, check_memory=check_memory, **options)
-    seconds = time.perf_counter() - started
-    generation.check_generates_text(model)
-    tokenizer = generation.load_tokenizer(request, model)
-    speed = generation.stream(model, tokenizer, prompt, chat, max_new_tokens, temperature)
+    reader = generation.PromptReader(prompt, chat)
+    model = loadstone.load(
+        source, progress=True, check_memory=check_memory, plugins=[reader], **options
+    )
+    speed = generation.stream(model, reader, max_new_tokens, temperature)
 
     report = loadstone.report(model)
-    download = report.timings["download"]
+    seconds, download = report.timings["total"] - reader.seconds, report.timings["download"]
     loaded = f"Loaded in {seconds - download:.1f} s"
     loaded += f" after a download of {download:.1f} s" if download >= 0.1 else ""
-    memory = f"peak memory {format_bytes(_peak_memory())} ({format_bytes(report.weight_bytes)} of weights)"
-    say(f"{loaded}; {memory}; {speed}.")
+    peak, weights = format_bytes(_peak_memory()), format_bytes(report.weight_bytes)
+    say(f"{loaded}; peak memory {peak} ({weights} of weights); {speed}.")
 
 
 def _peak_memory() -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from loadstone.backend import Backend
-from loadstone.errors import LoadstoneError, ResourceError, listing
+from loadstone.errors import ResourceError
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import DenseSink, PackedSink
@@ -16,9 +16,9 @@ from loadstone.files.mapping import Mappings
 from loadstone.lazy.region import Region
 from loadstone.lowbit.module import Held, make_low_bit
 from loadstone.model import bridge
-from loadstone.model.build import meta_leftovers
 from loadstone.model.slots import Slot, fill, slot_groups
 from loadstone.planning.draft import Draft
+from loadstone.planning.matching import check_nothing_is_left_empty
 from loadstone.planning.planner import Job, Work
 from loadstone.plugins.claims import Claim, blaming
 from loadstone.request import matches
@@ -33,7 +33,9 @@ def assemble(draft: Draft, work: Work) -> nn.Module:
     if any(job.packing for job in work.jobs):
         bridge.mark_quantized(model)
     model = _apply(model, (claim for claim in work.changes if claim.answer.stage != "loaded"))
-    _check_nothing_is_left_empty(model, work.jobs)
+    check_nothing_is_left_empty(
+        model, (s for job in work.jobs for tied in _slots(job) for s in tied)
+    )
 
     mappings, transfers, results = Mappings(), [], []
     for job in work.jobs:
@@ -61,7 +63,7 @@ def _prepare(job: Job, freeze: Sequence[str]) -> None:
         held = Held(job.packing, param.dtype, transposed=param.input_dim == 0)
         make_low_bit(param.module, param.attribute, held)
     elif not param.is_buffer:
-        if slots[0].get().dtype != param.dtype:
+        if slots[0].get().is_meta and slots[0].get().dtype != param.dtype:
             fill(slots, torch.empty(param.shape, dtype=param.dtype, device="meta"))
         if any(matches(slot.name, freeze) for slot in slots):
             slots[0].get().requires_grad_(False)
@@ -86,15 +88,6 @@ def _apply(model: nn.Module, changes: Iterable[Claim[ModelChange]]) -> nn.Module
     return model
 
 
-def _check_nothing_is_left_empty(model: nn.Module, jobs: Sequence[Job]) -> None:
-    planned = {slot.place for job in jobs for slots in _slots(job) for slot in slots}
-    if empty := [slot.name for slot in meta_leftovers(model) if slot.place not in planned]:
-        raise LoadstoneError(
-            f"{listing(empty)} would be left on the meta device: no checkpoint holds them, and the "
-            "model did not compute them. Create computed buffers on a real device."
-        )
-
-
 def _destination(
     job: Job, backend: Backend, mappings: Mappings
 ) -> tuple[list[torch.Tensor], Transfer | None]:
@@ -107,7 +100,9 @@ def _destination(
         mapped = mappings.tensor(*extent, source.shape, source.dtype)
         if mapped is not None:
             return [mapped], None
-    tensor = _allocate(job, backend, source.shape, job.param.dtype)
+    tensor = job.target
+    if tensor is None:
+        tensor = _allocate(job, backend, source.shape, job.param.dtype)
     return [tensor], Transfer(source, DenseSink(name, tensor, backend.upload))
 
 

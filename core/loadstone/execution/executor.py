@@ -21,7 +21,6 @@ from loadstone.lazy.stored import Stored
 _MAX_THREADS = 32
 _REMOTE_THREADS = 8
 _MIN_STAGING_PER_THREAD = 8 << 20
-_READ_ELEMENTS = 4 * BLOCK_ELEMENTS
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
 
@@ -83,7 +82,7 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     source = transfer.source
     # A block is held as it was read, and in a working copy or two of up to four bytes an element.
     ceiling = budget // (source.dtype.itemsize + (8 if source.inputs else 4))
-    elements = min(_READ_ELEMENTS, ceiling)
+    elements = min(BLOCK_ELEMENTS, ceiling)
     # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
     while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
         cost = source.cost(first)

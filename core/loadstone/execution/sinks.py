@@ -14,8 +14,9 @@ from loadstone.lazy.stored import bytes_of
 from loadstone.lowbit.encoding import Fields, Packing
 from loadstone.units import dtype_name
 
-# Elements converted at a time: the working copies of such a block stay in the processor's cache.
-BLOCK_ELEMENTS = 1 << 18
+# Elements converted at a time. The working copies of such a block stay in the processor's cache;
+# with smaller ones, threads spend their time handing over the interpreter lock.
+BLOCK_ELEMENTS = 1 << 20
 
 Upload = Callable[[torch.Tensor], torch.Tensor]
 

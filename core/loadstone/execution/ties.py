@@ -58,7 +58,7 @@ def _equal(first: Node, second: Node) -> bool:
     if first is second or (extent is not None and extent == second.extent(whole)):
         return True
     streams = not first.unsplit_bytes() and not second.unsplit_bytes()
-    for region in blocks(first.shape, 4 * BLOCK_ELEMENTS) if streams else [whole]:
+    for region in blocks(first.shape, BLOCK_ELEMENTS) if streams else [whole]:
         a, b = first.read(region), second.read(region)
         if a.dtype != b.dtype:
             a, b = a.double(), b.double()

@@ -15,12 +15,13 @@ _COMPANION = re.compile(
     r"|[\w.-]*(spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model|[\w-]+\.(spm|tiktoken)"
     r"|chat_template\.(json|jinja)|[\w-]*processor_config\.json"
 )
+_CODE = re.compile(r"\w[\w-]*\.py")
 
 
-def companion_files(folder: Folder) -> Iterator[tuple[str, bytes]]:
+def companion_files(folder: Folder, code: bool = False) -> Iterator[tuple[str, bytes]]:
     """Each file's name and contents, with JSON in the plain UTF-8 that transformers needs."""
     for name in folder.names():
-        if _COMPANION.fullmatch(name):
+        if _COMPANION.fullmatch(name) or (code and _CODE.fullmatch(name)):
             file = folder.file(name)
             data = file.read(0, file.size)
             if name.endswith(".json") and json.detect_encoding(data) != "utf-8":

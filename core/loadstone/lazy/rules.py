@@ -37,7 +37,7 @@ def _expand(source: Node, size: Sequence[int], **_: Any) -> Node:
 
 
 def _permute(source: Node, dims: Sequence[int]) -> Node:
-    _meta(source).permute(dims)
+    _meta(source).permute(tuple(dims))
     return Permute(source, [dim % len(dims) for dim in dims])
 
 

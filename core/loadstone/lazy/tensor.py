@@ -100,7 +100,7 @@ class LazyTensor(ReadOnlyTensor):
     def _values(self) -> torch.Tensor:
         return self.read()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
@@ -128,7 +128,7 @@ class LazyTensor(ReadOnlyTensor):
 
 
 def lazy(node: Node) -> LazyTensor:
-    tensor = LazyTensor._shell(node.shape, node.dtype, "cpu")
+    tensor = LazyTensor._shell(node.shape, node.dtype, torch.device("cpu"))
     tensor._node = node
     return tensor
 
@@ -139,6 +139,12 @@ def as_lazy(tensor: torch.Tensor, name: str | None = None) -> LazyTensor:
 
 def node_of(tensor: torch.Tensor) -> Node:
     return tensor._node if isinstance(tensor, LazyTensor) else InMemory(tensor)
+
+
+def realised(tensor: torch.Tensor) -> torch.Tensor:
+    """An ordinary tensor: the very one that a lazy tensor wraps, or else its values."""
+    node = node_of(tensor)
+    return node.tensor if isinstance(node, InMemory) else as_lazy(tensor).read()
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

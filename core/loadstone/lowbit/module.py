@@ -83,7 +83,7 @@ class LowBit(nn.Module):
             self._held[name] = dataclasses.replace(held, dtype=target.dtype)
             if target.device.type != packed.device.type:
                 self.hold(name, _for_device(packed, target.device))
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -116,14 +116,14 @@ class LowBit(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         twin = _blank(self._dense_class)
-        twin.__dict__.update(self.__getstate__())
+        twin.__dict__.update(self.__getstate__())  # type: ignore[no-untyped-call]
         twin.__dict__.update(_held=dict(self._held), _parameters=dict(self._parameters))
         for name in self._held:
             twin.hold(name, self.packed(name).canonical())
         return _blank, (self._dense_class,), twin.__dict__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for name in list(self._held):
             packed = self.packed(name)
             self.hold(name, _for_device(packed, packed.device))
@@ -149,7 +149,7 @@ def _low_bit_class(dense: type[nn.Module]) -> type[LowBit]:
     return type(f"LowBit{dense.__name__}", (mixin, dense), {"_dense_class": dense})
 
 
-def _blank(dense: type[nn.Module]) -> LowBit:
+def _blank(dense: Any) -> LowBit:
     module = object.__new__(_low_bit_class(dense))
     module.__dict__["_held"] = {}
     return module
@@ -174,8 +174,9 @@ def _for_device(packed: Packed, device: torch.device) -> Packed:
 def make_low_bit(module: nn.Module, name: str, held: Held) -> None:
     """Replace the parameter `name` with packed ones on the meta device."""
     if not isinstance(module, LowBit):
+        dense: Any = type(module)
         module.__dict__["_held"] = {}
-        module.__class__ = _low_bit_class(type(module))
+        module.__class__ = _low_bit_class(dense)
     assert isinstance(module, LowBit)
     del module._parameters[name]
     module._held[name] = held

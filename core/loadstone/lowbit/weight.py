@@ -42,7 +42,7 @@ class LowBitWeight(ReadOnlyTensor):
         packed = self._packed
         return packed.linear(inputs) if self._transposed else packed.transposed_linear(inputs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         encoding = self._packed.packing.encoding.name
         return f"LowBitWeight({encoding}, shape={list(self.shape)}, dtype={self.dtype})"
 

@@ -25,6 +25,11 @@ def config_class(raw: Mapping[str, Any], where: str) -> type[PreTrainedConfig]:
         )
     if model_type == "mistral" and "layer_types" in raw:
         model_type = "ministral"  # As AutoConfig does: only that class alternates attention.
+    if model_type not in CONFIG_MAPPING and "auto_map" in raw:
+        raise CheckpointError(
+            f"{where} is a {model_type!r} model, which needs the code that comes with it. Read "
+            "that code, and if you trust it, pass trust_remote_code=True."
+        )
     if model_type not in CONFIG_MAPPING:
         raise CheckpointError(
             f"{where} is a {model_type!r} model, which transformers {__version__} does not know."
@@ -65,7 +70,7 @@ def parse_config(
 
 def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
     for key, value in list(fields.items()):
-        if any(field in key for field in _CODE_FIELDS) and "/" in str(value):
+        if any(field in str(key) for field in _CODE_FIELDS) and "/" in str(value):
             warn(f"Ignoring {key}={value!r} in the config: it names code to download and run.")
             del fields[key]
         elif isinstance(value, dict):

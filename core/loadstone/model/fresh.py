@@ -7,19 +7,25 @@ That is done in batches which depend on the model alone, so that every rank gets
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 
-from loadstone.lazy.node import Node
+from loadstone.errors import OptionError
+from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
-from loadstone.model.build import Blueprint, Built
+from loadstone.model.build import _BUILD_LOCK, Blueprint, Built
 from loadstone.model.slots import Slot
 
 _MIN_BATCH_BYTES = 32 << 20
 _MAX_BATCHES = 64
+
+
+def _seed_for(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
 
 
 class _Batch:
@@ -35,8 +41,7 @@ class _Batch:
 
     def take(self, name: str) -> torch.Tensor:
         if name not in self._values:
-            digest = hashlib.sha256(f"{self.seed} {self.names[0]}".encode()).digest()
-            seed = int.from_bytes(digest[:8])
+            seed = _seed_for(self.seed, self.names[0])
             self._values = self._pick(self.blueprint.build(seed, self.places).model)
             if any(value.is_meta for value in self._values.values()):
                 # It is copied or derived from other parameters, as under weight norm.
@@ -67,7 +72,7 @@ class Fresh(Node):
 
 
 def fresh_values(
-    slots: Sequence[Slot], built: Built, blueprint: Blueprint, seed: int
+    built: Built, blueprint: Blueprint, seed: int, slots: Sequence[Slot]
 ) -> dict[str, Node]:
     limit = max(_MIN_BATCH_BYTES, sum(slot.get().nbytes for slot in slots) // _MAX_BATCHES)
     batch, nodes = _Batch(blueprint, seed), {}
@@ -81,3 +86,26 @@ def fresh_values(
             batch.places[built.order[tensor]] = tuple(tensor.shape)
         nodes[slot.name] = Fresh(tensor, batch, slot.name)
     return dict(nodes)
+
+
+def own_values(seed: int, slots: Sequence[Slot]) -> dict[str, Node]:
+    """For a module that the caller built: the values that it has, or on the meta device those
+    that ``reset_parameters`` gives."""
+    return {
+        slot.name: InMemory(_reset(slot, seed) if slot.get().is_meta else slot.get())
+        for slot in slots
+    }
+
+
+def _reset(slot: Slot, seed: int) -> torch.Tensor:
+    reset = getattr(type(slot.module), "reset_parameters", None)
+    if reset is None:
+        raise OptionError(
+            f"{slot.name} is on the meta device, and {type(slot.module).__name__} has no "
+            "reset_parameters to initialise it with. Give it real values before loading."
+        )
+    twin = copy.deepcopy(slot.module).to_empty(device="cpu", recurse=False)
+    with _BUILD_LOCK, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(_seed_for(seed, slot.name))
+        reset(twin)
+    return Slot(slot.name, twin, slot.attribute).get()

@@ -61,7 +61,15 @@ def slot_groups(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
 def fill(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
     """Put values in tied slots, keeping a parameter's class, attributes and trainability."""
     old = slots[0].get()
-    if isinstance(old, nn.Parameter):
+    if (
+        isinstance(old, nn.Parameter)
+        and not old.is_meta
+        and old.device == values.device
+        and type(values) is torch.Tensor
+    ):
+        # The caller's optimizer may hold this very parameter.
+        old.data, values = values, old
+    elif isinstance(old, nn.Parameter):
         if type(values) is torch.Tensor and type(old).__torch_dispatch__ is _PLAIN:
             values = torch.Tensor._make_subclass(type(old), values, old.requires_grad)
         else:

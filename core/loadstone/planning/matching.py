@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,13 +10,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import CheckpointError, listing
+from loadstone.errors import CheckpointError, LoadstoneError, listing
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge, classes
-from loadstone.model.build import Blueprint
+from loadstone.model.build import Blueprint, meta_leftovers
 from loadstone.model.config import config_for_class
-from loadstone.model.fresh import fresh_values
 from loadstone.model.slots import Slot, slot_groups
 from loadstone.planning.draft import Draft
 from loadstone.request import matches
@@ -71,7 +71,7 @@ def match(draft: Draft) -> Matching:
         raise _misfit(draft, missing, problems, unused)
 
     fresh = [slots[0] for slots in groups if slots[0].name not in copies]
-    values = fresh_values(fresh, draft.built, draft.blueprint, request.seed)
+    values = draft.initial_values(fresh)
     results = []
     for slots in groups:
         if found := copies.get(slots[0].name, {}):
@@ -96,6 +96,15 @@ def match(draft: Draft) -> Matching:
     return Matching(results, unused, warnings)
 
 
+def check_nothing_is_left_empty(model: nn.Module, filled: Iterable[Slot]) -> None:
+    planned = {slot.place for slot in filled}
+    if empty := [slot.name for slot in meta_leftovers(model) if slot.place not in planned]:
+        raise LoadstoneError(
+            f"{listing(empty)} would be left on the meta device: no checkpoint holds such a value, "
+            "and the model has not computed it. Create computed buffers on a real device."
+        )
+
+
 def _fault(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None:
     wanted = slot.get()
     origins = source.leaf_names()
@@ -118,7 +127,7 @@ def _added_by_task_class(
     draft: Draft, absent: list[tuple[Slot, ...]], unused: list[str]
 ) -> set[str]:
     """The absent parameters that a stock class adds to a checkpoint saved from another class."""
-    model, config = draft.model, draft.blueprint.config
+    model, config = draft.model, draft.config
     if not absent or config is None or not isinstance(model, PreTrainedModel):
         return set()
     if not type(model).__module__.startswith("transformers.") or draft.request.model_class is None:

@@ -27,8 +27,9 @@ _CGROUP_FILES = {
 }
 
 
-def check_memory(plan: Plan, backend: Backend) -> None:
-    owned = plan.weight_bytes - plan.mapped_bytes
+def check_memory(plan: Plan, backend: Backend, held: int = 0) -> None:
+    """`held` is the part of the weights for which there is memory already."""
+    owned = plan.weight_bytes - plan.mapped_bytes - held
     copied = owned + sum(entry.read_bytes for entry in plan.entries if not entry.mapped)
     on_host = min(plan.staging_bytes, 2 * copied) + plan.unsplit_bytes
     if backend.device.type == "cpu":

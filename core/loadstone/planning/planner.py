@@ -6,6 +6,7 @@ import bisect
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -25,7 +26,7 @@ from loadstone.model.linear import input_dim
 from loadstone.model.slots import Slot, slot_groups
 from loadstone.param import Param
 from loadstone.planning.draft import Draft
-from loadstone.planning.matching import Match, match
+from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
 from loadstone.planning.plan import Plan, PlanEntry
 from loadstone.planning.precision import choose_encodings
 from loadstone.plugins.claims import Claim, blaming
@@ -50,6 +51,8 @@ class Job:
     source: Node
     packing: Packing | None = None
     first_column: int = 0
+    #: The caller's own tensor, if the values go straight into it.
+    target: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,9 @@ def make_plan(draft: Draft) -> Work:
     request, model = draft.request, draft.model
     changes = _changes(draft)
     matching = match(draft)
-    in_fp32 = bridge.kept_in_fp32(model, draft.blueprint.dtype)
-    params = [_param(each.slots, in_fp32(each.slots[0].name)) for each in matching.matches]
+    dtype_of = _dtypes(draft)
+    params = [_param(each.slots, dtype_of(each.slots[0])) for each in matching.matches]
+    check_nothing_is_left_empty(model, (s for each in matching.matches for s in each.slots))
     for pattern in request.freeze:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
@@ -81,7 +85,7 @@ def make_plan(draft: Draft) -> Work:
         layout=draft.reading.layout.answer.name,
         model_class=type(model).__name__,
         device=str(draft.backend.device),
-        dtype=dtype_name(draft.blueprint.dtype),
+        dtype=dtype_name(draft.dtype),
         rank=request.rank,
         world_size=request.world_size,
         entries=(*(job.entry for job in jobs), *computed),
@@ -107,12 +111,28 @@ def _changes(draft: Draft) -> list[Claim[ModelChange]]:
     return sorted(changes, key=lambda claim: get_args(ChangeStage).index(claim.answer.stage))
 
 
-def _param(slots: tuple[Slot, ...], in_fp32: bool) -> Param:
+def _dtypes(draft: Draft) -> Callable[[Slot], torch.dtype]:
+    """Each slot keeps the dtype that it was built in, unless an option or the class says not."""
+    keeps_its_own = draft.given and draft.request.dtype == "auto"
+    in_fp32 = bridge.kept_in_fp32(draft.model, draft.dtype)
+
+    def dtype_of(slot: Slot) -> torch.dtype:
+        tensor = slot.get()
+        if keeps_its_own or not tensor.is_floating_point():
+            return tensor.dtype
+        if in_fp32(slot.name):
+            return torch.float32
+        return draft.dtype if draft.given else tensor.dtype
+
+    return dtype_of
+
+
+def _param(slots: tuple[Slot, ...], dtype: torch.dtype) -> Param:
     slot, tensor = slots[0], slots[0].get()
     return Param(
         name=slot.name,
         shape=tuple(tensor.shape),
-        dtype=torch.float32 if in_fp32 and tensor.is_floating_point() else tensor.dtype,
+        dtype=dtype,
         module=slot.module,
         attribute=slot.attribute,
         tied=tuple(other.name for other in slots[1:]),
@@ -164,15 +184,18 @@ def _job(draft: Draft, param: Param, match: Match, choice: Encoding | Dense | No
         steps=draft.adapted.history.steps_behind(match.source),
         region=kept,
         region_read=read,
-        encoding=encoding and encoding.name,
-        kernel=packing and (packing.kernel or "dequantize"),
-        compute_dtype=packing and dtype_name(packing.compute_dtype or param.dtype),
+        encoding=encoding.name if encoding else None,
+        kernel=(packing.kernel or "dequantize") if packing else None,
+        compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
         dense_reason=choice.reason if isinstance(choice, Dense) else None,
         read_bytes=whole.cost(read).needed,
         memory_bytes=memory,
         unsplit_bytes=whole.unsplit_bytes(),
     )
-    return Job(entry, param, match, shard, source, packing, first_column)
+    own = match.slots[0].get()
+    same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
+    target = own.detach() if draft.given and same and packing is None else None
+    return Job(entry, param, match, shard, source, packing, first_column, target)
 
 
 def _computed(slots: tuple[Slot, ...]) -> PlanEntry:
@@ -199,7 +222,8 @@ class _Mapper:
 
     def consider(self, job: Job) -> Job:
         source = job.source
-        if not self._mode or job.packing is not None or source.dtype != job.param.dtype:
+        unchanged = job.packing is None and source.dtype == job.param.dtype
+        if not self._mode or not unchanged or job.target is not None:
             return job
         file, offset = source.extent(Region.whole(source.shape)) or (None, 0)
         if file is None or file.path is None or offset % source.dtype.itemsize:

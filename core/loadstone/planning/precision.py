@@ -38,7 +38,7 @@ def choose_encodings(draft: Draft, params: list[Param]) -> list[Encoding | Dense
             return Dense("head")
         if param.tied:
             return Dense("tied")
-        if param.dtype != draft.blueprint.dtype:
+        if param.dtype.itemsize > draft.dtype.itemsize:
             return Dense("kept in higher precision")
         if _is_router(param, draft.model):
             return Dense("router")

@@ -1,0 +1,32 @@
+"""``loadstone verify``"""
+
+import dataclasses
+
+import typer
+
+import loadstone
+from loadstone.cli.options import SOURCE_FLAGS, Json, Options, Source, with_options
+from loadstone.cli.output import conclude, show, show_json
+from loadstone.display import facts, table
+from loadstone.request import make_request
+from loadstone.units import format_bytes
+
+_VERDICTS = {True: "matches", False: "DIFFERS", None: "none known"}
+
+
+@with_options(SOURCE_FLAGS)
+def verify(source: Source, options: Options, as_json: Json = False) -> None:
+    """Read every byte, and report NaNs and any file that differs from a known hash."""
+    request = make_request(source, **options)
+    from loadstone.execution import verification
+
+    result = verification.verify(loadstone.open_checkpoint(source, **options), request)
+    if as_json:
+        show_json(dataclasses.asdict(result))
+        raise typer.Exit(bool(result.problems))
+    rows = ((each.name, format_bytes(each.bytes), _VERDICTS[each.matches]) for each in result.files)
+    show(
+        facts([("Source", result.source), ("Tensors", f"{result.tensors:,}")]),
+        table(("File", "Size", "Hash"), rows, right=["Size"]),
+    )
+    conclude(result.problems, result.notes)

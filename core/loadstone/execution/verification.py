@@ -1,0 +1,114 @@
+"""Reading every byte of a checkpoint, to find NaNs and files that differ from a known hash."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from loadstone.checkpoint import Checkpoint
+from loadstone.execution.executor import Transfer, execute
+from loadstone.execution.progress import progress_bar
+from loadstone.execution.sinks import Sink
+from loadstone.files.file import File
+from loadstone.files.hashes import KnownHash, listed_hashes, published_hash
+from loadstone.lazy.region import Region
+from loadstone.lazy.stored import Stored
+from loadstone.lazy.tensor import node_of
+from loadstone.request import LoadRequest
+
+_CHUNK_BYTES = 1 << 23
+
+
+@dataclass(frozen=True)
+class FileCheck:
+    """`matches` is None if no hash is known for the file."""
+
+    name: str
+    bytes: int
+    sha256: str
+    matches: bool | None
+
+
+@dataclass(frozen=True)
+class Verification:
+    source: str
+    tensors: int
+    files: list[FileCheck]
+    problems: list[str]
+    notes: list[str]
+
+
+@dataclass
+class _Counter(Sink):
+    nans: int = 0
+    infinities: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def write(self, region: Region, values: torch.Tensor) -> None:
+        if values.is_floating_point() or values.is_complex():
+            values = values.float() if values.dtype.itemsize < 4 else values
+            if not values.sum().isfinite():
+                with self.lock:
+                    self.nans += int(values.isnan().sum())
+                    self.infinities += int(values.isinf().sum())
+
+
+def weight_files(checkpoint: Checkpoint) -> dict[str, File]:
+    """The files that were chosen, and any others in which their tensors turned out to lie."""
+    folder = checkpoint.folder
+    if folder is None:
+        return {}
+    nodes = (node for tensor in checkpoint.values() for node in node_of(tensor).walk())
+    used = {node.file for node in nodes if isinstance(node, Stored)}
+    used -= {folder.file(name) for name in checkpoint.files}
+    others = [name for name in folder.names() if used and folder.file(name) in used]
+    return {name: folder.file(name) for name in (*checkpoint.files, *others)}
+
+
+def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
+    files, listed = weight_files(checkpoint), {}
+    if checkpoint.folder is not None:
+        checkpoint.folder.fetch(list(files))
+        listed = listed_hashes(checkpoint.folder)
+    counters = {name: _Counter() for name in checkpoint}
+    transfers = [Transfer(node_of(checkpoint[name]), sink) for name, sink in counters.items()]
+    total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
+    checks, problems = [], []
+    with progress_bar("Verifying", total, request.progress) as advance:
+        for name, file in files.items():
+            known = [each for each in (published_hash(file), listed.get(name)) if each]
+            check, faults = _check_file(name, file, known, advance)
+            checks.append(check)
+            problems += faults
+        execute(transfers, request.staging_bytes, advance)
+    problems += [f"{name} holds {c.nans:,} NaN." for name, c in counters.items() if c.nans]
+    # Masks hold infinities on purpose.
+    notes = [f"{n} holds {c.infinities:,} infinite." for n, c in counters.items() if c.infinities]
+    return Verification(checkpoint.name, len(checkpoint), checks, problems, notes)
+
+
+def _check_file(
+    name: str, file: File, known: list[KnownHash], advance: Callable[[int], None]
+) -> tuple[FileCheck, list[str]]:
+    hashes = {"sha256": hashlib.sha256()}
+    if any(each.algorithm == "md5" for each in known):
+        hashes["md5"] = hashlib.md5(usedforsecurity=False)
+    buffer = memoryview(bytearray(min(file.size, _CHUNK_BYTES)))
+    for offset in range(0, file.size, _CHUNK_BYTES):
+        chunk = buffer[: file.size - offset]
+        file.read_into([(offset, chunk)])
+        for running in hashes.values():
+            running.update(chunk)
+        advance(len(chunk))
+    faults = [
+        f"{name} has the {each.algorithm} {found}, but {each.origin} gives {each.digest}. "
+        "Download or copy it again."
+        for each in known
+        if (found := hashes[each.algorithm].hexdigest()) != each.digest
+    ]
+    matches = not faults if known else None
+    return FileCheck(name, file.size, hashes["sha256"].hexdigest(), matches), faults

@@ -1,0 +1,73 @@
+"""What a checkpoint is and what is wrong with it, from headers alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from loadstone.errors import LoadstoneError, LoadstoneWarning, without_secrets
+from loadstone.execution.verification import weight_files
+from loadstone.files.opening import open_source
+from loadstone.planning.configuring import has_config
+from loadstone.planning.draft import draft
+from loadstone.planning.planner import make_plan
+from loadstone.planning.reading import Reading
+from loadstone.plugins.manager import manager_for
+from loadstone.request import LoadRequest
+from loadstone.units import dtype_name
+
+
+@dataclass
+class Inspection:
+    """Filled in as far as the checkpoint allows. A problem would stop a load; a note would not."""
+
+    source: str
+    format: str | None = None
+    layout: str | None = None
+    steps: list[str] = field(default_factory=list)
+    model_class: str | None = None
+    files: dict[str, int] = field(default_factory=dict)
+    dtypes: dict[str, dict[str, int]] = field(default_factory=dict)
+    tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def inspect(request: LoadRequest) -> Inspection:
+    found = Inspection(without_secrets(request.source))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LoadstoneWarning)
+        try:
+            _fill(found, dataclasses.replace(request, headers_only=True))
+        except LoadstoneError as error:
+            found.problems.append(str(error))
+    ours = (str(each.message) for each in caught if issubclass(each.category, LoadstoneWarning))
+    found.notes += dict.fromkeys(ours)
+    return found
+
+
+def _fill(found: Inspection, request: LoadRequest) -> None:
+    plugins = manager_for(request.plugins)
+    checkpoint = open_source(request, plugins)
+    found.format = checkpoint.format
+    found.files = {name: file.size for name, file in weight_files(checkpoint).items()}
+    for name, tensor in checkpoint.items():
+        dtype = dtype_name(tensor.dtype)
+        found.tensors[name] = {"shape": list(tensor.shape), "dtype": dtype}
+        totals = found.dtypes.setdefault(dtype, {"tensors": 0, "elements": 0, "bytes": 0})
+        totals["tensors"] += 1
+        totals["elements"] += tensor.numel()
+        totals["bytes"] += tensor.nbytes
+
+    reading = Reading(checkpoint, request, plugins)
+    found.layout = reading.layout.answer.name
+    if not has_config(request, reading) and request.model_class is None:
+        found.notes.append("There is no config, so the tensors were not checked against a model.")
+        return
+    drafted = draft(request, checkpoint=checkpoint)
+    found.model_class = type(drafted.model).__name__
+    architecture = None if drafted.config is None else drafted.config.model_type
+    found.steps = [step.answer.name for step in reading.layouts.steps(found.layout, architecture)]
+    found.notes += make_plan(drafted).plan.warnings

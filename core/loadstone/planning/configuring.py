@@ -1,0 +1,112 @@
+"""Which config a load uses: the checkpoint's, a layout's, or the one that the caller gives."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from loadstone.errors import CheckpointError, OptionError, without_secrets
+from loadstone.files.folder import Folder
+from loadstone.files.jsonfile import read_json
+from loadstone.files.opening import locate
+from loadstone.model import bridge
+from loadstone.model.config import config_class, parse_config
+from loadstone.model.remote import RemoteCode
+from loadstone.planning.reading import Reading
+from loadstone.plugins.manager import PluginManager
+from loadstone.request import LoadRequest
+
+
+def given_config(request: LoadRequest, plugins: PluginManager) -> Mapping[str, Any] | None:
+    """The contents of the ``config.json`` that ``config=`` stands for, if it is a whole config."""
+    option = request.config
+    if option is None or isinstance(option, Mapping):
+        return None
+    if isinstance(option, PreTrainedConfig):
+        return option.to_dict()
+    if not isinstance(option, str | os.PathLike):
+        raise OptionError(f"config must be a config, its id or path, or a dict, not {option!r}.")
+    place = locate(request.for_source(option), plugins)[0].answer
+    if not isinstance(place, Folder):
+        raw = place.config
+    elif place.selected and place.selected[0].endswith(".json"):
+        raw = read_json(place.file(place.selected[0]))
+    else:
+        raw = place.json("config.json")
+    if raw is None:
+        raise CheckpointError(f"config={without_secrets(option)!r} has no config.json.")
+    return raw
+
+
+def remote_code(request: LoadRequest, reading: Reading, plugins: PluginManager) -> RemoteCode:
+    """The classes that the config ships; none unless they are trusted."""
+
+    def folder_of(repository: str | None) -> Folder:
+        given = request.config if isinstance(request.config, str | os.PathLike) else None
+        source = repository or given
+        place = (
+            locate(request.for_source(source), plugins)[0].answer if source else reading.checkpoint
+        )
+        folder = place if isinstance(place, Folder) else place.folder
+        if folder is None:
+            raise CheckpointError(f"{place.name} has no folder to take its code from.")
+        return folder
+
+    trusted = request.trust_remote_code and reading.raw_config
+    return RemoteCode(trusted.get("auto_map") if trusted else None, folder_of)
+
+
+def make_config(
+    request: LoadRequest, reading: Reading, remote: RemoteCode, asked: type[Any] | None = None
+) -> PreTrainedConfig:
+    where = reading.checkpoint.name
+    if isinstance(request.config, PreTrainedConfig):
+        config = copy.deepcopy(request.config)
+        config.name_or_path = where
+    else:
+        overrides = _overrides(request)
+        raw = reading.raw_config
+        if "model_type" in overrides:
+            raw, overrides = {**(raw or {}), **overrides}, {}
+        raw = raw if raw is not None else reading.derive_config(overrides)
+        own = getattr(asked, "config_class", None)
+        if own is not None and raw.get("model_type") in (None, own.model_type):
+            kind = own
+        elif "AutoConfig" in remote:
+            kind = remote.load("AutoConfig")
+        else:
+            kind = config_class(raw, where)
+        config = parse_config(kind, raw, overrides, where)
+    # The weights have been decoded, and another file's name would mislead a later save.
+    for part in (config, config.get_text_config(decoder=True)):
+        for stale in ("quantization_config", "transformers_weights"):
+            vars(part).pop(stale, None)
+    return config
+
+
+def has_config(request: LoadRequest, reading: Reading) -> bool:
+    """Whether there is anything to make a config from, for callers that can do without."""
+    folder = reading.checkpoint.folder
+    derivable = folder is not None and reading.layout.answer.derive_config is not None
+    return derivable or request.config is not None or "model_type" in (reading.raw_config or {})
+
+
+def _overrides(request: LoadRequest) -> dict[str, Any]:
+    return dict(request.config) if isinstance(request.config, Mapping) else {}
+
+
+def set_generation_config(model: PreTrainedModel, reading: Reading, request: LoadRequest) -> None:
+    saved = reading.checkpoint.json("generation_config.json")
+    own = reading.raw_config is not None and not isinstance(request.config, PreTrainedConfig)
+    raw = {**(reading.raw_config or {}), **_overrides(request)} if own else None
+    try:
+        bridge.set_generation_config(model, saved, raw)
+    except (TypeError, ValueError, AttributeError) as error:
+        file = "config.json" if saved is None else "generation_config.json"
+        raise CheckpointError(
+            f"The generation settings in {file} of {reading.checkpoint.name} are not valid: {error}"
+        ) from error
