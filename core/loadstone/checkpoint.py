@@ -23,6 +23,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         format: the name of the file format, for reports.
         folder: where the tokenizer, the generation config and the like are.
         files: the names of the weight files in `folder`.
+        ranks: if each file holds one rank's piece of every tensor, the tensors of each, in the
+            order of `files`. The names in `tensors` then have the form ``file:name``.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         format: str = "memory",
         folder: Folder | None = None,
         files: Sequence[str] = (),
+        ranks: Sequence[Mapping[str, torch.Tensor]] = (),
     ):
         from loadstone.lazy.tensor import as_lazy
 
@@ -43,6 +46,9 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         self.format = format
         self.folder = folder
         self.files = tuple(files)
+        self.ranks: tuple[Mapping[str, LazyTensor], ...] = tuple(
+            {key: as_lazy(tensor, key) for key, tensor in rank.items()} for rank in ranks
+        )
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self._tensors[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from loadstone.errors import PluginError
@@ -27,13 +27,18 @@ class StepContext:
         checkpoint: the checkpoint as it was opened.
         config: the model's config. None in the ``decode`` stage, and for a model that has none.
         model: the model, usually on the meta device. None in the ``decode`` stage.
-        ranks: in the ``rank`` stage, how many rank files the tensors are split over.
+        ranks: how many tensor-parallel rank files there are, while the tensors are those of one:
+            in the stages ``decode`` and ``rank``, and in `Layout.derive_config`. Otherwise 1.
+            The files may turn out to be whole copies.
+        overrides: in `Layout.derive_config`, the dict given as ``config=``. The core applies it
+            afterwards, so it is the place to ask for what the files cannot tell.
     """
 
     checkpoint: Checkpoint
     config: PreTrainedConfig | None = None
     model: torch.nn.Module | None = None
     ranks: int = 1
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

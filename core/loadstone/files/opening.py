@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from loadstone.checkpoint import Checkpoint, FileFormat
 from loadstone.errors import CheckpointError, listing
-from loadstone.files import weightset
+from loadstone.files import ranknames, weightset
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import check_content
@@ -61,13 +61,15 @@ def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
     level = [claim for claim in rivals if claim.answer.priority == chosen.format.priority]
     reader = strongest(level, lambda _: 0, f"the file {chosen.files[0]}")
     contents = _read_headers(folder, chosen, reader.plugin)
+    ranks = _rank_files(folder, contents, chosen, request.checkpoint_sharding)
     return Checkpoint(
-        _merge(folder, contents, chosen.index),
+        _qualified(contents) if ranks else _merge(folder, contents, chosen.index),
         name=folder.name,
         config=config,
         format=chosen.format.name,
         folder=folder,
-        files=chosen.files,
+        files=ranks or chosen.files,
+        ranks=[contents[name] for name in ranks],
     )
 
 
@@ -96,6 +98,35 @@ def _read_headers(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _rank_files(
+    folder: Folder,
+    contents: Mapping[str, Mapping[str, LazyTensor]],
+    chosen: weightset.WeightSet,
+    sharding: str | None,
+) -> list[str]:
+    """The files in the order of their ranks, or none if they do not share tensors as pieces."""
+    if sharding == "layer":
+        return []
+    if sharding is None:
+        first, *others = contents.values()
+        alike = all(tensors.keys() == first.keys() for tensors in others)
+        if chosen.index or not alike or not ranknames.is_series(chosen.files):
+            return []
+    files = ranknames.in_rank_order(chosen.files, folder.name)
+    return files if len(files) > 1 else []
+
+
+def _qualified(contents: Mapping[str, Mapping[str, LazyTensor]]) -> dict[str, LazyTensor]:
+    """Every piece as ``file:name``, which is also what plans and errors will call it."""
+    from loadstone.lazy.tensor import node_of
+
+    for file, tensors in contents.items():
+        for node in {node for tensor in tensors.values() for node in node_of(tensor).walk()}:
+            if node.name is not None and not node.name.startswith(f"{file}:"):
+                node.name = f"{file}:{node.name}"
+    return {f"{file}:{key}": each[key] for file, each in contents.items() for key in each}
+
+
 def _merge(
     folder: Folder,
     contents: Mapping[str, Mapping[str, LazyTensor]],
@@ -104,7 +135,8 @@ def _merge(
     index = index or {}
     if lost := [f"{key} (in {name})" for key, name in index.items() if key not in contents[name]]:
         raise CheckpointError(
-            f"The index of {folder.name} lists tensors that are not in their files: {listing(lost)}."
+            f"The index of {folder.name} lists tensors that are not in their files: "
+            f"{listing(lost)}."
         )
     homes = dict(index)
     for name, tensors in contents.items():
@@ -112,6 +144,7 @@ def _merge(
             if homes.setdefault(key, name) != name and key not in index:
                 raise CheckpointError(
                     f"{key} is in both {homes[key]} and {name} of {folder.name}, and no index says "
-                    "which to use. Give one file, or a glob of one set, as the source."
+                    "which to use. Give one file, or a glob of one set, as the source. If each "
+                    "file holds one rank's pieces, pass checkpoint_sharding='tp' or 'fsdp'."
                 )
     return {key: contents[name][key] for key, name in homes.items()}

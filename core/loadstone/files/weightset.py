@@ -13,12 +13,13 @@ from loadstone.checkpoint import FileFormat
 from loadstone.errors import CheckpointError, listing, warn
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import read_json
+from loadstone.files.ranknames import is_rank_name
 
 INDEX = ".index.json"
 
 _NOT_WEIGHTS = re.compile(
     r"(^|.*/)(\._.*|(training_args|optimizer|optim|scheduler|scaler|rng_state|random_states"
-    r"|adapter_model|openvino|tokenizer|trainer_state|dataloader|sampler)([-_.\d][^/]*)?"
+    r"|adapter_model|openvino|tokenizer|trainer_state|dataloader|sampler|extra_state)([-_.\d][^/]*)?"
     r"|[^/]*optim_states[^/]*)"
 )
 _SHARD = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,6})\..*)")
@@ -147,8 +148,8 @@ def _unindexed(folder: Folder, form: FileFormat, files: Sequence[str]) -> Weight
     shards = [match for name in files if (match := _SHARD.fullmatch(name))]
     if len({match[3] for match in shards}) > 1:
         raise CheckpointError(
-            f"{folder.name} holds shards of different saves and no index: {listing(sorted(files))}. "
-            "Give one set, as a glob, for the source."
+            f"{folder.name} holds shards of different saves and no index: "
+            f"{listing(sorted(files))}. Give one set, as a glob, for the source."
         )
     if shards and len(shards) < int(shards[0][4]):
         head, number, tail, count = shards[0].groups()
@@ -178,7 +179,14 @@ def _no_weights(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointErro
             f"{folder.name} holds no weights itself, only training checkpoints: "
             f"{listing(steps, 20)}. Give one of them as the source."
         )
+    if ranks := [name for name in names if name.endswith("/") and is_rank_name(name)]:
+        glob = re.sub(r"\d+", "*", ranks[0])
+        return CheckpointError(
+            f"{folder.name} holds a folder for each rank: {listing(ranks, 4)}. Give a glob of "
+            f"their weight files as the source, such as {folder.name}/{glob}*.pt."
+        )
     return CheckpointError(
-        f"{folder.name} holds no weights that can be read. It has: {listing(names, 12) or 'nothing'}. "
+        f"{folder.name} holds no weights that can be read. "
+        f"It has: {listing(names, 12) or 'nothing'}. "
         + (folder.explain_absence() or _readable(formats))
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import get_args
 
 import torch
 
@@ -14,6 +15,10 @@ from loadstone.lazy.tensor import as_lazy, node_of
 from loadstone.plugins.claims import Claim, blaming, strongest
 
 Tensors = Mapping[str, torch.Tensor]
+
+
+class UnsuitedLayout(CheckpointError):
+    """A layout has no steps for the model's architecture."""
 
 
 class Layouts:
@@ -29,6 +34,13 @@ class Layouts:
             name: strongest(offers[name], lambda _: 0, f"the layout {name!r}")
             for name in sorted(offers)
         }
+        for claim in self.by_name.values():
+            if early := [step.name for step in claim.answer.steps if step.stage == "decode"]:
+                raise PluginError(
+                    f"Plugin {claim.plugin} lists {early[0]!r} in the layout "
+                    f"{claim.answer.name!r}, but the stage 'decode' runs before a layout is "
+                    "chosen. Answer it alone."
+                )
 
     def named(self, name: str) -> Claim[Layout]:
         if name not in self.by_name:
@@ -63,8 +75,21 @@ class Layouts:
     def schemes(self) -> list[str]:
         return sorted({claim.answer.decodes for claim in self._loose if claim.answer.decodes})
 
+    def architectures(self, name: str) -> list[str]:
+        """The architectures that a layout's own steps, and those that extend it, are limited to."""
+        added = [claim.answer for claim in self._loose if claim.answer.layout == name]
+        steps = [*self.named(name).answer.steps, *added]
+        return sorted({architecture for step in steps for architecture in step.architectures})
+
+    def general_steps(self) -> list[Claim[Step]]:
+        """The steps that run whatever the layout and the architecture."""
+        return _ordered([], [c for c in self._general() if not c.answer.architectures])
+
+    def _general(self) -> list[Claim[Step]]:
+        return [c for c in self._loose if not c.answer.layout and c.answer.stage != "decode"]
+
     def steps(self, name: str, architecture: str | None) -> list[Claim[Step]]:
-        """The steps of a layout and of those that it chains to, for one architecture."""
+        """The steps of a layout and of those it chains to, for one architecture, in order."""
 
         def suited(claims: Sequence[Claim[Step]]) -> list[Claim[Step]]:
             return [
@@ -84,20 +109,29 @@ class Layouts:
             own = [Claim(claim.plugin, step) for step in claim.answer.steps]
             added = [each for each in self._loose if each.answer.layout == current]
             if (own or added) and not suited([*own, *added]):
-                known = sorted({a for each in (*own, *added) for a in each.answer.architectures})
-                raise CheckpointError(
+                known = self.architectures(current)
+                raise UnsuitedLayout(
                     f"The layout {current!r} has steps for {', '.join(known)} models, "
-                    f"and none for {architecture!r}."
+                    + (
+                        f"and none for {architecture!r}."
+                        if architecture
+                        else "so it needs to know which model this is. Pass config=."
+                    )
                 )
             steps = _ordered([*steps, *suited(own)], suited(added))
             current = claim.answer.then
-        general = [c for c in self._loose if not c.answer.layout and c.answer.stage != "decode"]
-        return _ordered(steps, suited(general))
+        steps = _ordered(steps, suited(self._general()))
+        return sorted(steps, key=lambda claim: get_args(Stage).index(claim.answer.stage))
 
 
 def _ordered(steps: list[Claim[Step]], additions: Sequence[Claim[Step]]) -> list[Claim[Step]]:
     steps = list(steps)
-    for claim in sorted(additions, key=lambda claim: claim.answer.before is not None):
+    pending = sorted(additions, key=lambda claim: claim.answer.before is not None)
+    while pending:
+        # A step waits for the one that it must precede, if that is still to be placed.
+        waiting = {claim.answer.name for claim in pending}
+        ready = (at for at, claim in enumerate(pending) if claim.answer.before not in waiting)
+        claim = pending.pop(next(ready, 0))
         before, stage = claim.answer.before, claim.answer.stage
         names = [step.answer.name if step.answer.stage == stage else None for step in steps]
         if before is not None and before not in names:

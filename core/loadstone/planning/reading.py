@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.checkpoint import Checkpoint
 from loadstone.errors import CheckpointError
-from loadstone.layout import StepContext
-from loadstone.planning.adapting import History, Layouts, Tensors
-from loadstone.plugins.claims import blaming
+from loadstone.layout import Step, StepContext
+from loadstone.planning import ranks
+from loadstone.planning.adapting import History, Layouts, Tensors, UnsuitedLayout
+from loadstone.plugins.claims import Claim, blaming
 from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest
 
@@ -27,7 +28,12 @@ class Adapted:
 
 
 class Reading:
-    """Does at once all that needs no model."""
+    """Does at once all that needs no model.
+
+    Attributes:
+        tensors: the decoded tensors. Of tensor-parallel files, those of the first rank.
+        sharding: ``"tp"`` or ``"fsdp"`` for rank files; None for others, and if they do not tell.
+    """
 
     def __init__(
         self,
@@ -41,14 +47,28 @@ class Reading:
         self.layouts = Layouts(plugins.adapt_state_dict(checkpoint, request))
         self._weights = request.weights
         self._history = History()
-        self.tensors: Tensors = {}
-        forced = None if request.layout is None else self.layouts.named(request.layout)
+        self._forced = None if request.layout is None else self.layouts.named(request.layout)
+        self.sharding: str | None = None
+        self._files: list[Tensors] = [{}]
         if request.weights:
-            decoders = self.layouts.decoders(self._quant_method())
-            self.tensors = self._history.run(
-                decoders, "decode", checkpoint, StepContext(checkpoint)
-            )
-        self.layout = forced or self.layouts.detect(self.tensors, checkpoint.name)
+            ranks.refuse_flat_parameters(checkpoint)
+            self._decoders = self.layouts.decoders(self._quant_method())
+            files: Sequence[Tensors] = checkpoint.ranks or [checkpoint]
+            if checkpoint.ranks:
+                self.sharding = request.checkpoint_sharding or ranks.sharding_of(files)
+            if self.sharding == "fsdp":
+                files = [ranks.Join(checkpoint, files, "fsdp").by_rows()]
+            self._files = [self._decode(self._history, each, len(files)) for each in files]
+        self.tensors = self._files[0]
+        self.layout = self._forced or self.layouts.detect(self.tensors, checkpoint.name)
+        # A dict that names a model_type may be a whole config, but never replaces what files tell.
+        overrides = request.config if isinstance(request.config, Mapping) else {}
+        if self.raw_config is None and "model_type" in overrides and request.weights:
+            self.raw_config = self._derived(overrides)
+
+    def _decode(self, history: History, tensors: Tensors, count: int = 1) -> Tensors:
+        context = StepContext(self.checkpoint, ranks=count)
+        return history.run(self._decoders, "decode", tensors, context)
 
     def _quant_method(self) -> str | None:
         config = self.checkpoint.config or self.raw_config or {}
@@ -59,22 +79,28 @@ class Reading:
         if not scheme:
             return None
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        if method is None and isinstance(scheme, dict):
-            if any(key.startswith(("load_in_", "bnb_")) for key in scheme):
-                method = "bitsandbytes"
+        keys = scheme if isinstance(scheme, dict) else ()
+        if method is None and any(key.startswith(("load_in_", "bnb_")) for key in keys):
+            method = "bitsandbytes"
         if method not in self.layouts.schemes():
+            readable = ", ".join(self.layouts.schemes()) or "none"
             raise CheckpointError(
-                f"{self.checkpoint.name} is quantized with {method or 'an unnamed scheme'}, which no "
-                f"installed plugin reads (they read: {', '.join(self.layouts.schemes()) or 'none'}). "
+                f"{self.checkpoint.name} is quantized with {method or 'an unnamed scheme'}, which "
+                f"no installed plugin reads (they read: {readable}). "
                 "Load the original, unquantized checkpoint with quantize= instead."
             )
         return str(method)
 
+    def _derived(self, overrides: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        layout = self.layout.answer
+        if layout.derive_config is None:
+            return None
+        context = StepContext(self.checkpoint, ranks=len(self._files), overrides=overrides)
+        with blaming(self.layout.plugin, f"deriving a config for the layout {layout.name!r}"):
+            return layout.derive_config(self.tensors, context)
+
     def derive_config(self, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
-        layout, raw = self.layout.answer, None
-        if layout.derive_config is not None:
-            with blaming(self.layout.plugin, f"deriving a config for the layout {layout.name!r}"):
-                raw = layout.derive_config(self.tensors, StepContext(self.checkpoint))
+        raw = self._derived(overrides)
         if raw is None:
             folder = self.checkpoint.folder
             raise CheckpointError(
@@ -85,10 +111,72 @@ class Reading:
         return raw
 
     def adapt(self, config: PreTrainedConfig | None, model: nn.Module | None) -> Adapted:
-        history, tensors = self._history.copy(), self.tensors
-        if self._weights:
-            steps = self.layouts.steps(self.layout.answer.name, config and config.model_type)
-            context = StepContext(self.checkpoint, config, model)
-            for stage in ("rank", "model", "final"):
-                tensors = history.run(steps, stage, tensors, context)
+        if not self._weights:
+            return Adapted(self.tensors, History())
+        steps = self._steps(config, model)
+        context = StepContext(self.checkpoint, config, model)
+        if self.sharding == "fsdp":
+            history = History()
+            tensors = self._join_fsdp(history, steps, context)
+        elif len(self._files) > 1:
+            history = self._history.copy()
+            tensors = self._join_tp(history, steps, context)
+        else:
+            history = self._history.copy()
+            tensors = history.run(steps, "rank", self.tensors, context)
+        for stage in ("model", "final"):
+            tensors = history.run(steps, stage, tensors, context)
         return Adapted(tensors, history)
+
+    def _steps(self, config: PreTrainedConfig | None, model: nn.Module | None) -> list[Claim[Step]]:
+        architecture = None if config is None else config.model_type
+        try:
+            return self.layouts.steps(self.layout.answer.name, architecture)
+        except UnsuitedLayout:
+            # Such as FMS files for an FMS model: the names are already the module's own.
+            if model is None or self._forced or isinstance(model, PreTrainedModel):
+                raise
+            own = model.state_dict(keep_vars=True)
+            if 2 * sum(name in own for name in self.tensors) <= len(self.tensors):
+                raise
+            return self.layouts.general_steps()
+
+    def _join_fsdp(
+        self, history: History, steps: Sequence[Claim[Step]], context: StepContext
+    ) -> Tensors:
+        """Joined again, since only the model tells padding from rows, and buffers from shards."""
+
+        def as_one_file(history: History, tensors: Tensors) -> Tensors:
+            return history.run(steps, "rank", self._decode(history, tensors), context)
+
+        def trial(tensors: Tensors) -> Tensors:
+            return History().run(steps, "model", as_one_file(History(), tensors), context)
+
+        join = ranks.Join(self.checkpoint, self.checkpoint.ranks, "fsdp")
+        joined = join.by_rows() if context.model is None else join.to_fit(context.model, trial)
+        history.record("join-fsdp-ranks", {}, joined)
+        return as_one_file(history, joined)
+
+    def _join_tp(
+        self, history: History, steps: Sequence[Claim[Step]], context: StepContext
+    ) -> Tensors:
+        count = len(self._files)
+        # Without steps for each rank, the model's shapes settle every cut that the join accepts.
+        needs_answer = context.model is None or any(c.answer.stage == "rank" for c in steps)
+        if self.sharding is None and needs_answer:
+            raise CheckpointError(
+                f"The {count} rank files of {self.checkpoint.name} do not show how they were cut. "
+                "Check that the last rank is there, and pass checkpoint_sharding='tp' or 'fsdp'."
+            )
+        if context.model is None:
+            raise CheckpointError(
+                f"The {count} files of {self.checkpoint.name} are tensor-parallel ranks, which "
+                "only a model's shapes can join. Use load, load_into or convert."
+            )
+        for_rank = replace(context, ranks=count)
+        files = [history.run(steps, "rank", each, for_rank) for each in self._files]
+        joined = ranks.Join(self.checkpoint, files, "tp").to_fit(
+            context.model, lambda tensors: History().run(steps, "model", tensors, context)
+        )
+        history.record("join-tp-ranks", {}, joined)
+        return joined
