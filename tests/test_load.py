@@ -78,6 +78,10 @@ def test_config_overrides_attention_and_freezing(llama):
     assert frozen == {n for n in expected.state_dict() if "embed" in n or ".layers.1." in n}
 
 
+def test_a_dtype_may_be_named_in_the_config(llama):
+    assert loadstone.load(llama, config={"dtype": "bfloat16"}).dtype == torch.bfloat16
+
+
 def test_an_override_in_an_old_spelling_takes_effect(llama):
     edit_json(llama / "config.json", remove=["rope_parameters"], rope_theta=10000.0)
     model = loadstone.load(llama, config={"rope_theta": 50.0})
@@ -152,6 +156,7 @@ def test_initial_weights_follow_the_class_and_the_seed(tmp_path, monkeypatch):
         ({"layout": "hg"}, "'hg'.*hf"),
         ({"freeze": ["nothing"]}, "'nothing'.*matches no parameter"),
         ({"config": {"hiden_size": 1}}, "'hiden_size'.*'hidden_size'"),
+        ({"config": {"model_type": "llama", "num_hiden_layers": 1}}, "'num_hidden_layers'"),
         ({"model_class": "LlamaForCasualLM"}, "LlamaForCausalLM"),
         ({"model_class": transformers.AutoModelForMaskedLM}, "no class for a 'llama'"),
         ({"staging_bytes": 0}, "staging_bytes"),

@@ -103,3 +103,50 @@ def test_adapt_with_no_config_strips_wrappers():
     adapted = loadstone.adapt({"module._orig_mod.weight": weight})
     assert list(adapted) == ["weight"]
     assert adapted["weight"].data_ptr() == weight.data_ptr()
+
+
+def test_buffers_emptied_by_to_empty_are_warned_of(llama):
+    model = tiny()
+    model.model.rotary_emb.inv_freq.zero_()
+    with pytest.warns(loadstone.LoadstoneWarning, match="rotary_emb.inv_freq differ.*to_empty"):
+        loadstone.load_into(model, llama)
+
+
+def test_state_dict_hooks_are_not_skipped_silently(tmp_path, trained):
+    module = network()
+    module[2].register_load_state_dict_post_hook(lambda module, keys: None)
+    with pytest.warns(loadstone.LoadstoneWarning, match="hooks of 2"):
+        loadstone.load_into(module, tmp_path)
+
+
+def test_an_integer_that_does_not_fit_is_named(tmp_path):
+    module = nn.Module()
+    module.register_buffer("ids", torch.zeros(2, dtype=torch.int8))
+    save_file({"ids": torch.tensor([3, 300])}, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match="ids holds values that int8 cannot"):
+        loadstone.load_into(module, tmp_path)
+
+
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = gain = nn.Parameter(torch.ones(3))
+        self.lstm = nn.LSTM(3, 3)
+        self.register_buffer("offset", torch.zeros(3))
+        self.by_name, self.listed, self.same = {"gain": gain}, [self.gain], self.offset
+
+    def forward(self, x):
+        return self.lstm(x * self.by_name["gain"] * self.listed[0] + self.same)[0]
+
+
+def test_plain_references_to_tensors_follow_the_load(tmp_path):
+    expected = randomised(Aliased())
+    expected.offset += 1
+    save_file(expected.state_dict(), tmp_path / "model.safetensors")
+    inputs = torch.randn(2, 3)
+    assert torch.allclose(loadstone.load(tmp_path, model_class=Aliased)(inputs), expected(inputs))
+
+
+def test_an_option_that_would_do_nothing_is_refused(llama):
+    with pytest.raises(OptionError, match="'quantize' does not apply"):
+        loadstone.open_checkpoint(llama, quantize="int4")

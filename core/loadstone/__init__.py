@@ -9,6 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from loadstone.api import adapt, load, load_into, open_checkpoint, plan, report
+    from loadstone.auto import (
+        AutoModel,
+        AutoModelForCausalLM,
+        AutoModelForMaskedLM,
+        AutoModelForMultipleChoice,
+        AutoModelForNextSentencePrediction,
+        AutoModelForQuestionAnswering,
+        AutoModelForSeq2SeqLM,
+        AutoModelForSequenceClassification,
+        AutoModelForSpeechSeq2Seq,
+        AutoModelForTokenClassification,
+    )
     from loadstone.backend import Backend
     from loadstone.checkpoint import Checkpoint, FileFormat
     from loadstone.errors import (
@@ -34,11 +46,24 @@ if TYPE_CHECKING:
     from loadstone.plugins.manager import PluginInfo, PluginManager
     from loadstone.quantizer import Dense, Quantizer
     from loadstone.request import LoadRequest, Quantization
+    from loadstone.saving.api import convert, save
     from loadstone.strategy import ModelChange, Shard
-    from loadstone.units import format_bytes
+    from loadstone.units import SAFETENSORS_DTYPES, format_bytes
 
 _HOMES = {
     "api": ("adapt", "load", "load_into", "open_checkpoint", "plan", "report"),
+    "auto": (
+        "AutoModel",
+        "AutoModelForCausalLM",
+        "AutoModelForMaskedLM",
+        "AutoModelForMultipleChoice",
+        "AutoModelForNextSentencePrediction",
+        "AutoModelForQuestionAnswering",
+        "AutoModelForSeq2SeqLM",
+        "AutoModelForSequenceClassification",
+        "AutoModelForSpeechSeq2Seq",
+        "AutoModelForTokenClassification",
+    ),
     "backend": ("Backend",),
     "checkpoint": ("Checkpoint", "FileFormat"),
     "errors": (
@@ -64,11 +89,23 @@ _HOMES = {
     "plugins.manager": ("PluginInfo", "PluginManager"),
     "quantizer": ("Dense", "Quantizer"),
     "request": ("LoadRequest", "Quantization"),
+    "saving.api": ("convert", "save"),
     "strategy": ("ModelChange", "Shard"),
-    "units": ("format_bytes",),
+    "units": ("SAFETENSORS_DTYPES", "format_bytes"),
 }
 
 __all__ = [
+    "SAFETENSORS_DTYPES",
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForMaskedLM",
+    "AutoModelForMultipleChoice",
+    "AutoModelForNextSentencePrediction",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForTokenClassification",
     "Backend",
     "Checkpoint",
     "CheckpointError",
@@ -103,6 +140,7 @@ __all__ = [
     "SymmetricInt",
     "adapt",
     "apply_transformers_conversions",
+    "convert",
     "format_bytes",
     "hookimpl",
     "load",
@@ -111,6 +149,7 @@ __all__ = [
     "parse_json",
     "plan",
     "report",
+    "save",
 ]
 __version__ = "0.1.0"
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import LoadstoneError, OptionError, warn
+from loadstone.errors import LoadstoneError, OptionError
 from loadstone.execution.assembly import assemble
-from loadstone.execution.ties import untie_differing
+from loadstone.execution.running import Clock, attach_report, ready, report_of, timed
 from loadstone.files.opening import open_source
 from loadstone.lazy.tensor import LazyTensor, realised
 from loadstone.planning.configuring import has_config
@@ -25,14 +23,20 @@ from loadstone.planning.plan import Plan, Report
 from loadstone.planning.planner import Work, make_plan
 from loadstone.planning.reading import Reading
 from loadstone.plugins.manager import manager_for
-from loadstone.request import LoadRequest, make_request, takes_options
+from loadstone.request import (
+    LOAD_OPTIONS,
+    PLAN_OPTIONS,
+    SOURCE_OPTIONS,
+    LoadRequest,
+    make_request,
+    takes_options,
+)
+from loadstone.saving.origin import remember
 
 M = TypeVar("M", bound=nn.Module)
 
-_REPORT = "_loadstone_report"
 
-
-@takes_options(LoadRequest)
+@takes_options(LoadRequest, LOAD_OPTIONS)
 def load(request: LoadRequest) -> Any:
     """Load a checkpoint, and return an ordinary ``torch.nn.Module`` in eval mode.
 
@@ -67,17 +71,17 @@ def load(request: LoadRequest) -> Any:
     Raises:
         LoadstoneError: naming the file, tensor or option at fault.
     """
-    with _timed() as clock:
+    with timed() as clock:
         return _run(draft(_on_this_rank(request)), clock).eval()
 
 
-@takes_options(LoadRequest)
+@takes_options(LoadRequest, PLAN_OPTIONS)
 def plan(request: LoadRequest) -> Plan:
     """What `load` would do with the same options, from headers alone.
 
     ``world_size=`` and ``rank=`` choose whose plan it is; no process group is needed.
     """
-    with _timed():
+    with timed():
         return make_plan(draft(dataclasses.replace(request, headers_only=True))).plan
 
 
@@ -87,8 +91,10 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     Real parameters are filled in place, and with ``dtype="auto"`` each keeps its dtype. Those in
     ``allow_missing`` keep their values. Returns the module, or the wrapper that a plugin made.
     """
-    with _timed() as clock:
-        return cast(M, _run(draft(_on_this_rank(make_request(source, **options)), module), clock))
+    with timed() as clock:
+        return cast(
+            M, _run(draft(_on_this_rank(make_request(source, options=options)), module), clock)
+        )
 
 
 def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoint:
@@ -96,7 +102,7 @@ def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoin
 
     It takes those of `load`'s options that find a source.
     """
-    request = make_request(source, **options)
+    request = make_request(source, known=SOURCE_OPTIONS, options=options)
     return open_source(request, manager_for(request.plugins))
 
 
@@ -107,14 +113,22 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
     ``config``, ``model_class`` and ``plugins``. Steps that need a config do nothing, or refuse,
     if there is none.
     """
-    request = make_request("the state dict", **options)
+    known = (
+        "layout",
+        "config",
+        "model_class",
+        "model_kwargs",
+        "trust_remote_code",
+        *SOURCE_OPTIONS,
+    )
+    request = make_request("the state dict", known=known, options=options)
     if isinstance(tensors, Checkpoint):
         checkpoint = tensors
     elif isinstance(tensors, Mapping) and all(map(torch.is_tensor, tensors.values())):
         checkpoint = Checkpoint(tensors, name="the state dict")
     else:
         raise OptionError("adapt needs a flat mapping from names to tensors.")
-    with _timed():
+    with timed():
         reading = Reading(checkpoint, request, manager_for(request.plugins))
         if request.model_class is not None or has_config(request, reading):
             adapted = draft(request, checkpoint=checkpoint).adapted.tensors
@@ -127,33 +141,13 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
 
 def report(model: nn.Module) -> Report:
     """The plan that loaded `model`, with timings and the tensors that were left unused."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(found := vars(module).get(_REPORT), Report):
-            return found
-    raise LoadstoneError(f"This {type(model).__name__} was not loaded by Loadstone.")
-
-
-class _Clock:
-    def __init__(self) -> None:
-        self.timings = {"plan": 0.0, "download": 0.0, "read": 0.0, "total": 0.0}
-        self._last = time.perf_counter()
-
-    def lap(self, phase: str) -> None:
-        last, self._last = self._last, time.perf_counter()
-        self.timings[phase] += self._last - last
-        self.timings["total"] += self._last - last
-
-
-@contextmanager
-def _timed() -> Iterator[_Clock]:
-    # Tensors made under the caller's inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad():
-        yield _Clock()
+    found = report_of(model) if isinstance(model, nn.Module) else None
+    if found is None:
+        raise LoadstoneError(f"This {type(model).__name__} was not loaded by Loadstone.")
+    return found
 
 
 def _on_this_rank(request: LoadRequest) -> LoadRequest:
-    if request.headers_only or (request.world_size, request.rank) != (1, 0):
-        raise OptionError("world_size=, rank= and headers_only= are for plan(), not for a load.")
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return request
     world_size, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
@@ -168,19 +162,9 @@ def _checked_plan(draft: Draft) -> Work:
     return work
 
 
-def _run(draft: Draft, clock: _Clock) -> nn.Module:
-    work = _checked_plan(draft)
-    clock.lap("plan")
-    if draft.checkpoint.folder is not None:
-        draft.checkpoint.folder.fetch(draft.checkpoint.files)
-    clock.lap("download")
-    if untied := untie_differing(draft.model, work):
-        work = _checked_plan(draft)
-    warnings = (*work.plan.warnings, *untied)
-    for message in warnings:
-        warn(message)
+def _run(draft: Draft, clock: Clock) -> nn.Module:
+    work = ready(draft, _checked_plan, clock)
     model = assemble(draft, work)
-    clock.lap("read")
-    facts: dict[str, Any] = vars(work.plan) | {"warnings": warnings, "timings": clock.timings}
-    vars(draft.model)[_REPORT] = Report(**facts)
+    attach_report(draft.model, clock.report(work.plan))
+    remember(draft)
     return model

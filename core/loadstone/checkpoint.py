@@ -80,6 +80,7 @@ class FileFormat:
         read: given a folder and a file's name, that file's lazy tensors. It reads headers only.
         standard_names: names that mark the model's weights among other files. Each also stands
             for its shards' ``.index.json``.
+        data_suffixes: how the names end of further files that `read` opens, such as ``.distcp``.
         priority: of the formats in one folder, the highest is read.
     """
 
@@ -88,4 +89,5 @@ class FileFormat:
     suffixes: Sequence[str]
     read: Callable[[Folder, str], Mapping[str, LazyTensor]]
     standard_names: Sequence[str] = ()
+    data_suffixes: Sequence[str] = ()
     priority: int = 0

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loadstone.errors import LoadstoneError, LoadstoneWarning, without_secrets
-from loadstone.execution.verification import weight_files
-from loadstone.files.opening import open_source
+from loadstone.files.opening import open_source, weight_files
 from loadstone.planning.configuring import has_config
 from loadstone.planning.draft import draft
 from loadstone.planning.planner import make_plan
@@ -68,6 +67,5 @@ def _fill(found: Inspection, request: LoadRequest) -> None:
         return
     drafted = draft(request, checkpoint=checkpoint)
     found.model_class = type(drafted.model).__name__
-    architecture = None if drafted.config is None else drafted.config.model_type
-    found.steps = [step.answer.name for step in reading.layouts.steps(found.layout, architecture)]
+    found.steps = drafted.adapted.history.steps
     found.notes += make_plan(drafted).plan.warnings

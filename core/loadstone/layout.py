@@ -32,6 +32,7 @@ class StepContext:
             The files may turn out to be whole copies.
         overrides: in `Layout.derive_config`, the dict given as ``config=``. The core applies it
             afterwards, so it is the place to ask for what the files cannot tell.
+        quantization_config: in the ``decode`` stage, how the checkpoint is quantized, if it is.
     """
 
     checkpoint: Checkpoint
@@ -39,6 +40,7 @@ class StepContext:
     model: torch.nn.Module | None = None
     ranks: int = 1
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    quantization_config: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

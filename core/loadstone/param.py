@@ -22,7 +22,7 @@ class Param:
         tied: its other names, if it is shared.
         is_buffer: whether it is a buffer.
         input_dim: if it is the weight of a linear map, the dim that the inputs meet: 1 for
-            ``nn.Linear``, 0 for GPT-2's ``Conv1D``. Otherwise None.
+            ``nn.Linear``, 0 for GPT-2's ``Conv1D``, 1 or 2 for stacked experts. Otherwise None.
     """
 
     name: str

@@ -130,7 +130,7 @@ class LoadRequest:
         _expect("source", self.source, is_path, "a Hub id, a path or a URL")
         self._set(
             source=os.fsdecode(self.source),
-            dtype=_parse_dtype(self.dtype),
+            dtype=parse_dtype(self.dtype),
             allow_missing=_globs("allow_missing", self.allow_missing),
             freeze=_globs("freeze", self.freeze),
         )
@@ -185,7 +185,7 @@ class LoadRequest:
         return () if self.strategy is None else (self.strategy,)
 
 
-def _parse_dtype(value: object) -> str | torch.dtype:
+def parse_dtype(value: object) -> str | torch.dtype:
     if value is None or value == "auto":
         return "auto"
     import torch
@@ -200,10 +200,29 @@ def _parse_dtype(value: object) -> str | torch.dtype:
     return dtype
 
 
-def make_request(*args: Any, **options: Any) -> LoadRequest:
-    """A request, with an unknown option refused by name."""
-    known = [option.name for option in dataclasses.fields(LoadRequest)]
+_ALL = [option.name for option in dataclasses.fields(LoadRequest)]
+PLAN_OPTIONS = tuple(name for name in _ALL if name != "headers_only")
+LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in ("world_size", "rank"))
+SOURCE_OPTIONS = (
+    "checkpoint_sharding",
+    "plugins",
+    "progress",
+    "revision",
+    "subfolder",
+    "cache_dir",
+    "token",
+    "local_files_only",
+)
+
+
+def make_request(
+    *args: Any, known: Sequence[str] = LOAD_OPTIONS, options: Mapping[str, Any]
+) -> LoadRequest:
+    """A request, with an option that is not among the `known` refused by name."""
     for name in options:
+        if name in _ALL and name not in known:
+            hint = " It is for plan()." * (name in PLAN_OPTIONS and name not in LOAD_OPTIONS)
+            raise OptionError(f"The option {name!r} does not apply here.{hint}")
         if name not in known:
             hint = f" Use {_ELSEWHERE[name]}." if name in _ELSEWHERE else suggestion(name, known)
             raise OptionError(
@@ -214,18 +233,19 @@ def make_request(*args: Any, **options: Any) -> LoadRequest:
 
 
 def takes_options(
-    declaration: Callable[P, LoadRequest],
+    declaration: Callable[P, LoadRequest], known: Sequence[str]
 ) -> Callable[[Callable[[LoadRequest], R]], Callable[P, R]]:
     """Give a function of one request the signature of the request's constructor."""
 
     def decorate(function: Callable[[LoadRequest], R]) -> Callable[P, R]:
         def front(*args: P.args, **options: P.kwargs) -> R:
-            return function(make_request(*args, **options))
+            return function(make_request(*args, known=known, options=options))
 
         for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(front, attribute, getattr(function, attribute))
-        front.__signature__ = inspect.signature(declaration).replace(  # type: ignore[attr-defined]
-            return_annotation=inspect.signature(function).return_annotation
+        parameters = inspect.signature(declaration).parameters
+        front.__signature__ = inspect.signature(function).replace(  # type: ignore[attr-defined]
+            parameters=[parameters[name] for name in known]
         )
         return front
 

@@ -89,6 +89,8 @@ def operation(draw, like):
         "flatten": lambda t: t.flatten(),
         "squeeze": lambda t: t.unsqueeze(dim).squeeze(),
         "cast": lambda t: t.to(torch.float64).contiguous().to(t.dtype),
+        "bytes": lambda t: t.contiguous().flatten().view(torch.uint8)[4 * start :].view(t.dtype),
+        "twice": lambda t: (t + 1) % 5 * (t + 1).sign(),
         "scale": lambda t: t * scale - 1,
         "opaque": lambda t: t.cumsum(dim) % 1024,
         "sort": lambda t: t.sort(dim).values,
@@ -138,6 +140,7 @@ def test_any_region_of_any_chain_equals_eager_torch(frugal, data):
     [
         lambda w: w,
         lambda w: w.T,
+        lambda w: (w + 1) * (w + 1).sign() - w,
         lambda w: w.view(8, 32, 2, 256).transpose(1, 2).reshape(512, 256),
         lambda w: w.view(2, 256, 256).transpose(0, 1).reshape(512, 256),
         lambda w: torch.stack(w.chunk(4)).flatten(0, 1),

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -15,7 +16,7 @@ import loadstone
 from loadstone import CheckpointError, LoadstoneError, Quantization, SymmetricInt
 from loadstone.builtin.cpu import kernels
 from loadstone.lowbit.packed import Packed
-from tests.models import FAMILIES, TOKENS, edit_weights, outputs, reference, saved
+from tests.models import FAMILIES, TOKENS, edit_weights, outputs, randomised, reference, saved
 from tests.rounding import assert_close, dequantized, rounded
 
 
@@ -143,6 +144,8 @@ def test_a_low_bit_weight_reads_like_a_float_one_and_refuses_writes(tmp_path, fa
         lambda: setattr(layer.weight, "data", layer.weight + 1),
         lambda: setattr(layer, "weight", nn.Parameter(layer.weight + 1)),
         lambda: nn.init.zeros_(layer.weight),
+        lambda: layer.weight[:, :8].zero_(),
+        lambda: layer.weight.data.view(-1)[3].mul_(0),
     ):
         with pytest.raises(LoadstoneError, match="read-only"):
             write()
@@ -196,3 +199,41 @@ def test_nan_or_infinity_names_the_tensor(llama, value, scheme):
     edit_weights(llama, lambda tensors: tensors[name][70, 33].fill_(value))
     with pytest.raises(CheckpointError, match=f"{name}.*NaN or infinity"):
         loadstone.load(llama, quantize=scheme)
+
+
+def test_integer_inputs_are_refused_and_the_keyword_is_linears_own(llama):
+    layer = loadstone.load(llama, quantize="int8").model.layers[0].mlp.up_proj
+    assert layer(input=torch.ones(64)).shape == (96,)
+    with pytest.raises(RuntimeError, match="floating inputs"):
+        layer(torch.ones(64, dtype=torch.int8))
+
+
+def test_a_layer_compiles_whole(llama):
+    layer = loadstone.load(llama, quantize="int4").model.layers[0].mlp.up_proj
+    inputs = torch.randn(2, 64)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(inputs), layer(inputs))
+
+
+def test_weights_that_the_model_rescales_stay_dense(tmp_path):
+    config = transformers.RwkvConfig(
+        vocab_size=128, hidden_size=64, num_hidden_layers=2, rescale_every=1
+    )
+    randomised(transformers.RwkvForCausalLM(config)).save_pretrained(tmp_path)
+    model = loadstone.load(tmp_path, quantize="int8")
+    assert_close(outputs(model), outputs(dequantized(reference(tmp_path), loadstone.report(model))))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_stacked_experts_are_packed_and_run_on_the_kernel(tmp_path, implementation):
+    options = {"experts_implementation": implementation}
+    model = loadstone.load(saved(tmp_path, "mixtral"), quantize="int4", model_kwargs=options)
+    report = loadstone.report(model)
+    assert report["model.layers.0.mlp.experts.gate_up_proj"].encoding == "int4/g32"
+    assert report["model.layers.0.mlp.gate.weight"].encoding is None
+    expected = dequantized(reference(tmp_path), report)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(Packed, "dequantize")
+        assert_close(outputs(model), outputs(expected))
+        for each in (model, expected):
+            each(TOKENS, labels=TOKENS).loss.backward()
+    assert_close(*(each.model.embed_tokens.weight.grad for each in (model, expected)))

@@ -238,3 +238,19 @@ def test_a_plain_module_class_needs_no_config(tmp_path):
     assert_identical(
         loadstone.load(tmp_path, model_class=nn.Linear, model_kwargs=options), expected
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "head"),
+    [("t5", "QuestionAnswering", "qa_outputs"), ("whisper", "AudioClassification", "classifier")],
+)
+def test_a_head_on_a_class_with_no_base_model_is_new_and_dense(tmp_path, family, task, head):
+    with pytest.warns(LoadstoneWarning) as caught:
+        plan = loadstone.report(
+            loadstone.load(
+                saved(tmp_path, family), model_class=f"AutoModelFor{task}", quantize="int4"
+            )
+        )
+    assert f"{head}.weight" in str(caught[0].message)
+    assert f"{head}.weight" in plan
+    assert plan[f"{head}.weight"].dense_reason == "head"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from loadstone import Checkpoint, CheckpointError, Step, StepContext, hookimpl
+from loadstone import CheckpointError, Step, StepContext, hookimpl
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +30,7 @@ def adapt_state_dict() -> Step:
 
 
 def _dequantize(tensors: Tensors, context: StepContext) -> Tensors:
-    where, block = context.checkpoint.name, _block(context.checkpoint)
+    where, block = context.checkpoint.name, _block(context)
     scales = {name: found for name in tensors if (found := _scales_of(name, tensors))}
     spent = {scale for found in scales.values() for scale in found}
     for name in scales:
@@ -67,12 +67,8 @@ def _dequantize(tensors: Tensors, context: StepContext) -> Tensors:
     return decoded
 
 
-def _block(checkpoint: Checkpoint) -> tuple[int, int]:
-    config = checkpoint.config or {}
-    scheme = config.get("quantization_config")
-    if not scheme and isinstance(config.get("text_config"), dict):
-        scheme = config["text_config"].get("quantization_config")
-    block = (scheme or {}).get("weight_block_size")
+def _block(context: StepContext) -> tuple[int, int]:
+    block = context.quantization_config.get("weight_block_size")
     if block is None:
         return _DEFAULT_BLOCK
     if (
@@ -80,7 +76,7 @@ def _block(checkpoint: Checkpoint) -> tuple[int, int]:
         or [type(n) is int and n > 0 for n in block] != [True] * 2
     ):
         raise CheckpointError(
-            f"The weight_block_size of {checkpoint.name} is {block!r}. "
+            f"The weight_block_size of {context.checkpoint.name} is {block!r}. "
             "It must be two positive integers, such as [128, 128]."
         )
     return block[0], block[1]

@@ -9,34 +9,20 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import loadstone
-from loadstone import CheckpointError, File, FileFormat, Folder, hookimpl, parse_json
+from loadstone import (
+    SAFETENSORS_DTYPES,
+    CheckpointError,
+    File,
+    FileFormat,
+    Folder,
+    hookimpl,
+    parse_json,
+)
 
 if TYPE_CHECKING:
     from loadstone import LazyTensor
 
 MAX_HEADER_BYTES = 100_000_000
-
-_DTYPES = {
-    "BOOL": "bool",
-    "U8": "uint8",
-    "I8": "int8",
-    "U16": "uint16",
-    "I16": "int16",
-    "U32": "uint32",
-    "I32": "int32",
-    "U64": "uint64",
-    "I64": "int64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F32": "float32",
-    "F64": "float64",
-    "C64": "complex64",
-}
 
 
 @hookimpl
@@ -88,11 +74,11 @@ def _tensor(file: File, start: int, key: str, entry: Any) -> LazyTensor:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(low), int(high)]} if (
             0 <= low <= high
         ):
-            if code not in _DTYPES:
+            if code not in SAFETENSORS_DTYPES:
                 raise CheckpointError(
                     f"{file.name}: tensor {key!r} has the unknown dtype {code!r}."
                 )
-            dtype = getattr(torch, _DTYPES[code])
+            dtype = getattr(torch, SAFETENSORS_DTYPES[code])
             tensor = loadstone.LazyTensor.from_file(file, start + low, shape, dtype, name=key)
             if tensor.nbytes != high - low:
                 raise CheckpointError(

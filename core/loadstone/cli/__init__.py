@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from loadstone.cli import inspect, plan, plugins, run, verify
+from loadstone.cli import convert, inspect, plan, plugins, run, verify
 from loadstone.cli.output import say
 from loadstone.errors import LoadstoneError, LoadstoneWarning
 
@@ -18,7 +18,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, plan.plan, inspect.inspect, verify.verify, plugins.plugins):
+for command in (
+    run.run,
+    plan.plan,
+    inspect.inspect,
+    convert.convert,
+    verify.verify,
+    plugins.plugins,
+):
     app.command()(command)
 
 

@@ -12,11 +12,8 @@ from transformers import AutoTokenizer, TextStreamer
 
 from loadstone.display import printable
 from loadstone.errors import CheckpointError, OptionError, without_secrets
-from loadstone.files.companions import companion_files
-from loadstone.files.folder import Folder
-from loadstone.files.opening import locate
+from loadstone.files.companions import companions_of
 from loadstone.plugins.hookspecs import hookimpl
-from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest
 
 
@@ -40,6 +37,11 @@ class PromptReader:
                 "`run` does. Load it from Python, or choose another class with --model-class."
             )
         self.tokenizer = tokenizer = _load_tokenizer(request, model)
+        if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()):
+            raise CheckpointError(
+                f"The tokenizer of {without_secrets(request.source)} has no vocabulary: a file "
+                "such as tokenizer.json is missing."
+            )
         if self._chat and tokenizer.chat_template:
             messages = [{"role": "user", "content": self._prompt}]
             self.inputs = tokenizer.apply_chat_template(
@@ -58,30 +60,18 @@ class PromptReader:
 
 
 def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
-    """The source's tokenizer, or else that of the model that ``--config`` names."""
-    sources = [request]
-    if isinstance(request.config, str):
-        sources.append(request.for_source(request.config))
-    for source in sources:
-        place = locate(source, manager_for(request.plugins))[0].answer
-        folder = place if isinstance(place, Folder) else place.folder
-        files = {} if folder is None else dict(companion_files(folder, request.trust_remote_code))
-        if not files:
-            continue
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, data in files.items():
-                Path(scratch, name).write_bytes(data)
-            try:
-                return AutoTokenizer.from_pretrained(
-                    scratch, config=model.config, trust_remote_code=request.trust_remote_code
-                )
-            except Exception as error:
-                raise CheckpointError(
-                    f"Cannot read the tokenizer of {place.name}: {error}"
-                ) from error
-    raise CheckpointError(
-        f"{without_secrets(request.source)} has no tokenizer files, which `run` needs."
-    )
+    files, source = companions_of(request), without_secrets(request.source)
+    if not files:
+        raise CheckpointError(f"{source} has no tokenizer files, which `run` needs.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in files.items():
+            Path(scratch, name).write_bytes(data)
+        try:
+            return AutoTokenizer.from_pretrained(
+                scratch, config=model.config, trust_remote_code=request.trust_remote_code
+            )
+        except Exception as error:
+            raise CheckpointError(f"Cannot read the tokenizer of {source}: {error}") from error
 
 
 class _Streamer(TextStreamer):

@@ -20,7 +20,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a checkpoint's format, layout, files, dtypes and problems, from headers alone."""
-    request = make_request(source, **options)
+    request = make_request(source, options=options)
     from loadstone import inspection
 
     found = inspection.inspect(request)

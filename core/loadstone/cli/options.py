@@ -66,7 +66,8 @@ def with_options(*groups: Flags) -> Callable[[Callable[..., None]], Callable[...
 
 
 def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
-    option = typer.Option("--" + name.replace("_", "-"), help=text, show_default=False)
+    flags = ["--" + name.replace("_", "-"), *["--from-layout"] * (name == "layout")]
+    option = typer.Option(*flags, help=text, show_default=False)
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -17,7 +17,7 @@ _VERDICTS = {True: "matches", False: "DIFFERS", None: "none known"}
 @with_options(SOURCE_FLAGS)
 def verify(source: Source, options: Options, as_json: Json = False) -> None:
     """Read every byte, and report NaNs and any file that differs from a known hash."""
-    request = make_request(source, **options)
+    request = make_request(source, options=options)
     from loadstone.execution import verification
 
     result = verification.verify(loadstone.open_checkpoint(source, **options), request)

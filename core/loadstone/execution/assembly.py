@@ -15,8 +15,9 @@ from loadstone.execution.sinks import DenseSink, PackedSink
 from loadstone.files.mapping import Mappings
 from loadstone.lazy.region import Region
 from loadstone.lowbit.module import Held, make_low_bit
+from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
-from loadstone.model.slots import Slot, fill, slot_groups
+from loadstone.model.slots import Slot, fill, rebind, slot_groups
 from loadstone.planning.draft import Draft
 from loadstone.planning.matching import check_nothing_is_left_empty
 from loadstone.planning.planner import Job, Work
@@ -28,10 +29,10 @@ from loadstone.units import format_bytes
 
 def assemble(draft: Draft, work: Work) -> nn.Module:
     model, request, backend = draft.model, draft.request, draft.backend
+    before = [(job.match.slots[0].get(), job) for job in work.jobs]
     for job in work.jobs:
         _prepare(job, request.freeze)
-    if any(job.packing for job in work.jobs):
-        bridge.mark_quantized(model)
+    bridge.mark_quantized(model, {job.param.module for job in work.jobs if job.packing})
     model = _apply(model, (claim for claim in work.changes if claim.answer.stage != "loaded"))
     check_nothing_is_left_empty(
         model, (s for job in work.jobs for tied in _slots(job) for s in tied)
@@ -51,6 +52,7 @@ def assemble(draft: Draft, work: Work) -> nn.Module:
     for job, tensors in zip(work.jobs, results, strict=True):
         for slots, tensor in zip(_slots(job), tensors, strict=True):
             fill(slots, tensor if job.shard.place is None else job.shard.place(tensor))
+    rebind(model, {id(old): getattr(j.param.module, j.param.attribute) for old, j in before})
     for slots in slot_groups(model, saved=False):
         fill(slots, slots[0].get().to(backend.device))
     return _apply(model, (claim for claim in work.changes if claim.answer.stage == "loaded"))
@@ -60,7 +62,7 @@ def _prepare(job: Job, freeze: Sequence[str]) -> None:
     """Give a slot, still on the meta device, its final kind, dtype and trainability."""
     param, slots = job.param, job.match.slots
     if job.packing is not None:
-        held = Held(job.packing, param.dtype, transposed=param.input_dim == 0)
+        held = Held(job.packing, param.dtype, job.transposed, job.source.shape[:-2])
         make_low_bit(param.module, param.attribute, held)
     elif not param.is_buffer:
         if slots[0].get().is_meta and slots[0].get().dtype != param.dtype:
@@ -93,8 +95,13 @@ def _destination(
 ) -> tuple[list[torch.Tensor], Transfer | None]:
     source, name = job.source, job.param.name
     if job.packing is not None:
-        stored = {key: _allocate(job, backend, *spec) for key, spec in job.packing.specs().items()}
-        sink = PackedSink(name, job.packing, stored, job.first_column, backend.upload)
+        stack, columns = source.shape[:-2], job.packing.columns
+        specs = stored_specs(job.packing, stack).items()
+        stored = {key: _allocate(job, backend, *spec) for key, spec in specs}
+        cut = (
+            None if columns == source.shape[-1] else (job.first_column, job.first_column + columns)
+        )
+        sink = PackedSink(name, backend.upload, Packed(job.packing, stored, stack), cut)
         return list(stored.values()), Transfer(source, sink)
     if job.entry.mapped and (extent := source.extent(Region.whole(source.shape))):
         mapped = mappings.tensor(*extent, source.shape, source.dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -14,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from loadstone.execution.sinks import BLOCK_ELEMENTS, Sink
 from loadstone.files.file import File
+from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.stored import Stored
@@ -59,11 +59,17 @@ def _is_remote(source: Node) -> bool:
     )
 
 
+def _in_memory(source: Node) -> Node:
+    if isinstance(source, Encoded):
+        return source.with_inputs([_in_memory(node) for node in source.inputs])
+    return InMemory(source.read(Region.whole(source.shape)))
+
+
 def _run_whole(transfer: Transfer, workers: Workers, budget: int) -> None:
     held: list[Node] = []
 
     def read() -> int:
-        held.append(InMemory(transfer.source.read(Region.whole(transfer.source.shape))))
+        held.append(_in_memory(transfer.source))
         return 0
 
     workers.run([read])
@@ -74,14 +80,14 @@ def _regions(transfer: Transfer, elements: int) -> Iterator[Region]:
     shape, unit = transfer.source.shape, transfer.sink.row_unit
     if unit is None:
         return blocks(shape, elements)
-    row = max(1, math.prod(shape[1:]))
+    row = max(1, shape[-1])
     return blocks(shape, max(1, elements // (row * unit)) * unit * row)
 
 
 def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     source = transfer.source
     # A block is held as it was read, and in a working copy or two of up to four bytes an element.
-    ceiling = budget // (source.dtype.itemsize + (8 if source.inputs else 4))
+    ceiling = budget // (source.dtype.itemsize + 8)
     elements = min(BLOCK_ELEMENTS, ceiling)
     # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
     while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
@@ -94,14 +100,8 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
 
 
 def _move(transfer: Transfer, region: Region) -> int:
-    source, sink = transfer.source, transfer.sink
-    extent = source.extent(region)
-    memory = None if extent is None else sink.memory(region, source.dtype)
-    if extent is not None and memory is not None:
-        extent[0].read_into([(extent[1], memory)])
-    else:
-        sink.write(region, source.read(region))
-    return region.numel * source.dtype.itemsize
+    transfer.sink.move(transfer.source, region)
+    return region.numel * transfer.source.dtype.itemsize
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from dataclasses import dataclass
 import torch
 
 from loadstone.errors import CheckpointError
+from loadstone.lazy.encoded import Encoded
+from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.stored import bytes_of
-from loadstone.lowbit.encoding import Fields, Packing
+from loadstone.lowbit.encoding import Fields
+from loadstone.lowbit.packed import Packed
 from loadstone.units import dtype_name
 
 # Elements converted at a time. The working copies of such a block stay in the processor's cache;
@@ -22,24 +26,27 @@ Upload = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Sink(ABC):
-    """The destination of one tensor. Several threads write different regions at once."""
+    """The destination of one tensor. Several threads move different regions at once."""
 
     @property
     def row_unit(self) -> int | None:
-        """If set, regions are whole rows of a matrix, starting at multiples of this."""
-        return None
-
-    def memory(self, region: Region, dtype: torch.dtype) -> memoryview | None:
-        """The memory into which a contiguous region of this dtype can be read directly."""
+        """If set, regions are whole rows of matrices, starting at multiples of this."""
         return None
 
     @abstractmethod
-    def write(self, region: Region, values: torch.Tensor) -> None: ...
+    def move(self, source: Node, region: Region) -> None:
+        """Read a region, which is contiguous in row-major order, and put it in its place."""
 
 
 def checked_copy(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
-    """Copy with a cast, refusing one that turns a finite value into an infinity."""
+    """Copy with a cast, refusing one that overflows, or that changes a value to an integer."""
     target.copy_(values)
+    if not (target.is_floating_point() or target.is_complex()):
+        if values.dtype != target.dtype and not torch.equal(target.to(values), values):
+            raise CheckpointError(f"{name} holds values that {dtype_name(target.dtype)} cannot.")
+        return
+    if values.is_complex() and not target.is_complex():
+        raise CheckpointError(f"{name} is complex, and the model's is not.")
     if not (values.is_floating_point() and target.is_floating_point()):
         return
     largest = torch.finfo(target.dtype).max
@@ -62,37 +69,58 @@ class DenseSink(Sink):
     tensor: torch.Tensor
     upload: Upload
 
-    def memory(self, region: Region, dtype: torch.dtype) -> memoryview | None:
-        direct = self.tensor.is_cpu and self.tensor.dtype == dtype and self.tensor.is_contiguous()
-        return bytes_of(self.tensor[region.slices]) if direct else None
-
-    def write(self, region: Region, values: torch.Tensor) -> None:
-        checked_copy(self.name, self.tensor[region.slices], self.upload(values))
+    def move(self, source: Node, region: Region) -> None:
+        target = self.tensor[region.slices]
+        direct = target.is_cpu and target.dtype == source.dtype and target.is_contiguous()
+        if direct and (extent := source.extent(region)):
+            extent[0].read_into([(extent[1], bytes_of(target))])
+        else:
+            checked_copy(self.name, target, self.upload(source.read(region)))
 
 
 @dataclass(frozen=True)
-class PackedSink(Sink):
-    """Encodes rows, keeps the columns from `first_column` on, and packs them."""
+class FieldSink(Sink):
+    """Takes an `Encoded` source as fields, a cache-sized block of one matrix at a time."""
 
     name: str
-    packing: Packing
-    stored: Fields
-    first_column: int
     upload: Upload
 
     @property
     def row_unit(self) -> int:
-        return self.packing.row_unit
+        return 1
 
-    def write(self, region: Region, values: torch.Tensor) -> None:
-        packing, values = self.packing, self.upload(values)
-        step = max(1, BLOCK_ELEMENTS // (values.shape[1] * self.row_unit)) * self.row_unit
-        for start in range(0, len(values), step):
+    @abstractmethod
+    def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None: ...
+
+    def move(self, source: Node, region: Region) -> None:
+        assert isinstance(source, Encoded)
+        parts = [self.upload(node.read(part)) for node, part in source.parts(region)]
+        *stack, (first, last), _ = region.bounds
+        step = max(1, BLOCK_ELEMENTS // (source.shape[-1] * self.row_unit)) * self.row_unit
+        for *matrix, start in itertools.product(
+            *(range(*s) for s in stack), range(first, last, step)
+        ):
+            within = tuple(index - low for index, (low, _) in zip(matrix, stack, strict=True))
+            rows = slice(start - first, start - first + step)
             try:
-                fields = packing.encoding.encode(values[start : start + step])
+                fields = source.fields_from([part[within][rows] for part in parts])
             except ValueError as error:
                 raise CheckpointError(f"Cannot quantize {self.name}: {error}.") from error
-            if values.shape[1] != packing.columns:
-                first = self.first_column
-                fields = packing.encoding.cut(fields, first, first + packing.columns)
-            packing.write(self.stored, region.bounds[0][0] + start, fields)
+            self.write(tuple(matrix), start, fields)
+
+
+@dataclass(frozen=True)
+class PackedSink(FieldSink):
+    """Packs rows in memory. `cut` is the columns to keep, if more than those are read."""
+
+    packed: Packed
+    cut: tuple[int, int] | None
+
+    @property
+    def row_unit(self) -> int:
+        return self.packed.packing.row_unit
+
+    def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
+        packing = self.packed.packing
+        fields = fields if self.cut is None else packing.encoding.cut(fields, *self.cut)
+        packing.write(self.packed.matrix(matrix).stored, start, fields)

@@ -7,16 +7,16 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
 from loadstone.checkpoint import Checkpoint
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import Sink
 from loadstone.files.file import File
 from loadstone.files.hashes import KnownHash, listed_hashes, published_hash
+from loadstone.files.manifest import saved_hashes
+from loadstone.files.opening import weight_files
+from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
-from loadstone.lazy.stored import Stored
 from loadstone.lazy.tensor import node_of
 from loadstone.request import LoadRequest
 
@@ -48,7 +48,8 @@ class _Counter(Sink):
     infinities: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def write(self, region: Region, values: torch.Tensor) -> None:
+    def move(self, source: Node, region: Region) -> None:
+        values = source.read(region)
         if values.is_floating_point() or values.is_complex():
             values = values.float() if values.dtype.itemsize < 4 else values
             if not values.sum().isfinite():
@@ -57,27 +58,22 @@ class _Counter(Sink):
                     self.infinities += int(values.isinf().sum())
 
 
-def weight_files(checkpoint: Checkpoint) -> dict[str, File]:
-    """The files that were chosen, and any others in which their tensors turned out to lie."""
-    folder = checkpoint.folder
-    if folder is None:
-        return {}
-    nodes = (node for tensor in checkpoint.values() for node in node_of(tensor).walk())
-    used = {node.file for node in nodes if isinstance(node, Stored)}
-    used -= {folder.file(name) for name in checkpoint.files}
-    others = [name for name in folder.names() if used and folder.file(name) in used]
-    return {name: folder.file(name) for name in (*checkpoint.files, *others)}
-
-
 def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
-    files, listed = weight_files(checkpoint), {}
-    if checkpoint.folder is not None:
-        checkpoint.folder.fetch(list(files))
-        listed = listed_hashes(checkpoint.folder)
+    files, listed, problems = weight_files(checkpoint), {}, []
+    if (folder := checkpoint.folder) is not None:
+        saved = saved_hashes(folder)
+        listed = listed_hashes(folder) | saved
+        # Of a whole saved folder, the config and the tokenizer are checked too.
+        for name in saved if folder.selected is None else ():
+            if name in folder.names() or "/" in name:
+                files.setdefault(name, folder.file(name))
+            else:
+                problems.append(f"{name} was saved in this folder, and is gone.")
+        folder.fetch(list(files))
     counters = {name: _Counter() for name in checkpoint}
     transfers = [Transfer(node_of(checkpoint[name]), sink) for name, sink in counters.items()]
     total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
-    checks, problems = [], []
+    checks = []
     with progress_bar("Verifying", total, request.progress) as advance:
         for name, file in files.items():
             known = [each for each in (published_hash(file), listed.get(name)) if each]
@@ -106,7 +102,7 @@ def _check_file(
         advance(len(chunk))
     faults = [
         f"{name} has the {each.algorithm} {found}, but {each.origin} gives {each.digest}. "
-        "Download or copy it again."
+        "It has been changed or damaged."
         for each in known
         if (found := hashes[each.algorithm].hexdigest()) != each.digest
     ]

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator
 
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json
+from loadstone.files.manifest import as_committed
+from loadstone.files.opening import locate
+from loadstone.plugins.manager import manager_for
+from loadstone.request import LoadRequest
 
 _COMPANION = re.compile(
     r"tokenizer[\w.-]*\.(json|model)(\.v\w+)?|tekken\.json|special_tokens_map\.json"
@@ -18,7 +23,20 @@ _COMPANION = re.compile(
 _CODE = re.compile(r"\w[\w-]*\.py")
 
 
-def companion_files(folder: Folder, code: bool = False) -> Iterator[tuple[str, bytes]]:
+def companions_of(request: LoadRequest) -> dict[str, bytes]:
+    """The source's files, or else those of the model that ``config=`` names."""
+    plugins, sources = manager_for(request.plugins), [request]
+    if isinstance(request.config, str | os.PathLike):
+        sources.append(request.for_source(request.config))
+    for source in sources:
+        place = locate(source, plugins)[0].answer
+        folder = as_committed(place) if isinstance(place, Folder) else place.folder
+        if folder is not None and (files := dict(_files(folder, request.trust_remote_code))):
+            return files
+    return {}
+
+
+def _files(folder: Folder, code: bool) -> Iterator[tuple[str, bytes]]:
     """Each file's name and contents, with JSON in the plain UTF-8 that transformers needs."""
     for name in folder.names():
         if _COMPANION.fullmatch(name) or (code and _CODE.fullmatch(name)):

@@ -23,6 +23,11 @@ class Folder(ABC):
     #: The files that the source singled out, as a file name or a glob does; None for a folder.
     selected: Sequence[str] | None = None
 
+    @property
+    def revision(self) -> str | None:
+        """What ``revision=`` must be to find these very files again, if the source has versions."""
+        return None
+
     @abstractmethod
     def names(self) -> Sequence[str]:
         """The names of the files directly in this folder, and of its subfolders with a ``/``."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 import mmap
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +16,8 @@ import torch
 
 from loadstone.errors import CheckpointError
 from loadstone.files.file import File
+from loadstone.lazy.node import Node
+from loadstone.lazy.region import Region
 
 # Page faults crawl on these, and a dropped connection would kill the process.
 _NETWORK = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "9p", "beegfs", "wekafs", "afs",
@@ -32,6 +36,29 @@ def is_on_local_disk(path: Path) -> bool:
     mount = max(reversed(mounts), key=lambda each: len(each.mountpoint))
     networked = mount.fstype.lower().startswith(_NETWORK) and mount.fstype != "fuseblk"
     return not networked and "remote" not in mount.opts.split(",")
+
+
+class Mapper:
+    """Decides which tensors are mapped from their files, under the ``mmap`` option."""
+
+    def __init__(self, mode: bool | str):
+        self._mode = mode
+        self._is_local = functools.cache(is_on_local_disk)
+        self._taken: dict[File, list[tuple[int, int]]] = defaultdict(list)
+
+    def claim(self, source: Node) -> bool:
+        file, start = (self._mode and source.extent(Region.whole(source.shape))) or (None, 0)
+        if file is None or file.path is None or start % source.dtype.itemsize:
+            return False
+        if self._mode == "auto" and not self._is_local(file.path):
+            return False
+        # Two parameters mapped from the same bytes would be tied without anyone asking.
+        taken, stop = self._taken[file], start + source.nbytes
+        at = bisect.bisect(taken, (start, stop))
+        if any(low < stop and start < high for low, high in taken[max(at - 1, 0) : at + 1]):
+            return False
+        taken.insert(at, (start, stop))
+        return True
 
 
 class Mappings:

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.errors import CheckpointError, listing
+from loadstone.errors import CheckpointError, listing, without_secrets
 from loadstone.files import ranknames, weightset
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import check_content
+from loadstone.files.manifest import MANIFEST, as_committed, check_version
 from loadstone.plugins.claims import Claim, blaming, strongest
 from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest
@@ -36,9 +37,9 @@ def locate(
             places.append(Claim(claim.plugin, claim.answer))
     if not places:
         raise CheckpointError(
-            f"No installed plugin can open {request.source!r}.{plugins.failures()}"
+            f"No installed plugin can open {without_secrets(request.source)!r}.{plugins.failures()}"
         )
-    subject = f"the source {request.source!r}"
+    subject = f"the source {without_secrets(request.source)!r}"
     return strongest(places, lambda p: p.priority if isinstance(p, Folder) else 0, subject), formats
 
 
@@ -49,7 +50,9 @@ def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
         return place.answer
     folder = place.answer
     with blaming(place.plugin, f"reading {folder.name}"):
+        folder = as_committed(folder)
         config = folder.json("config.json")
+        check_version(folder.json(MANIFEST), folder.name)
         if not request.weights:
             return Checkpoint({}, name=folder.name, config=config, format="none", folder=folder)
         chosen = weightset.choose(folder, [claim.answer for claim in formats], config)
@@ -61,16 +64,25 @@ def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
     level = [claim for claim in rivals if claim.answer.priority == chosen.format.priority]
     reader = strongest(level, lambda _: 0, f"the file {chosen.files[0]}")
     contents = _read_headers(folder, chosen, reader.plugin)
+    if config is not None:
+        # A save replaces the config before any weights, so this read notices one that overtook us.
+        folder.file("config.json").read(0, 1)
     ranks = _rank_files(folder, contents, chosen, request.checkpoint_sharding)
+    beside = tuple(chosen.format.data_suffixes)
     return Checkpoint(
         _qualified(contents) if ranks else _merge(folder, contents, chosen.index),
         name=folder.name,
         config=config,
         format=chosen.format.name,
         folder=folder,
-        files=ranks or chosen.files,
+        files=ranks or [*chosen.files, *(n for n in folder.names() if n.endswith(beside))],
         ranks=[contents[name] for name in ranks],
     )
+
+
+def weight_files(checkpoint: Checkpoint) -> dict[str, File]:
+    folder = checkpoint.folder
+    return {} if folder is None else {name: folder.file(name) for name in checkpoint.files}
 
 
 def _read_headers(

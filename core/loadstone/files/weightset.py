@@ -18,10 +18,11 @@ from loadstone.files.ranknames import is_rank_name
 INDEX = ".index.json"
 
 _NOT_WEIGHTS = re.compile(
-    r"(^|.*/)(\._.*|(training_args|optimizer|optim|scheduler|scaler|rng_state|random_states"
+    r"(^|.*/)(\.(_|loadstone-).*|(training_args|optimizer|optim|scheduler|scaler|rng_state|random_states"
     r"|adapter_model|openvino|tokenizer|trainer_state|dataloader|sampler|extra_state)([-_.\d][^/]*)?"
     r"|[^/]*optim_states[^/]*)"
 )
+_IPEX_LLM = "pytorch_npu_model.pt"
 _SHARD = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,6})\..*)")
 _STEP_FOLDER = re.compile(r"(checkpoint|step|global_step|epoch)[-_]?\d+/")
 
@@ -46,10 +47,18 @@ def choose(
     the one family of files that looks like weights."""
     formats = sorted(formats, key=lambda each: (-each.priority, each.name))
     names = folder.names()
+    if _IPEX_LLM in (folder.selected or names) and (
+        folder.selected or "model.safetensors" not in names
+    ):
+        raise CheckpointError(
+            f"{folder.name} was saved by ipex-llm, whose {_IPEX_LLM} is a pickled model: reading "
+            "it would run code. Convert the original model instead: "
+            "`loadstone convert ORIGINAL FOLDER --quantize int4`."
+        )
     if folder.selected is not None:
         return _from_selection(folder, formats, folder.selected)
     if named := (config or {}).get("transformers_weights"):
-        return _from_selection(folder, formats, [_inside(named, f"The config of {folder.name}")])
+        return _from_selection(folder, formats, [inside(named, f"The config of {folder.name}")])
     for form in formats:
         for name in form.standard_names:
             if found := _standard(folder, form, name):
@@ -111,7 +120,7 @@ def _from_selection(
     )
 
 
-def _inside(name: object, who: str) -> str:
+def inside(name: object, who: str) -> str:
     """A file name from a checkpoint, which must not lead out of the checkpoint's folder."""
     if isinstance(name, str) and name and not re.search(r"[\\:\0]", name):
         path = PurePosixPath(name)
@@ -127,9 +136,9 @@ def _weight_map(folder: Folder, index: str) -> dict[str, str]:
         raise CheckpointError(f"{file.name} has no weight_map, so it is not an index of shards.")
     for value in entries.values():
         if not isinstance(value, str):
-            _inside(value, file.name)
+            inside(value, file.name)
     base = PurePosixPath(index).parent
-    paths = {value: str(base / _inside(value, file.name)) for value in set(entries.values())}
+    paths = {value: str(base / inside(value, file.name)) for value in set(entries.values())}
     return {key: paths[value] for key, value in entries.items()}
 
 

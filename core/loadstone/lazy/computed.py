@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from loadstone.lazy.node import Node, Parts
@@ -17,9 +18,20 @@ class Elementwise(Node):
     def __init__(self, function: Function, inputs: Sequence[Node]):
         # Dtype promotion depends on whether an input has dims, not on their sizes.
         samples = [torch.ones([1] * len(n.shape), dtype=n.dtype, device="cpu") for n in inputs]
-        shape = torch.broadcast_shapes(*(node.shape for node in inputs))
-        super().__init__(shape, function(samples).dtype, inputs)
-        self.function = function
+        shape = np.broadcast_shapes(*(node.shape for node in inputs))
+        dtype = function(samples).dtype
+        # A chain becomes one node, so that an input which it uses twice is read once.
+        inner = {n: n for n in inputs if isinstance(n, Elementwise) and n.shape == shape}
+        leaves = list(dict.fromkeys(x for n in inputs for x in (n.inputs if n in inner else [n])))
+        super().__init__(shape, dtype, leaves)
+
+        def fused(parts: list[torch.Tensor]) -> torch.Tensor:
+            values = dict(zip(leaves, parts, strict=True))
+            for node in inner.values():
+                values[node] = node.function([values[leaf] for leaf in node.inputs])
+            return function([values[node] for node in inputs])
+
+        self.function: Function = fused
 
     def parts(self, region: Region) -> Parts:
         return [(node, broadcast_region(region, node.shape)) for node in self.inputs]
@@ -32,6 +44,32 @@ def cast(source: Node, dtype: torch.dtype) -> Node:
     if source.dtype == dtype:
         return source
     return Elementwise(lambda parts: parts[0].to(dtype), [source])
+
+
+class Bitcast(Node):
+    """The same bytes in another dtype, whose width scales the last dim."""
+
+    def __init__(self, source: Node, like: torch.Tensor):
+        super().__init__(like.shape, like.dtype, [source])
+        self.keeps_order = like.dtype.itemsize == source.dtype.itemsize
+
+    def parts(self, region: Region) -> Parts:
+        source = self.inputs[0]
+        if self.keeps_order:
+            return [(source, region)]
+        start, stop = (edge * self.dtype.itemsize for edge in region.bounds[-1])
+        width = source.dtype.itemsize
+        return [(source, region.along(-1, start // width, -(-stop // width)))]
+
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        part = parts[0]
+        if self.keeps_order:
+            return part.view(self.dtype)
+        if part.storage_offset() or not part.is_contiguous():
+            part = part.clone(memory_format=torch.contiguous_format)
+        values = part.as_strided([part.numel()], [1]).view(self.dtype).view(*part.shape[:-1], -1)
+        skipped = region.bounds[-1][0] % max(1, part.dtype.itemsize // self.dtype.itemsize)
+        return values.narrow(-1, skipped, region.shape[-1])
 
 
 class Product(Node):

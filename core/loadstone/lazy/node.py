@@ -86,7 +86,7 @@ class Node(ABC):
             pending.extend(reversed(fresh))
 
     def leaf_names(self) -> tuple[str, ...]:
-        return tuple(node.name for node in self.walk() if node.name is not None)
+        return tuple(dict.fromkeys(node.name for node in self.walk() if node.name is not None))
 
     def held_bytes(self) -> int:
         """The memory that this node alone holds whole while any region of it is read."""

@@ -59,6 +59,13 @@ class Reshape(Node):
         super().__init__(shape, source.dtype, [source])
         self.groups = _groups(source.shape, self.shape) if self.nbytes else []
 
+    def place_of(self, dim: int) -> int | None:
+        """Where a dim of the source is in the result, if it is neither split nor merged."""
+        for group in self.groups:
+            if group.source == slice(dim, dim + 1) and group.result.stop == group.result.start + 1:
+                return int(group.result.start)
+        return None
+
     def _cover(self, region: Region, group: _Group) -> _Cover:
         spans = region.bounds[group.result]
         steps = row_major_strides(self.shape[group.result])

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from loadstone.lazy.computed import Product, cast
+from loadstone.lazy.computed import Bitcast, Product, cast
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.reshape import Reshape
@@ -171,4 +171,5 @@ RULES: dict[object, Callable[..., Node | list[Node] | None]] = {
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.unbind.int: _unbind,
+    aten.view.dtype: lambda source, dtype: Bitcast(source, _meta(source).view(dtype)),
 }

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from loadstone.errors import CheckpointError
 from loadstone.lazy.computed import Elementwise, Opaque
+from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node, Reader
 from loadstone.lazy.region import Region
 from loadstone.lazy.rules import RULES
@@ -18,6 +19,7 @@ from loadstone.readonly import ReadOnlyTensor
 
 if TYPE_CHECKING:
     from loadstone.files.file import File
+    from loadstone.lowbit.encoding import Encoding
 
 MAX_DIMS = 32
 _MAX_ELEMENTS = 1 << 48
@@ -86,6 +88,23 @@ class LazyTensor(ReadOnlyTensor):
         _check_shape(f"Tensor {name!r}", shape)
         return lazy(Reader(shape, dtype, read, name, splits))
 
+    @classmethod
+    def from_encoded(
+        cls,
+        encoding: Encoding,
+        fields: Mapping[str, torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> LazyTensor:
+        """A weight ``[..., rows, columns]`` that is stored low-bit, from its lazy fields.
+
+        Reading it dequantizes. But as long as steps only move its rows about, a model gets the
+        fields themselves, and nothing is quantized again.
+        """
+        if any(field.shape[:-1] != tuple(shape[:-1]) for field in fields.values()):
+            raise ValueError(f"every field needs a row for each row of the shape {list(shape)}")
+        return lazy(Encoded(encoding, {k: node_of(t) for k, t in fields.items()}, shape, dtype))
+
     def read(self, region: Region | None = None) -> torch.Tensor:
         """The values of a region, or of the whole, as a new contiguous CPU tensor."""
         region = Region.whole(self.shape) if region is None else region
@@ -112,16 +131,16 @@ class LazyTensor(ReadOnlyTensor):
         # Under inference mode, composite operators arrive whole.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        call = _Call(func, args, kwargs)
         name = func.overloadpacket.__name__
         if name.startswith("new_") or name.endswith("_like"):
             return func(_meta(args[0]), *args[1:], **{"device": args[0].device, **kwargs})
         if func._schema.is_mutable or torch.device(kwargs.get("device") or "cpu").type != "cpu":
-            return call.now()
+            return _Call(func, args, kwargs).now()
         if func in RULES:
-            node = RULES[func](*tree_map_only(torch.Tensor, node_of, args), **kwargs)
+            node = RULES[func](*map(_nodes_in, args), **kwargs)
             if node is not None:
-                return tree_map_only(Node, lazy, node)
+                return lazy(node) if isinstance(node, Node) else list(map(lazy, node))
+        call = _Call(func, args, kwargs)
         if torch.Tag.pointwise in func.tags and call.returns_one_tensor:
             return lazy(Elementwise(call.function(), call.nodes()))
         return call.deferred()
@@ -145,6 +164,12 @@ def realised(tensor: torch.Tensor) -> torch.Tensor:
     """An ordinary tensor: the very one that a lazy tensor wraps, or else its values."""
     node = node_of(tensor)
     return node.tensor if isinstance(node, InMemory) else as_lazy(tensor).read()
+
+
+def _nodes_in(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_nodes_in(each) for each in argument]
+    return node_of(argument) if isinstance(argument, torch.Tensor) else argument
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ class Encoding(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """What the plan shows, such as ``"int4/g32"``."""
+        """What the plan shows, such as ``"int4/g32"``: the scheme, a slash, any detail."""
 
     @property
     @abstractmethod

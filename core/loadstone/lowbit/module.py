@@ -13,7 +13,7 @@ from torch import nn
 
 from loadstone.errors import LoadstoneError, OptionError
 from loadstone.lowbit.encoding import Packing
-from loadstone.lowbit.packed import Packed
+from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.lowbit.weight import LowBitWeight
 from loadstone.model.linear import has_plain_forward
 from loadstone.plugins.manager import PluginManager
@@ -27,15 +27,11 @@ class Held:
     packing: Packing
     dtype: torch.dtype
     transposed: bool
+    stack: tuple[int, ...]
+    keys: tuple[str, ...] = dataclasses.field(init=False)
 
-    @functools.cached_property
-    def keys(self) -> tuple[str, ...]:
-        return tuple(self.packing.specs())
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.packing.rows, self.packing.columns
-        return shape[::-1] if self.transposed else shape
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", tuple(self.packing.specs()))
 
 
 class LowBit(nn.Module):
@@ -52,7 +48,12 @@ class LowBit(nn.Module):
     def packed(self, name: str) -> Packed:
         held, parameters = self._held[name], self._parameters
         stored: dict[str, Any] = {key: parameters[f"{name}_{key}"] for key in held.keys}
-        return Packed(held.packing, stored)
+        return Packed(held.packing, stored, held.stack)
+
+    def weight_behind(self, attribute: str) -> str | None:
+        """The weight that one of this module's parameters is a packed part of."""
+        parts = {f"{name}_{key}": name for name, held in self._held.items() for key in held.keys}
+        return parts.get(attribute)
 
     def hold(self, name: str, packed: Packed) -> None:
         for key in self._held[name].keys:
@@ -94,7 +95,7 @@ class LowBit(nn.Module):
             canonical = self.packed(name).canonical()
             for key, part in canonical.packing.exported(canonical.stored).items():
                 destination[f"{prefix}{name}_{key}"] = part.detach()
-            destination[f"{prefix}{name}_shape"] = torch.tensor(held.shape, device="cpu")
+            destination[f"{prefix}{name}_shape"] = torch.tensor(canonical.shape, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         errors = args[-1]
@@ -105,11 +106,11 @@ class LowBit(nn.Module):
             if all(part is None for part in given.values()):
                 continue
             shapes = {key: None if part is None else part.shape for key, part in given.items()}
-            if shapes != {key: shape for key, (shape, _) in form.specs().items()}:
+            if shapes != {key: shape for key, (shape, _) in stored_specs(form, held.stack).items()}:
                 errors.append(f"{prefix}{name} is {form.encoding.name}; it cannot take {shapes}.")
                 continue
             for key, part in (
-                Packed(form, form.imported(given)).repacked(held.packing).stored.items()
+                Packed(form, form.imported(given), held.stack).repacked(held.packing).stored.items()
             ):
                 state_dict[f"{prefix}{name}_{key}"] = part
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -132,13 +133,13 @@ class LowBit(nn.Module):
 class _PlainLinear(LowBit):
     """Calls the kernel directly, when the class adds nothing to ``x @ w + b``."""
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if inputs.requires_grad or torch._C._is_any_autocast_enabled():
-            outputs: torch.Tensor = self._dense_class.forward(self, inputs)
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.requires_grad or torch._C._is_any_autocast_enabled():
+            outputs: torch.Tensor = self._dense_class.forward(self, input)
             return outputs
         packed = self.packed("weight")
-        outputs = packed.linear(inputs.reshape(-1, inputs.shape[-1]))
-        outputs = outputs.view(*inputs.shape[:-1], packed.packing.rows)
+        outputs = packed.linear(input.reshape(-1, input.shape[-1]))
+        outputs = outputs.view(*input.shape[:-1], packed.packing.rows)
         bias = self._parameters.get("bias")
         return outputs if bias is None else (outputs + bias).to(outputs.dtype)
 
@@ -180,4 +181,4 @@ def make_low_bit(module: nn.Module, name: str, held: Held) -> None:
     assert isinstance(module, LowBit)
     del module._parameters[name]
     module._held[name] = held
-    module.hold(name, Packed.empty(held.packing, "meta"))
+    module.hold(name, Packed.empty(held.packing, "meta", held.stack))

@@ -1,7 +1,9 @@
-"""One low-bit matrix in memory, and what can be done with it a block at a time."""
+"""A low-bit weight in memory, and what can be done with it a block at a time."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,49 +13,85 @@ from loadstone.lowbit.encoding import Fields, Packing
 
 _BLOCK_ELEMENTS = 1 << 20
 
+Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def stored_specs(packing: Packing, stack: tuple[int, ...]) -> Specs:
+    return {key: ((*stack, *shape), dtype) for key, (shape, dtype) in packing.specs().items()}
+
+
+def stored_bytes(packing: Packing, stack: tuple[int, ...]) -> int:
+    specs = stored_specs(packing, stack).values()
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+
 
 @dataclass(frozen=True, slots=True)
 class Packed:
+    """One matrix, or a `stack` of them such as experts, whose dims lead each stored tensor."""
+
     packing: Packing
     stored: Fields
+    stack: tuple[int, ...] = ()
 
     @classmethod
-    def empty(cls, packing: Packing, device: torch.device | str) -> Packed:
-        specs = packing.specs().items()
-        return cls(packing, {k: torch.empty(s, dtype=d, device=device) for k, (s, d) in specs})
+    def empty(
+        cls, packing: Packing, device: torch.device | str, stack: tuple[int, ...] = ()
+    ) -> Packed:
+        specs = stored_specs(packing, stack).items()
+        stored = {key: torch.empty(s, dtype=dtype, device=device) for key, (s, dtype) in specs}
+        return cls(packing, stored, stack)
 
     @property
     def device(self) -> torch.device:
         return next(iter(self.stored.values())).device
 
-    def blocks(self, unit: int = 1) -> Iterator[tuple[int, Fields]]:
-        """Each block's first row and fields. Blocks start at multiples of `unit` too."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.stack, self.packing.rows, self.packing.columns
+
+    def matrix(self, index: tuple[int, ...]) -> Packed:
+        return Packed(self.packing, {key: part[index] for key, part in self.stored.items()})
+
+    def _indices(self) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*map(range, self.stack))
+
+    def fields(self, start: int, stop: int) -> Fields:
+        """The fields of any rows of one matrix."""
+        unit = self.packing.row_unit
+        first, last = start // unit * unit, min(-(-stop // unit) * unit, self.packing.rows)
+        fields = self.packing.read(self.stored, first, last)
+        return {key: field[start - first : stop - first] for key, field in fields.items()}
+
+    def _blocks(self, unit: int = 1) -> Iterator[tuple[int, Fields]]:
+        """The first row and the fields of each block of one matrix, at multiples of `unit`."""
         unit *= self.packing.row_unit
         step = max(1, _BLOCK_ELEMENTS // (max(self.packing.columns, 1) * unit)) * unit
         for start in range(0, self.packing.rows, step):
             yield start, self.packing.read(self.stored, start, min(start + step, self.packing.rows))
 
     def _decoded(self, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
-        for start, fields in self.blocks():
+        for start, fields in self._blocks():
             rows = self.packing.encoding.decode(fields)
             yield slice(start, start + len(rows)), rows.to(dtype)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        shape = self.packing.rows, self.packing.columns
-        dense = torch.empty(shape, dtype=dtype, device=self.device)
-        for span, rows in self._decoded(dtype):
-            dense[span] = rows
+        dense = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for index in self._indices():
+            for span, rows in self.matrix(index)._decoded(dtype):
+                dense[index][span] = rows
         return dense
 
     def repacked(self, packing: Packing, device: torch.device | None = None) -> Packed:
         """The same weight in another packing, or on another device."""
         device = device or self.device
         if packing == self.packing:
-            return Packed(packing, {key: part.to(device) for key, part in self.stored.items()})
-        result = Packed.empty(packing, device)
-        if "meta" not in (self.device.type, device.type):
-            for start, fields in self.blocks(packing.row_unit):
-                packing.write(result.stored, start, fields)
+            return Packed(
+                packing, {k: part.to(device) for k, part in self.stored.items()}, self.stack
+            )
+        result = Packed.empty(packing, device, self.stack)
+        for index in () if "meta" in (self.device.type, device.type) else self._indices():
+            for start, fields in self.matrix(index)._blocks(packing.row_unit):
+                packing.write(result.matrix(index).stored, start, fields)
         return result
 
     def canonical(self) -> Packed:
@@ -61,21 +99,26 @@ class Packed:
         return self.repacked(packing.encoding.canonical(packing.rows, packing.columns))
 
     def linear(self, inputs: torch.Tensor) -> torch.Tensor:
-        """``inputs @ weight.T`` for 2-D inputs, in their dtype."""
+        """``inputs @ weight.T`` for one matrix and 2-D inputs, in their dtype."""
+        if not inputs.is_floating_point():
+            raise RuntimeError(
+                f"A low-bit layer needs floating inputs, not {inputs.dtype}. Its parameters are "
+                "packed integers: take the dtype from its weight."
+            )
         if inputs.shape[1] != self.packing.columns:
             raise RuntimeError(
                 f"A layer with {self.packing.columns} inputs was given {inputs.shape[1]}."
             )
-        outputs = self.packing.linear(self.stored, inputs) if len(inputs) else None
+        outputs = self.packing.linear(self.stored, inputs) if inputs.shape[0] else None
         if outputs is not None:
-            return outputs.to(inputs.dtype)
+            return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype)
         outputs = inputs.new_empty(len(inputs), self.packing.rows)
         for span, rows in self._decoded(inputs.dtype):
             outputs[:, span] = inputs @ rows.T
         return outputs
 
     def transposed_linear(self, inputs: torch.Tensor) -> torch.Tensor:
-        """``inputs @ weight`` for 2-D inputs, which a backward pass needs."""
+        """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
         wide = torch.promote_types(inputs.dtype, torch.float32)
         outputs = inputs.new_zeros(len(inputs), self.packing.columns, dtype=wide)
         for span, rows in self._decoded(wide):

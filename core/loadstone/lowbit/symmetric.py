@@ -111,13 +111,14 @@ class _PackQuantized(Packing):
         stored["scale"][rows].view(self.encoding.scale_dtype).copy_(fields["scales"])
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
-        data = stored["packed"][start:stop].view(torch.uint8)
+        """Also works on lazy tensors, and on a stack of matrices."""
+        data = stored["packed"][..., start:stop, :].view(torch.uint8)
         if self.encoding.bits == 4:
             pairs = data.to(torch.int16)
-            data = (pairs | (pairs << 4)).bitwise_and_(0x0F0F).view(torch.uint8)
+            data = ((pairs | (pairs * 16)) & 0x0F0F).view(torch.uint8)
         codes = (data - (1 << (self.encoding.bits - 1))).view(torch.int8)
-        scales = stored["scale"][start:stop].view(self.encoding.scale_dtype)
-        return {"codes": codes[:, : self.columns], "scales": scales}
+        scales = stored["scale"][..., start:stop, :].view(self.encoding.scale_dtype)
+        return {"codes": codes[..., : self.columns], "scales": scales}
 
     def exported(self, stored: Fields) -> Fields:
         return {**stored, "scale": stored["scale"].view(self.encoding.scale_dtype)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 from loadstone.lowbit.packed import Packed
 from loadstone.readonly import ReadOnlyTensor
 
-aten = torch.ops.aten
+
+def swap_last_two(shape: Sequence[int]) -> tuple[int, ...]:
+    return *shape[:-2], shape[-1], shape[-2]
 
 
 class LowBitWeight(ReadOnlyTensor):
@@ -29,17 +33,17 @@ class LowBitWeight(ReadOnlyTensor):
 
     @classmethod
     def of(cls, packed: Packed, dtype: torch.dtype, transposed: bool) -> LowBitWeight:
-        shape = packed.packing.rows, packed.packing.columns
-        weight = cls._shell(shape[::-1] if transposed else shape, dtype, packed.device)
+        shape = swap_last_two(packed.shape) if transposed else packed.shape
+        weight = cls._shell(shape, dtype, packed.device)
         weight._packed, weight._transposed = packed, transposed
         return weight
 
     def _values(self) -> torch.Tensor:
         dense = self._packed.dequantize(self.dtype)
-        return dense.T.contiguous() if self._transposed else dense
+        return dense.mT.contiguous() if self._transposed else dense
 
-    def _times(self, inputs: torch.Tensor) -> torch.Tensor:
-        packed = self._packed
+    def _times(self, inputs: torch.Tensor, index: tuple[int, ...] = ()) -> torch.Tensor:
+        packed = self._packed.matrix(index)
         return packed.linear(inputs) if self._transposed else packed.transposed_linear(inputs)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -54,26 +58,139 @@ class LowBitWeight(ReadOnlyTensor):
         cls._check_writes(func, args, kwargs)
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        first, last = args[0], args[-1]
-        if func in (aten.detach.default, aten.alias.default):
-            return cls.of(first._packed, first.dtype, first._transposed)
-        if func in (aten.t.default, aten.transpose.int, aten.permute.default):
-            swaps = func(torch.empty(1, 2, device="meta"), *args[1:]).shape == (2, 1)
-            return cls.of(first._packed, first.dtype, first._transposed != swaps)
-        if func is aten._to_copy.default and _is_autocast(first, kwargs):
-            return cls.of(first._packed, kwargs["dtype"], first._transposed)
-        if func is aten.mm.default and not isinstance(first, cls):
-            return last._times(first)
-        if func is aten.addmm.default and not kwargs and not _any_of(cls, args[:2]):
-            return last._times(args[1]).add_(first)
-        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
-        return func(*args, **kwargs)
+        rule = _RULES.get(str(func))
+        if rule is not None and (result := rule(*args, **kwargs)) is not None:
+            return result
+        return _on_values(func, args, kwargs)
 
 
-def _any_of(kind: type, values: Any) -> bool:
-    return any(isinstance(value, kind) for value in values)
+class _DenseView(ReadOnlyTensor):
+    """Dequantized values that stand for a view of a weight: a write to them would be lost."""
+
+    _read_only_reason = LowBitWeight._read_only_reason
+    _dense: torch.Tensor
+
+    @classmethod
+    def of(cls, dense: torch.Tensor) -> _DenseView:
+        view = cls._shell(dense.shape, dense.dtype, dense.device)
+        view._dense = dense.contiguous()
+        return view
+
+    def _values(self) -> torch.Tensor:
+        return self._dense
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._dense)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        cls._check_writes(func, args, kwargs or {})
+        return _on_values(func, args, kwargs or {})
 
 
-def _is_autocast(weight: torch.Tensor, options: dict[str, Any]) -> bool:
-    """Whether this is the cast that autocast makes before a product, which needs no dense copy."""
-    return options == {"dtype": torch.get_autocast_dtype(weight.device.type)}
+def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(ReadOnlyTensor, lambda each: each._values(), (args, kwargs))
+    result = operator(*args, **kwargs)
+    return tree_map_only(torch.Tensor, _DenseView.of, result) if operator.is_view else result
+
+
+# Each rule keeps the weight packed, or returns None to have it dequantized.
+
+
+def _same(weight: LowBitWeight) -> torch.Tensor:
+    return LowBitWeight.of(weight._packed, weight.dtype, weight._transposed)
+
+
+def _permute(weight: LowBitWeight, dims: Sequence[int]) -> torch.Tensor | None:
+    order, unmoved = tuple(dim % weight.ndim for dim in dims), tuple(range(weight.ndim))
+    if order not in (unmoved, swap_last_two(unmoved)):
+        return None
+    return LowBitWeight.of(weight._packed, weight.dtype, weight._transposed == (order == unmoved))
+
+
+def _transpose(weight: LowBitWeight, first: int = 0, second: int = 1) -> torch.Tensor | None:
+    dims = list(range(weight.ndim))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(weight, dims)
+
+
+def _cast(weight: LowBitWeight, **options: Any) -> torch.Tensor | None:
+    """Only the cast that autocast makes before a product; any other is asked for its values."""
+    if options != {"dtype": torch.get_autocast_dtype(weight.device.type)}:
+        return None
+    return LowBitWeight.of(weight._packed, options["dtype"], weight._transposed)
+
+
+def _select(weight: LowBitWeight, dim: int, index: int) -> torch.Tensor | None:
+    if weight.ndim != 3 or dim % 3:
+        return None
+    return LowBitWeight.of(weight._packed.matrix((index,)), weight.dtype, weight._transposed)
+
+
+def _index(weight: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    picks = indices[0]
+    if not isinstance(weight, LowBitWeight) or weight.ndim != 3 or len(indices) != 1:
+        return None
+    if picks is None or picks.ndim != 1 or picks.dtype not in (torch.int32, torch.int64):
+        return None
+    packed = weight._packed
+    stored = {key: part[picks] for key, part in packed.stored.items()}
+    picked = Packed(packed.packing, stored, (len(picks),))
+    return LowBitWeight.of(picked, weight.dtype, weight._transposed)
+
+
+def _mm(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
+    if isinstance(inputs, LowBitWeight) or not isinstance(weight, LowBitWeight):
+        return None
+    return weight._times(inputs)
+
+
+def _addmm(
+    bias: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, **factors: Any
+) -> torch.Tensor | None:
+    product = None if factors else _mm(inputs, weight)
+    return None if product is None else product.add_(bias)
+
+
+def _bmm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+    if isinstance(left, LowBitWeight) == isinstance(right, LowBitWeight):
+        return None
+    if not len(left) or len(left) != len(right):
+        return None
+    if isinstance(right, LowBitWeight):
+        return torch.stack([right._times(rows, (index,)) for index, rows in enumerate(left)])
+    return torch.bmm(right.mT, left.mT).mT.contiguous()
+
+
+def _grouped_mm(
+    inputs: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor | None = None, *rest: Any
+) -> torch.Tensor | None:
+    """Rows sorted by expert, each run of which ends at its entry of `offs`."""
+    if not isinstance(weight, LowBitWeight) or isinstance(inputs, LowBitWeight):
+        return None
+    if offs is None or (inputs.ndim, weight.ndim) != (2, 3) or any(x is not None for x in rest):
+        return None
+    outputs = inputs.new_zeros(len(inputs), weight.shape[2])
+    for index, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if start < stop:
+            outputs[start:stop] = weight._times(inputs[start:stop], (index,))
+    return outputs
+
+
+_RULES: dict[str, Callable[..., torch.Tensor | None]] = {
+    "aten.alias.default": _same,
+    "aten.detach.default": _same,
+    "aten.permute.default": _permute,
+    "aten.t.default": _transpose,
+    "aten.transpose.int": _transpose,
+    "aten._to_copy.default": _cast,
+    "aten.select.int": _select,
+    "aten.index.Tensor": _index,
+    "aten.mm.default": _mm,
+    "aten.addmm.default": _addmm,
+    "aten.bmm.default": _bmm,
+    "aten._grouped_mm.default": _grouped_mm,
+    "transformers.grouped_mm_fallback.default": _grouped_mm,
+}

@@ -19,6 +19,9 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import auto_factory
+from transformers.quantizers.base import HfQuantizer
+
+from loadstone.errors import LoadstoneError
 
 # Buffers that older checkpoints saved and that models now compute.
 _ONCE_SAVED = (
@@ -89,6 +92,12 @@ def optional_in_checkpoints(model: nn.Module) -> Callable[[str], bool]:
     return _any_of([*_table(model, "_keys_to_ignore_on_load_missing"), *unsaved])
 
 
+def rewritten_in_forward(model: nn.Module) -> Callable[[str], bool]:
+    """RWKV rescales some of its weights in place whenever it switches to or from training."""
+    rescales = any(hasattr(part, "_rescale_layers") for part in model.modules())
+    return _any_of([r"\.(attention\.output|feed_forward\.value)\.weight$"] * rescales)
+
+
 def forget_ties(model: nn.Module) -> None:
     """Drop the ties that no longer hold, so that ``tie_weights()`` cannot overwrite a weight."""
     for part in model.modules():
@@ -117,20 +126,44 @@ def set_generation_config(
         generation = kind.from_model_config(copy.deepcopy(dict(raw_config)))
     else:
         return
-    model.generation_config = generation  # type: ignore[assignment]
+    model.generation_config = generation
 
 
-class _Quantizer:
-    """What ``Trainer`` and ``generate`` ask of a quantized model."""
+class _Quantizer(HfQuantizer):
+    """What ``Trainer``, ``generate`` and ``save_pretrained`` ask of a quantized model."""
 
     is_trainable = True
-    is_compileable = False
-    quantization_config = SimpleNamespace(quant_method="loadstone")
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # Only the adapter is being saved.
+        raise LoadstoneError(
+            "save_pretrained cannot write a low-bit model. Use loadstone.save(model, folder)."
+        )
 
 
-def mark_quantized(model: nn.Module) -> None:
-    if isinstance(model, PreTrainedModel):
-        model.__dict__.update(hf_quantizer=_Quantizer(), is_quantized=True)
+def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
+    """Mark each transformers model within `model` that has one of these modules."""
+    for part in model.modules() if low_bit else ():
+        if isinstance(part, PreTrainedModel) and any(each in low_bit for each in part.modules()):
+            method: Any = SimpleNamespace(quant_method="loadstone")
+            vars(part).update(hf_quantizer=_Quantizer(method), is_quantized=True)
+
+
+def tie_targets(model: nn.Module) -> Mapping[str, str]:
+    """The names that the class itself ties, each with the name that it is tied to."""
+    return getattr(model, "all_tied_weights_keys", None) or {}
+
+
+def as_published(
+    tensors: Mapping[str, torch.Tensor], model: PreTrainedModel
+) -> dict[str, torch.Tensor]:
+    """Undo the renames and fusions, as ``save_pretrained`` does, for the sake of other readers."""
+    reverted: dict[str, torch.Tensor] = loading.revert_weight_conversion(model, dict(tensors))
+    return reverted
 
 
 @dataclass(frozen=True)

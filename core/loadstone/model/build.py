@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import LoadstoneError
 from loadstone.model import bridge
-from loadstone.model.slots import Slot
+from loadstone.model.slots import Slot, rebind
 
 # The default dtype and the random generator belong to the process, so builds take turns.
 _BUILD_LOCK = threading.RLock()
@@ -88,8 +88,14 @@ class Blueprint:
         with _BUILD_LOCK, torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed % (1 << 63))
             try:
-                with _parameters_on_meta(keep) as order, shortcuts, _default_dtype(self.dtype):
+                with (
+                    _parameters_on_meta(keep) as (order, replaced),
+                    shortcuts,
+                    _default_dtype(self.dtype),
+                ):
                     model = self._construct()
+                kept = list(replaced.items())
+                rebind(model, {id(given): stand_in for given, stand_in in kept})
                 with shortcuts, _default_dtype(torch.float32):
                     bridge.recompute_buffers(model)
             except Exception as error:
@@ -115,7 +121,10 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def _parameters_on_meta(keep: Callable[[int], bool]) -> Iterator[Mapping[nn.Parameter, int]]:
+def _parameters_on_meta(
+    keep: Callable[[int], bool],
+) -> Iterator[tuple[Mapping[nn.Parameter, int], WeakIdKeyDictionary]]:
+    """Yields the order of registration, and the stand-in of each parameter that is still held."""
     thread = threading.get_ident()
     order: dict[nn.Parameter, int] = {}
     replaced = WeakIdKeyDictionary()
@@ -134,15 +143,17 @@ def _parameters_on_meta(keep: Callable[[int], bool]) -> Iterator[Mapping[nn.Para
         stand_in: nn.Parameter | None = replaced.get(given)
         return stand_in
 
-    with register_module_parameter_registration_hook(register):
-        yield order
+    with register_module_parameter_registration_hook(register):  # type: ignore[arg-type]
+        yield order, replaced
 
 
 def meta_leftovers(model: nn.Module, buffers_only: bool = False) -> Iterator[Slot]:
     """Where the model has tensors on the meta device. Plain attributes count as buffers."""
+    parameters = {id(parameter) for parameter in model.parameters()}
     for path, module in model.named_modules():
         tables = [module._buffers, vars(module), *([] if buffers_only else [module._parameters])]
         for table in tables:
             for name, value in table.items():
-                if isinstance(value, torch.Tensor) and value.is_meta:
+                is_alias = table is vars(module) and id(value) in parameters
+                if isinstance(value, torch.Tensor) and value.is_meta and not is_alias:
                     yield Slot(f"{path}.{name}".lstrip("."), module, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import transformers
@@ -76,3 +77,16 @@ def saved_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     if names and not type(config).__module__.startswith("transformers."):
         return next((k for k in task_classes(config).values() if k.__name__ in names), None)
     return None
+
+
+def head_modules(model: nn.Module) -> set[nn.Module]:
+    """The output projection, and what a task class puts on top of the models within it."""
+    if not isinstance(model, PreTrainedModel):
+        return set()
+    heads = {head for head in [model.get_output_embeddings()] if isinstance(head, nn.Module)}
+    parts = [list(child.modules()) for child in model.children()]
+    outer = [p for p in parts if not any(isinstance(module, PreTrainedModel) for module in p)]
+    is_task = model.base_model is not model or re.search("For|With", type(model).__name__)
+    if is_task and len(outer) < len(parts):
+        heads.update([model], *outer)
+    return heads

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import difflib
+import inspect
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +14,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
 
 from loadstone.errors import CheckpointError, OptionError, suggestion, warn
 from loadstone.model import bridge
+from loadstone.request import parse_dtype
 
 # transformers reads a value such as "org/repo" in these as a kernel to download and run.
 _CODE_FIELDS = ("attn_implementation", "experts_implementation")
@@ -64,8 +67,23 @@ def parse_config(
                 f"config overrides {key!r}, which {kind.__name__} does not have."
                 + suggestion(key, config.to_dict())
             )
+    for key in config.sub_configs.keys() & overrides.keys():
+        if isinstance(overrides[key], Mapping) and (part := getattr(config, key)) is not None:
+            refuse_misspelt(overrides[key], type(part), fields.get(key) or {})
     # The rest are old spellings, such as rope_theta, that the class converts as it is made.
     return parse(unused)[0] if unused else config
+
+
+def refuse_misspelt(
+    given: Mapping[str, Any], kind: type[PreTrainedConfig], saved: Mapping[str, Any]
+) -> None:
+    """Where any field is allowed, refuse one that is all but a field of the class."""
+    known = {*saved, *dir(kind), *kind.attribute_map, *inspect.signature(kind).parameters}
+    for key in given.keys() - known:
+        if close := difflib.get_close_matches(str(key), known, n=1, cutoff=0.93):
+            raise OptionError(
+                f"config has {key!r}, which {kind.__name__} lacks. Is it {close[0]!r}?"
+            )
 
 
 def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +116,8 @@ def choose_dtype(
     asked: str | torch.dtype, config: PreTrainedConfig | None, tensors: Mapping[str, torch.Tensor]
 ) -> torch.dtype:
     """The dtype asked for, else the config's, else the one that most of the weights have."""
-    for dtype in (asked, None if config is None else config.dtype):
+    own = None if config is None or asked != "auto" else config.dtype
+    for dtype in (asked, parse_dtype(own) if isinstance(own, str) else own):
         if isinstance(dtype, torch.dtype) and _computes(dtype):
             return dtype
     elements: Counter[torch.dtype] = Counter()

@@ -3,15 +3,33 @@
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+_EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "weight")
+
 
 def input_dim(module: nn.Module, attribute: str) -> int | None:
     """The dim of a parameter that the inputs meet, or None if it is no linear weight."""
     parameter = module._parameters.get(attribute)
-    if attribute != "weight" or parameter is None or parameter.ndim != 2:
+    if parameter is None:
+        return None
+    if parameter.ndim == 3 and attribute in _EXPERT_WEIGHTS and _holds_experts(module):
+        return 1 if _experts_are_transposed(module) else 2
+    if attribute != "weight" or parameter.ndim != 2:
         return None
     if isinstance(module, nn.Linear):
         return 1
     return 0 if isinstance(module, Conv1D) else None
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return hasattr(module, "is_transposed") or type(module).__name__.endswith("Experts")
+
+
+def _experts_are_transposed(module: nn.Module) -> bool:
+    """Most classes say; in the others, a fused gate and up has twice the width of the down."""
+    if hasattr(module, "is_transposed"):
+        return bool(module.is_transposed)
+    fused, down = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
+    return fused is not None and down is not None and fused.shape[2] == 2 * down.shape[1]
 
 
 def has_plain_forward(kind: type[nn.Module]) -> bool:

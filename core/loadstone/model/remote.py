@@ -25,6 +25,8 @@ from transformers.utils.hub import HF_MODULES_CACHE
 from loadstone.errors import CheckpointError
 from loadstone.files.folder import Folder
 
+PACKAGE_PREFIX = "loadstone_remote_"
+
 _REFERENCE = re.compile(r"(?:(?P<repo>[\w./-]+)--)?(?P<module>\w[\w-]*(?:\.\w+)*)\.(?P<name>\w+)")
 _LOCK = threading.RLock()
 
@@ -126,7 +128,7 @@ def _relative_imports(source: bytes, package: tuple[str, ...]) -> Iterator[tuple
 def _install(sources: Mapping[str, bytes]) -> str:
     """Put the files where tracebacks and ``save_pretrained`` find them, as a package."""
     digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
-    package = f"loadstone_remote_{digest[:20]}"
+    package = f"{PACKAGE_PREFIX}{digest[:20]}"
     if package not in sys.modules:
         home = Path(HF_MODULES_CACHE, package)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -81,3 +82,25 @@ def fill(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
 
 
 _PLAIN = torch.Tensor.__torch_dispatch__
+
+
+def rebind(model: nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
+    """Point plain attributes, and lists and dicts among them, at the tensors that replaced theirs.
+
+    `successors` is keyed by the ``id`` of tensors that the caller keeps alive.
+    """
+
+    def moved(value: object) -> object:
+        return successors.get(id(value), value)
+
+    for module in model.modules() if successors else ():
+        attributes = vars(module)
+        for name, value in attributes.items():
+            if type(value) is list:
+                value[:] = map(moved, value)
+            elif type(value) is dict and name not in ("_parameters", "_buffers"):
+                value.update({key: moved(each) for key, each in value.items()})
+            elif type(value) is tuple and any(id(each) in successors for each in value):
+                attributes[name] = tuple(map(moved, value))
+            elif id(value) in successors:
+                attributes[name] = moved(value)

@@ -192,6 +192,11 @@ class History:
                     if not node.inputs:
                         self._touched[node].add(step)
 
+    @property
+    def steps(self) -> list[str]:
+        """All that have run, in order."""
+        return list(self._order)
+
     def steps_behind(self, source: Node) -> tuple[str, ...]:
         touched = {step for node in source.walk() for step in self._touched.get(node, ())}
         return tuple(step for step in self._order if step in touched)

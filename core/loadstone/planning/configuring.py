@@ -14,7 +14,7 @@ from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import read_json
 from loadstone.files.opening import locate
 from loadstone.model import bridge
-from loadstone.model.config import config_class, parse_config
+from loadstone.model.config import config_class, parse_config, refuse_misspelt
 from loadstone.model.remote import RemoteCode
 from loadstone.planning.reading import Reading
 from loadstone.plugins.manager import PluginManager
@@ -70,8 +70,9 @@ def make_config(
     else:
         overrides = _overrides(request)
         raw = reading.raw_config
-        if "model_type" in overrides:
-            raw, overrides = {**(raw or {}), **overrides}, {}
+        whole, saved = overrides if "model_type" in overrides else {}, raw or {}
+        if whole:
+            raw, overrides = {**saved, **whole}, {}
         raw = raw if raw is not None else reading.derive_config(overrides)
         own = getattr(asked, "config_class", None)
         if own is not None and raw.get("model_type") in (None, own.model_type):
@@ -80,6 +81,7 @@ def make_config(
             kind = remote.load("AutoConfig")
         else:
             kind = config_class(raw, where)
+        refuse_misspelt(whole, kind, saved)
         config = parse_config(kind, raw, overrides, where)
     # The weights have been decoded, and another file's name would mislead a later save.
     for part in (config, config.get_text_config(decoder=True)):

@@ -79,7 +79,7 @@ def draft(
         config = configuring.make_config(request, reading, remote)  # Only the steps need it.
 
     if module is None:
-        dtype = choose_dtype(request.dtype, config, reading.tensors)
+        dtype = choose_dtype(request.dtype, config, checkpoint)
     else:
         dtype = choose_dtype(request.dtype, None, dict(module.named_parameters()))
     if backend.dtypes is not None and dtype not in backend.dtypes:

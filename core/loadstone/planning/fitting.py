@@ -88,6 +88,8 @@ def _best_fit(
     if not tried:
         raise failure or OptionError(f"{unnamed}. Pass model_class=.")
     best, task, fitted = min(tried, key=lambda each: each[0])
+    if failure is not None and weights and best >= len(fitted.adapted.tensors):
+        raise failure  # What did build fits nothing, so that error says more.
     equals = sorted({each.blueprint.kind.__name__ for misfit, _, each in tried if misfit == best})
     if len(equals) > 1 and task not in classes.LANGUAGE_TASKS:
         raise OptionError(f"{unnamed}, and {' and '.join(equals)} fit equally. Pass model_class=.")

@@ -16,6 +16,7 @@ from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge, classes
 from loadstone.model.build import Blueprint, meta_leftovers
 from loadstone.model.config import config_for_class
+from loadstone.model.given import doubts
 from loadstone.model.slots import Slot, slot_groups
 from loadstone.planning.draft import Draft
 from loadstone.request import matches
@@ -93,7 +94,7 @@ def match(draft: Draft) -> Matching:
             f"{type(model).__name__} does not use these tensors of {draft.checkpoint.name}: "
             f"{listing(unused)}."
         )
-    return Matching(results, unused, warnings)
+    return Matching(results, unused, warnings + (doubts(model) if draft.given else []))
 
 
 def check_nothing_is_left_empty(model: nn.Module, filled: Iterable[Slot]) -> None:
@@ -142,14 +143,14 @@ def _added_by_task_class(
     elif not unused and any(name.startswith(prefix) for name in draft.reading.tensors):
         return set()  # Saved from a class with a head, and no other head is there.
 
-    body = set(model.base_model.modules())
+    heads = classes.head_modules(model)
     added = set()
     for slots in absent:
         slot = slots[0]
         module = slot.name.rpartition(".")[0]
         siblings = (f"{module}.{each}".lstrip(".") for each in slot.module._parameters)
         if (
-            (slot.module not in body or "pooler" in slot.name.split("."))
+            (slot.module in heads or "pooler" in slot.name.split("."))
             and not any(each.name.removeprefix(prefix) in had for each in slots)
             and not any(name in draft.adapted.tensors for name in siblings)
         ):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -57,7 +57,8 @@ class PlanEntry:
 class Plan:
     """All that a load will do on one rank. ``print(plan)`` shows it as a table.
 
-    ``plan[name]`` is the entry for a parameter or a buffer, under any of its names.
+    ``plan[name]`` is the entry for a parameter or a buffer, under any of its names, and
+    iterating gives the names.
     """
 
     source: str
@@ -79,6 +80,12 @@ class Plan:
             if name == entry.name or name in entry.tied:
                 return entry
         raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (entry.name for entry in self.entries)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name == entry.name or name in entry.tied for entry in self.entries)
 
     @property
     def read_bytes(self) -> int:

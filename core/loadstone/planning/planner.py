@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import bisect
-import dataclasses
-import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
 import torch
 
 from loadstone.errors import OptionError, PluginError
-from loadstone.files.file import File
-from loadstone.files.mapping import is_on_local_disk
+from loadstone.files.mapping import Mapper
+from loadstone.lazy.encoded import Encoded, as_encoded, columns_last
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import lazy, node_of
-from loadstone.lazy.views import Crop, Permute
+from loadstone.lazy.views import Crop
 from loadstone.lowbit.encoding import Encoding, Packing
+from loadstone.lowbit.packed import stored_bytes
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim
 from loadstone.model.slots import Slot, slot_groups
@@ -40,7 +36,7 @@ from loadstone.units import dtype_name
 class Job:
     """One entry of a plan, bound to its slots and its source.
 
-    `source` is the region to read. For a low-bit weight it has one row for each output, and the
+    `source` is the region to read. For a low-bit weight it is `Encoded`, and its
     columns from `first_column` on are kept.
     """
 
@@ -53,6 +49,11 @@ class Job:
     first_column: int = 0
     #: The caller's own tensor, if the values go straight into it.
     target: torch.Tensor | None = None
+
+    @property
+    def transposed(self) -> bool:
+        """Whether a low-bit parameter has its inputs before its outputs, as ``Conv1D`` has."""
+        return self.param.input_dim == len(self.param.shape) - 2
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,10 @@ def make_plan(draft: Draft) -> Work:
     for pattern in request.freeze:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
-    choices = choose_encodings(draft, params)
-    mapper = _Mapper(draft)
+    choices, notes = choose_encodings(draft, params, [each.source for each in matching.matches])
+    mapper = Mapper(draft.request.mmap if draft.backend.device.type == "cpu" else False)
     jobs = [
-        mapper.consider(_job(draft, *each))
-        for each in zip(params, matching.matches, choices, strict=True)
+        _job(draft, mapper, *each) for each in zip(params, matching.matches, choices, strict=True)
     ]
     computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
     plan = Plan(
@@ -91,7 +91,7 @@ def make_plan(draft: Draft) -> Work:
         entries=(*(job.entry for job in jobs), *computed),
         changes=tuple(claim.answer.name for claim in changes),
         unused=tuple(matching.unused),
-        warnings=tuple(matching.warnings),
+        warnings=(*matching.warnings, *notes),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
     )
     return Work(plan, jobs, changes)
@@ -159,21 +159,38 @@ def _sharded(
     return shard, source
 
 
-def _job(draft: Draft, param: Param, match: Match, choice: Encoding | Dense | None) -> Job:
+def _low_bit_source(
+    whole: Node, kept: Region, dim: int, encoding: Encoding
+) -> tuple[Encoded, Region]:
+    """What to read for a low-bit weight, with one row for each output, and its region."""
+    rows = kept.along(dim, 0, whole.shape[dim])
+    stored = as_encoded(Crop(whole, rows))
+    if stored is not None and (stored[0].encoding, stored[1]) == (encoding, dim):
+        return stored[0], rows
+    read = kept.along(dim, *encoding.columns_to_read(*kept.bounds[dim], whole.shape[dim]))
+    return Encoded.of_dense(encoding, columns_last(_cropped(whole, read), dim)), read
+
+
+def _cropped(whole: Node, region: Region) -> Node:
+    return whole if region.shape == whole.shape else Crop(whole, region)
+
+
+def _job(
+    draft: Draft, mapper: Mapper, param: Param, match: Match, choice: Encoding | Dense | None
+) -> Job:
     encoding = choice if isinstance(choice, Encoding) else None
     shard, whole = _sharded(draft, param, match.source, encoding)
     kept = read = shard.region
-    packing, first_column = None, 0
+    source, packing, first_column = _cropped(whole, kept), None, 0
     memory = kept.numel * param.dtype.itemsize
-    if encoding is not None and param.input_dim is not None:
-        dim = param.input_dim
-        read = kept.along(dim, *encoding.columns_to_read(*kept.bounds[dim], whole.shape[dim]))
+    if encoding is not None and (dim := param.input_dim) is not None:
+        source, read = _low_bit_source(whole, kept, dim, encoding)
         first_column = kept.bounds[dim][0] - read.bounds[dim][0]
-        packing = draft.backend.packing(encoding, kept.shape[1 - dim], kept.shape[dim])
-        memory = sum(math.prod(shape) * dtype.itemsize for shape, dtype in packing.specs().values())
-    source: Node = whole if read.shape == whole.shape else Crop(whole, read)
-    if packing is not None and param.input_dim == 0:
-        source = Permute(source, (1, 0))
+        packing = draft.backend.packing(encoding, source.shape[-2], kept.shape[dim])
+        memory = stored_bytes(packing, source.shape[:-2])
+    own = match.slots[0].get()
+    same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
+    target = own.detach() if draft.given and same and packing is None else None
     entry = PlanEntry(
         name=param.name,
         tied=param.tied,
@@ -188,13 +205,11 @@ def _job(draft: Draft, param: Param, match: Match, choice: Encoding | Dense | No
         kernel=(packing.kernel or "dequantize") if packing else None,
         compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
         dense_reason=choice.reason if isinstance(choice, Dense) else None,
+        mapped=target is None and source.dtype == param.dtype and mapper.claim(source),
         read_bytes=whole.cost(read).needed,
         memory_bytes=memory,
         unsplit_bytes=whole.unsplit_bytes(),
     )
-    own = match.slots[0].get()
-    same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
-    target = own.detach() if draft.given and same and packing is None else None
     return Job(entry, param, match, shard, source, packing, first_column, target)
 
 
@@ -210,35 +225,3 @@ def _computed(slots: tuple[Slot, ...]) -> PlanEntry:
         region_read=Region.whole(tensor.shape),
         memory_bytes=tensor.nbytes,
     )
-
-
-class _Mapper:
-    """Decides which tensors are mapped from their files."""
-
-    def __init__(self, draft: Draft):
-        self._mode = draft.request.mmap if draft.backend.device.type == "cpu" else False
-        self._local: dict[Path, bool] = {}
-        self._taken: dict[File, list[tuple[int, int]]] = defaultdict(list)
-
-    def consider(self, job: Job) -> Job:
-        source = job.source
-        unchanged = job.packing is None and source.dtype == job.param.dtype
-        if not self._mode or not unchanged or job.target is not None:
-            return job
-        file, offset = source.extent(Region.whole(source.shape)) or (None, 0)
-        if file is None or file.path is None or offset % source.dtype.itemsize:
-            return job
-        if file.path not in self._local:
-            self._local[file.path] = self._mode is True or is_on_local_disk(file.path)
-        if not self._local[file.path] or not self._claim(file, offset, offset + source.nbytes):
-            return job
-        return dataclasses.replace(job, entry=dataclasses.replace(job.entry, mapped=True))
-
-    def _claim(self, file: File, start: int, stop: int) -> bool:
-        """Two parameters mapped from the same bytes would be tied without anyone asking."""
-        taken = self._taken[file]
-        at = bisect.bisect(taken, (start, stop))
-        if any(low < stop and start < high for low, high in taken[max(at - 1, 0) : at + 1]):
-            return False
-        taken.insert(at, (start, stop))
-        return True

@@ -3,31 +3,73 @@
 from __future__ import annotations
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from loadstone.errors import OptionError, PluginError
+from loadstone.lazy.encoded import as_encoded, holds_encoded
+from loadstone.lazy.node import Node
 from loadstone.lowbit.encoding import Encoding
+from loadstone.model import bridge
+from loadstone.model.classes import head_modules
 from loadstone.param import Param
 from loadstone.planning.draft import Draft
 from loadstone.plugins.claims import blaming
 from loadstone.quantizer import Dense
-from loadstone.request import matches
+from loadstone.request import Quantization, matches
 
 # A router picks experts by small differences between its outputs, and is tiny.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
-def choose_encodings(draft: Draft, params: list[Param]) -> list[Encoding | Dense | None]:
-    """For each parameter: its encoding, the reason that it stays dense, or None if not asked."""
+Choice = Encoding | Dense | None
+
+
+def choose_encodings(
+    draft: Draft, params: list[Param], sources: list[Node]
+) -> tuple[list[Choice], list[str]]:
+    """For each parameter its encoding, or why it stays dense, or None if nothing was asked of it;
+    and any warning. What is stored low-bit stays as it is unless the options say otherwise."""
+    options = draft.request.quantization
+    choices = _asked(draft, params)
+    changed = []
+    for index, (param, source, asked) in enumerate(zip(params, sources, choices, strict=True)):
+        if not holds_encoded(source):
+            continue
+        stored = as_encoded(source)
+        if stored is None or stored[1] != param.input_dim or param.tied:
+            choices[index] = Dense("dequantized")
+        elif isinstance(asked, Encoding) and not _satisfies(stored[0].encoding, asked, options):
+            changed.append(f"{stored[0].encoding.name} to {asked.name}")
+        elif asked != Dense("skipped"):
+            choices[index] = stored[0].encoding
+    if options is not None and not any(isinstance(choice, Encoding) for choice in choices):
+        raise OptionError(
+            f"quantize={options.scheme!r} would change nothing: {type(draft.model).__name__} has "
+            "no linear layer that can be quantized and is not skipped."
+        )
+    return choices, [
+        f"{draft.checkpoint.name} is low-bit already, and going from {change} rounds it a second "
+        "time. Quantize the original checkpoint for better quality."
+        for change in dict.fromkeys(changed)
+    ]
+
+
+def _satisfies(stored: Encoding, asked: Encoding, options: Quantization | None) -> bool:
+    """``"int4"`` is met by int4 in any groups, unless the group size was given too."""
+    if options is not None and options.group_size is not None:
+        return stored.name == asked.name
+    return stored.name.partition("/")[0] == asked.name.partition("/")[0]
+
+
+def _asked(draft: Draft, params: list[Param]) -> list[Choice]:
     options, claim = draft.request.quantization, draft.quantizer
     if options is None or claim is None:
         return [None] * len(params)
     for pattern in options.skip:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"Quantization(skip=...) has {pattern!r}, which matches no module.")
-    heads = _heads(draft.model)
+    heads, rewritten = head_modules(draft.model), bridge.rewritten_in_forward(draft.model)
 
-    def choose(param: Param) -> Encoding | Dense | None:
+    def choose(param: Param) -> Choice:
         if param.input_dim is None:
             if param.is_buffer or len(param.shape) < 2:
                 return None
@@ -42,6 +84,8 @@ def choose_encodings(draft: Draft, params: list[Param]) -> list[Encoding | Dense
             return Dense("kept in higher precision")
         if _is_router(param, draft.model):
             return Dense("router")
+        if rewritten(param.name):
+            return Dense("changed by the model")
         if 0 in param.shape:
             return Dense("empty")
         with blaming(claim.plugin, f"choosing an encoding for {param.name}"):
@@ -50,25 +94,7 @@ def choose_encodings(draft: Draft, params: list[Param]) -> list[Encoding | Dense
             raise PluginError(f"Plugin {claim.plugin} gave {answer!r} as an encoding.")
         return answer
 
-    choices = [choose(param) for param in params]
-    if not any(isinstance(choice, Encoding) for choice in choices):
-        raise OptionError(
-            f"quantize={options.scheme!r} would change nothing: {type(draft.model).__name__} has "
-            "no linear layer that can be quantized and is not skipped."
-        )
-    return choices
-
-
-def _heads(model: nn.Module) -> set[nn.Module]:
-    """The output projection, and what a task class puts on top of its base model."""
-    if not isinstance(model, PreTrainedModel):
-        return set()
-    heads = {head for head in [model.get_output_embeddings()] if isinstance(head, nn.Module)}
-    for child in model.children() if model.base_model is not model else ():
-        modules = list(child.modules())
-        if not any(isinstance(module, PreTrainedModel) for module in modules):
-            heads.update(modules)
-    return heads
+    return [choose(param) for param in params]
 
 
 def _is_router(param: Param, model: nn.Module) -> bool:

@@ -67,15 +67,19 @@ class Reading:
             self.raw_config = self._derived(overrides)
 
     def _decode(self, history: History, tensors: Tensors, count: int = 1) -> Tensors:
-        context = StepContext(self.checkpoint, ranks=count)
+        scheme = self._scheme() or {}
+        context = StepContext(self.checkpoint, ranks=count, quantization_config=scheme)
         return history.run(self._decoders, "decode", tensors, context)
 
-    def _quant_method(self) -> str | None:
+    def _scheme(self) -> Any:
         config = self.checkpoint.config or self.raw_config or {}
         text = config.get("text_config")
-        scheme = config.get("quantization_config") or (
+        return config.get("quantization_config") or (
             text.get("quantization_config") if isinstance(text, dict) else None
         )
+
+    def _quant_method(self) -> str | None:
+        scheme = self._scheme()
         if not scheme:
             return None
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None

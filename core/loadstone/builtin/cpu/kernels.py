@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +24,11 @@ _ALIGNMENT = 64
 
 
 def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
-    if not isinstance(encoding, SymmetricInt) or encoding.scale_dtype != torch.bfloat16:
+    if not isinstance(encoding, SymmetricInt):
         return None
+    if encoding.scale_dtype != torch.bfloat16:
+        inner = pack(replace(encoding, scale_dtype=torch.bfloat16), rows, columns)
+        return None if inner is None else RoundedScales(encoding, rows, columns, inner)
     if encoding.bits == 8 and encoding.group_size is None:
         return Int8(encoding, rows, columns)
     if encoding.bits == 4 and encoding.group_size in _INT4_GROUPS and (tile := _int4_tile()):
@@ -106,7 +109,7 @@ class Int4(Packing):
     def row_unit(self) -> int:
         return self.tile.rows
 
-    @functools.cached_property
+    @property
     def _columns(self) -> int:
         return _round_up(self.columns, self.encoding.column_unit)
 
@@ -171,3 +174,38 @@ class Int8(Packing):
             for tensor in (_kernel_inputs(inputs, stored["packed"].shape[1]), stored["packed"])
         )
         return torch._weight_int8pack_mm(inputs, packed, stored["scale"].view(torch.bfloat16))
+
+
+@dataclass(frozen=True)
+class RoundedScales(Packing):
+    """For scales that another tool stored in float16 or float32. The kernel gets them rounded to
+    bfloat16, like its inputs, and the exact ones are kept for everything else."""
+
+    encoding: SymmetricInt
+    inner: Packing
+
+    compute_dtype = torch.bfloat16
+
+    @property
+    def kernel(self) -> str | None:
+        return self.inner.kernel
+
+    @property
+    def row_unit(self) -> int:
+        return self.inner.row_unit
+
+    def specs(self) -> Specs:
+        exact = self.encoding.canonical(self.rows, self.columns).specs()["scale"]
+        return {**self.inner.specs(), "exact_scale": exact}
+
+    def write(self, stored: Fields, start: int, fields: Fields) -> None:
+        scales = fields["scales"]
+        self.inner.write(stored, start, {**fields, "scales": scales.bfloat16()})
+        stored["exact_scale"][start : start + len(scales)].view(scales.dtype).copy_(scales)
+
+    def read(self, stored: Fields, start: int, stop: int) -> Fields:
+        scales = stored["exact_scale"][start:stop].view(self.encoding.scale_dtype)
+        return {**self.inner.read(stored, start, stop), "scales": scales}
+
+    def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
+        return self.inner.linear(stored, inputs)

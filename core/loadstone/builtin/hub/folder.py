@@ -37,6 +37,10 @@ class HubFolder(Folder):
             )
         return sorted({path.parts[0] + "/" * (len(path.parts) > 1) for path in below})
 
+    @property
+    def revision(self) -> str:
+        return self._repo.snapshot.commit
+
     def names(self) -> Sequence[str]:
         return self._names
 

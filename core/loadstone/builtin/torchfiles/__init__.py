@@ -28,6 +28,7 @@ def resolve_checkpoint() -> list[FileFormat]:
             "torch-dcp",
             suffixes=[".metadata"],
             standard_names=[".metadata"],
+            data_suffixes=[".distcp"],
             read=_read_distributed,
             priority=4,
         ),

@@ -1,0 +1,56 @@
+"""What may be wrong with a module that the caller built, and that a load will not put right."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import LoadstoneError, listing
+from loadstone.model.build import Blueprint
+from loadstone.model.slots import slot_groups
+
+_LIBRARIES = ("torch.", "transformers.", "loadstone.")
+
+
+def doubts(model: nn.Module) -> list[str]:
+    messages = []
+    if hooked := [path or "the module" for path, part in model.named_modules() if _is_hooked(part)]:
+        messages.append(
+            f"load_into does not run the state-dict hooks of {listing(hooked)}. If they change "
+            "values, use module.load_state_dict(loadstone.open_checkpoint(source)) instead."
+        )
+    if odd := _unexpected_buffers(model):
+        messages.append(
+            f"{listing(odd)} differ from what the class computes, as they do after to_empty(), and "
+            "no checkpoint holds them. Unless you set them on purpose, use loadstone.load."
+        )
+    return messages
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    hooks = [
+        type(module)._load_from_state_dict,
+        *(getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()),
+        *module._load_state_dict_post_hooks.values(),
+    ]
+    return any(not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES) for hook in hooks)
+
+
+def _unexpected_buffers(model: nn.Module) -> list[str]:
+    own = {slots[0].name: slots[0].get() for slots in slot_groups(model, saved=False)}
+    if not own or not isinstance(model, PreTrainedModel):
+        return []
+    try:
+        twin = Blueprint(type(model), model.config, torch.float32).build(0).model
+    except LoadstoneError:
+        return []  # It takes arguments beyond its config, so there is nothing to compare with.
+    return [
+        name
+        for name, expected in twin.named_buffers()
+        if name in own
+        and not own[name].is_meta
+        and own[name].shape == expected.shape
+        # The module may have been cast to a narrow dtype at some time.
+        and not torch.allclose(own[name].cpu().double(), expected.double(), rtol=2**-6, atol=1e-7)
+    ]

@@ -1,0 +1,1 @@
+"""Writing a Hugging Face folder from lazy tensors, for both `save` and `convert`."""

@@ -1,0 +1,104 @@
+"""`save` and `convert`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import OptionError
+from loadstone.execution.running import Clock, ready, report_of, timed
+from loadstone.files.companions import companions_of
+from loadstone.files.opening import weight_files
+from loadstone.model.slots import slot_groups
+from loadstone.planning.draft import Draft, draft
+from loadstone.planning.plan import Report
+from loadstone.planning.planner import Work, make_plan
+from loadstone.request import make_request
+from loadstone.saving import contents
+from loadstone.saving.origin import companions_for, origin_of
+from loadstone.saving.writer import MAX_SHARD_BYTES, Destination, write_folder
+
+
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+    progress: bool | None = None,
+) -> None:
+    """Write a model, dense or low-bit, as a Hugging Face folder, with its source's tokenizer.
+
+    Whenever this stops, the folder holds the model that it held before or this one, whole. Other
+    files in it stay, and it may be the folder that the model was loaded from.
+    """
+    destination = Destination.of(folder, max_shard_bytes)
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"save needs a torch.nn.Module, not {type(model).__name__}.")
+    model = _unwrapped(model)
+    if hasattr(model, "peft_config"):
+        raise OptionError("This model has peft adapters. Save those with its save_pretrained.")
+    if isinstance(report := report_of(model), Report):
+        for entry in report.entries:
+            if entry.region.shape != entry.shape:
+                raise OptionError(
+                    f"This rank holds only a part of {entry.name}, so it cannot save."
+                )
+    with timed():
+        nodes, outline = contents.of_model(model), contents.dense_outline(model)
+        write_folder(destination, nodes, outline, None, companions_for(model), progress)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside ``torch.compile`` or DDP, whose config would otherwise be lost."""
+    children = dict(model.named_children())
+    if not isinstance(model, PreTrainedModel) and list(children) in (["module"], ["_orig_mod"]):
+        inner = next(iter(children.values()))
+        if len(slot_groups(model)) == len(slot_groups(inner)):
+            return _unwrapped(inner)
+    return model
+
+
+def convert(
+    source: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+    **options: Any,
+) -> Report:
+    """Write what ``save(load(source, **options), folder)`` would, without holding the model."""
+    destination = Destination.of(folder, max_shard_bytes)
+    request = make_request(source, options={"device": "cpu", "mmap": False, **options})
+    if request.strategies:
+        raise OptionError("convert runs in one process: it takes no strategy=.")
+    with timed() as clock:
+        return _convert(draft(request), destination, clock)
+
+
+def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
+    target, request = destination.folder, drafted.request
+    homes = {file.path.parent for file in weight_files(drafted.checkpoint).values() if file.path}
+    if target.is_dir() and any(home.is_dir() and home.samefile(target) for home in homes):
+        raise OptionError(
+            f"{target} holds the source, which converting would replace. Choose another folder."
+        )
+
+    def whole_plan(each: Draft) -> Work:
+        work = make_plan(each)
+        if any(job.entry.region.shape != job.entry.shape for job in work.jobs):
+            raise OptionError("A plugin shards this model, and convert writes whole tensors.")
+        return work
+
+    work = ready(drafted, whole_plan, clock)
+    write_folder(
+        destination,
+        contents.of_plan(work, drafted.model),
+        drafted.model,
+        drafted.dtype,
+        companions_of(origin_of(drafted)),
+        request.progress,
+        request.staging_bytes,
+    )
+    return clock.report(work.plan)

@@ -1,0 +1,140 @@
+"""Streaming lazy tensors into safetensors shards.
+
+The safetensors library writes only tensors that are whole in memory. Here the headers are written
+first, and the executor's threads then put each block at its offset.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from loadstone.errors import LoadstoneError
+from loadstone.execution.executor import Transfer
+from loadstone.execution.sinks import FieldSink, Sink
+from loadstone.lazy.encoded import Encoded
+from loadstone.lazy.node import InMemory, Node
+from loadstone.lazy.region import Region, row_major_strides
+from loadstone.lazy.stored import bytes_of
+from loadstone.lowbit.encoding import Encoding, Fields
+from loadstone.lowbit.packed import Packed, Specs
+from loadstone.units import SAFETENSORS_DTYPES, dtype_name
+
+_CODES = {name: code for code, name in SAFETENSORS_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where one tensor lies in a file."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+
+    def write(self, corner: Sequence[int], values: torch.Tensor) -> None:
+        steps = zip(corner, row_major_strides(self.shape), strict=True)
+        with self.path.open("r+b") as file:
+            file.seek(self.offset + sum(at * step for at, step in steps) * values.dtype.itemsize)
+            file.write(bytes_of(values.contiguous().as_strided([values.numel()], [1])))
+
+
+@dataclass(frozen=True)
+class _DenseFileSink(Sink):
+    place: _Place
+
+    def move(self, source: Node, region: Region) -> None:
+        self.place.write([start for start, _ in region.bounds], source.read(region))
+
+
+@dataclass(frozen=True)
+class _PackedFileSink(FieldSink):
+    encoding: Encoding
+    columns: int
+    places: Mapping[str, _Place]
+
+    def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
+        rows = len(next(iter(fields.values())))
+        block = Packed.empty(self.encoding.canonical(rows, self.columns), "cpu")
+        block.packing.write(block.stored, 0, fields)
+        for key, place in self.places.items():
+            place.write((*matrix, start, 0), block.stored[key])
+
+
+def _canonical_specs(weight: Encoded) -> Specs:
+    packing = weight.encoding.canonical(*weight.shape[-2:])
+    parts = packing.exported(Packed.empty(packing, "meta", weight.shape[:-2]).stored)
+    return {key: (tuple(part.shape), part.dtype) for key, part in parts.items()}
+
+
+def _entries(name: str, node: Node) -> Specs:
+    """The tensors that a file holds for one of the model's."""
+    if not isinstance(node, Encoded):
+        return {name: (node.shape, node.dtype)}
+    parts = {**_canonical_specs(node), "shape": ((len(node.shape),), torch.int64)}
+    return {f"{name}_{key}": spec for key, spec in parts.items()}
+
+
+def _size(entries: Specs) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
+
+
+class Shard:
+    """The tensors of one file."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.entries: Specs = {}
+        self.nbytes = 0
+
+    def create(self, path: Path) -> list[Transfer]:
+        """Write the header, and return the transfers that fill in the rest."""
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        offsets, end = {}, 0
+        # Wider dtypes go first, so that every tensor is aligned and can be mapped.
+        for name, (shape, dtype) in sorted(self.entries.items(), key=lambda e: -e[1][1].itemsize):
+            if dtype_name(dtype) not in _CODES:
+                raise LoadstoneError(f"{name} is {dtype_name(dtype)}, which safetensors lacks.")
+            offsets[name], end = end, end + math.prod(shape) * dtype.itemsize
+            code = _CODES[dtype_name(dtype)]
+            header[name] = {"dtype": code, "shape": shape, "data_offsets": [offsets[name], end]}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+        places = {
+            name: _Place(path, 8 + len(text) + offset, self.entries[name][0])
+            for name, offset in offsets.items()
+        }
+
+        transfers = []
+        for name, node in self.nodes.items():
+            if not isinstance(node, Encoded):
+                transfers.append(Transfer(node, _DenseFileSink(places[name])))
+                continue
+            parts = {key: places[f"{name}_{key}"] for key in _canonical_specs(node)}
+            sink = _PackedFileSink(name, lambda block: block, node.encoding, node.shape[-1], parts)
+            sizes = InMemory(torch.tensor(node.shape, device="cpu"))
+            transfers += [
+                Transfer(node, sink),
+                Transfer(sizes, _DenseFileSink(places[f"{name}_shape"])),
+            ]
+        return transfers
+
+
+def into_shards(nodes: Mapping[str, Node], limit: int) -> dict[str, Shard]:
+    """Shards by file name, each within `limit` bytes unless one tensor alone is larger."""
+    shards = [Shard()]
+    for name, node in nodes.items():
+        entries = _entries(name, node)
+        if shards[-1].nodes and shards[-1].nbytes + _size(entries) > limit:
+            shards.append(Shard())
+        shards[-1].nodes[name] = node
+        shards[-1].entries |= entries
+        shards[-1].nbytes += _size(entries)
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{i + 1:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards)}
