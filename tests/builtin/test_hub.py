@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from huggingface_hub import close_session, constants
 from transformers import LlamaForCausalLM
 
@@ -207,6 +208,19 @@ def test_a_torch_file_is_planned_by_range_and_then_downloaded(hub, models):
     assert not hub.downloads()
     assert_identical(loadstone.load(REPO), models.one.model)
     assert hub.downloads() == ["pytorch_model.bin"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_is_downloaded_whole(hub, models, tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path / "dcp", thread_count=2)
+    dcp.save({"model": models.one.model.state_dict()}, storage_writer=writer, no_dist=True)
+    files = files_of(tmp_path / "dcp")
+    hub.publish(REPO, files | {"config.json": models.one.files["config.json"]})
+    loadstone.plan(REPO)
+    assert not list(hub.cache.rglob("*.distcp"))
+    assert_identical(loadstone.load(REPO), models.one.model)
+    assert {path.name for path in hub.cache.glob("*/snapshots/*/*")} == {"config.json", *files}
+    assert_identical(loadstone.load(REPO, local_files_only=True), models.one.model)
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 import loadstone
@@ -24,6 +25,7 @@ _WRAPPERS = frozenset(
         "_original_module",
     }
 )
+_MAX_OWNERS = 8
 
 
 @hookimpl
@@ -69,7 +71,30 @@ def _match_wrappers(tensors: Tensors, context: StepContext) -> Tensors:
         stripped = _without(name, wrappers)
         return name if name in own else bare.get(stripped, stripped)
 
-    return _renamed(tensors, rename)
+    renamed = _renamed(tensors, rename)
+    return renamed if context.model is None else _without_owner(renamed, own, context.model)
+
+
+def _without_owner(tensors: Tensors, own: Tensors, model: torch.nn.Module) -> Tensors:
+    """A module that holds the model, such as Lightning's, puts its attribute before every name.
+
+    That is removed only if no tensor has a place with it, and most have one without it.
+    """
+
+    def placed(candidate: Tensors) -> float:
+        converted = loadstone.apply_transformers_conversions(candidate, model)
+        return sum(name in own for name in converted) / max(len(converted), 1)
+
+    if any(name in own for name in tensors):
+        return tensors
+    paths = (name.split(".")[:-1] for name in tensors)
+    levels = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    depths = range(1, len(list(islice(levels, _MAX_OWNERS))) + 1)
+    if not depths or placed(tensors):
+        return tensors
+    tries = [{name.split(".", n)[n]: tensor for name, tensor in tensors.items()} for n in depths]
+    share, best = max(((placed(each), each) for each in tries), key=lambda pair: pair[0])
+    return best if share > 0.5 else tensors
 
 
 def _convert(tensors: Tensors, context: StepContext) -> Tensors:

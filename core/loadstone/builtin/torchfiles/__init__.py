@@ -19,7 +19,7 @@ def resolve_checkpoint() -> list[FileFormat]:
     return [
         FileFormat(
             "torch",
-            suffixes=[".bin", ".pth", ".pt", ".ckpt"],
+            suffixes=[".bin", ".pth", ".pt", ".ckpt", ".pth.tar"],
             standard_names=["pytorch_model.bin"],
             read=_read_saved,
             priority=5,
