@@ -273,3 +273,26 @@ def test_damaged_params_are_refused_or_fit_the_tensors(folder, change):
         assert isinstance(error, CheckpointError), error
     else:
         assert not plan.unused
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "fields"), [(128258, {}), (32768, MISTRAL | {"sliding_window": 4})]
+)
+def test_an_absent_theta_is_asked_for_in_later_releases(tmp_path, vocabulary, fields):
+    meta_folder(tmp_path, reference(), **fields)
+    tensors = with_meta_names(reference().state_dict())
+    wide = torch.zeros(vocabulary, PARAMS["dim"], dtype=torch.bfloat16)
+    tensors |= {"tok_embeddings.weight": wide, "output.weight": wide}
+    write(tmp_path / "consolidated.00.pth", tensors)
+    with pytest.raises(CheckpointError, match="does not give rope_theta"):
+        load(tmp_path)
+    assert load(tmp_path, {"rope_theta": 5e5}).config.rope_parameters["rope_theta"] == 5e5
+
+
+def test_params_as_mistrals_own_tools_write_them(folder):
+    written = {"model_type": "transformer", "lora": None, "moe": None, "max_batch_size": 0}
+    edit_json(folder / "params.json", rope_theta=10000.0, **MISTRAL, **written)
+    assert_same_logits(load(folder), reference())
+    edit_json(folder / "params.json", model_type="mamba")
+    with pytest.raises(CheckpointError, match="has model_type"):
+        load(folder)

@@ -33,6 +33,7 @@ _IGNORED = (
 )
 
 _LLAMA_3_VOCABULARY = 128256
+_MISTRAL_3_VOCABULARY = 32768
 # Llama 1 and 2 and Mistral, Code Llama, Mistral 0.3, and Mistral's Tekken.
 _VOCABULARIES_ENDING_IN_2 = (32000, 32016, 32768, 131072)
 # By width and depth: Llama 3.2 1B and 3B, which also tie their heads, then 3.1 and 3.3.
@@ -46,6 +47,8 @@ def derive_config(tensors: Tensors, context: StepContext) -> dict[str, Any] | No
         return None
     where = f"params.json of {context.checkpoint.name}"
     params = {key: value for key, value in params.items() if value is not None}
+    if params.get("model_type") == "transformer":  # Mistral's tools tell it from Mamba so.
+        del params["model_type"]
     _check(params, where)
     kind = _model_type(params, context, where)
     config = {"model_type": kind, "architectures": [_CLASSES[kind]], "hidden_act": "silu"}
@@ -66,7 +69,7 @@ def derive_config(tensors: Tensors, context: StepContext) -> dict[str, Any] | No
     if "moe" in params:
         extra["num_local_experts"] = params["moe"]["num_experts"]
         extra["num_experts_per_tok"] = params["moe"]["num_experts_per_tok"]
-    rope = _rope(params, size, context.overrides, where)
+    rope = _rope(params, vocabulary, size, context.overrides, where)
     return {**config, **sizes, **extra, **rope, **_special_tokens(params, vocabulary, context)}
 
 
@@ -173,16 +176,24 @@ def _sizes(
     }
 
 
+def _is_early_release(params: Mapping[str, Any], vocabulary: int) -> bool:
+    """Llama 1 and 2 and Mistral 0.1 leave out a theta of 10,000. Later code has other defaults."""
+    if "use_scaled_rope" in params or "moe" in params:
+        return False
+    if _is_mistral(params):
+        return "sliding_window" in params and vocabulary < _MISTRAL_3_VOCABULARY
+    return vocabulary < _LLAMA_3_VOCABULARY
+
+
 def _rope(
     params: Mapping[str, Any],
+    vocabulary: int,
     llama_3_size: tuple[int, int] | None,
     overrides: Mapping[str, Any],
     where: str,
 ) -> dict[str, Any]:
     theta = overrides.get("rope_theta", params.get("rope_theta"))
-    # Llama 1 and 2 and the windowed Mistral leave out 10,000. Later code has other defaults.
-    later = llama_3_size or "use_scaled_rope" in params or "moe" in params or _is_mistral(params)
-    if theta is None and ("sliding_window" in params or not later):
+    if theta is None and _is_early_release(params, vocabulary):
         theta = 10000.0
     rope = {"rope_type": "default", "rope_theta": theta}
     if params.get("use_scaled_rope"):
