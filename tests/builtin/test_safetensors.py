@@ -74,6 +74,17 @@ def test_too_many_tensors_are_refused(tmp_path, monkeypatch):
         loadstone.open_checkpoint(tmp_path)
 
 
+def test_too_many_tensors_are_refused_before_any_is_looked_at(tmp_path, monkeypatch):
+    monkeypatch.setattr("loadstone.builtin.safetensors.MAX_TENSORS", 1)
+    monkeypatch.setattr("loadstone.files.weightset.MAX_INDEXED", 1)
+    file, index = tmp_path / "s.safetensors", tmp_path / "model.safetensors.index.json"
+    file.write_bytes(with_header({name: entry([-1], 0, 8) for name in "ab"}))
+    index.write_text(json.dumps({"weight_map": dict.fromkeys("ab", "absent.safetensors")}))
+    for source in (file, index):
+        with pytest.raises(CheckpointError, match=f"{source.name} is past the limit of 1 tensors"):
+            loadstone.open_checkpoint(source)
+
+
 @st.composite
 def damaged(draw, data):
     at = draw(st.integers(0, len(data) - 1))

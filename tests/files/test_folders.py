@@ -165,3 +165,17 @@ def test_a_mistyped_path_says_so(llama, monkeypatch, source):
     monkeypatch.chdir(llama.parent)
     with pytest.raises(CheckpointError, match="There is no file or folder"):
         loadstone.load(source)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"), [('{\n// mine\n"a": 1}', "no comments"), ('{"a": 1,\n}', "comma")]
+)
+def test_a_slip_in_edited_json_is_named(llama, text, hint):
+    (llama / "config.json").write_text(text)
+    with pytest.raises(CheckpointError, match=f"config.json is not valid JSON.*{hint}"):
+        loadstone.plan(llama)
+
+
+def test_the_config_as_the_source_points_to_its_folder(llama):
+    with pytest.raises(CheckpointError, match="Give its folder as the source"):
+        loadstone.plan(llama / "config.json")

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from loadstone import LazyTensor
 
 MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 1_000_000
 
 
 @hookimpl
@@ -49,7 +50,11 @@ def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
         raise CheckpointError(
             f"{file.name} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
         )
-    header = parse_json(file.read(8, length), f"The header of {file.name}")
+    text = file.read(8, length)
+    # Counted in the text, since making so many tensors first would take long and gigabytes.
+    if text.count(b'"data_offsets"') > MAX_TENSORS:
+        raise CheckpointError(f"{file.name} is past the limit of {MAX_TENSORS:,} tensors.")
+    header = parse_json(text, f"The header of {file.name}")
     header.pop("__metadata__", None)
     start = 8 + length
     tensors = {key: _tensor(file, start, key, entry) for key, entry in header.items()}

@@ -65,6 +65,14 @@ def parse_json(data: bytes, where: str) -> dict[str, Any]:
             f"{where} is not valid JSON: byte {error.start} is not {error.encoding} text. "
             "If you edited it, save it as UTF-8."
         ) from error
+    except json.JSONDecodeError as error:
+        before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 2]
+        hint = ""
+        if after.startswith(("//", "/*", "#")):
+            hint = " JSON allows no comments."
+        elif before.endswith(",") and after.startswith(("}", "]")):
+            hint = " Remove the comma before it."
+        raise CheckpointError(f"{where} is not valid JSON: {error}.{hint}") from error
     except ValueError as error:
         raise CheckpointError(f"{where} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):

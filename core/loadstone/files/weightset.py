@@ -16,6 +16,7 @@ from loadstone.files.jsonfile import read_json
 from loadstone.files.ranknames import is_rank_name
 
 INDEX = ".index.json"
+MAX_INDEXED = 1_000_000
 
 _NOT_WEIGHTS = re.compile(
     r"(^|.*/)(\.(_|loadstone-).*|(training_args|optimizer|optim|scheduler|scaler|rng_state|random_states"
@@ -114,6 +115,8 @@ def _from_selection(
             return found
         if files:
             return WeightSet(form, sorted(files, key=natural_order))
+    if list(selected) in (["config.json"], ["params.json"]):
+        raise CheckpointError(f"{folder.name} holds no weights. Give its folder as the source.")
     raise CheckpointError(
         f"No installed plugin reads {listing(selected) or 'what was selected'} in {folder.name}. "
         f"{_readable(formats)}"
@@ -134,6 +137,8 @@ def _weight_map(folder: Folder, index: str) -> dict[str, str]:
     entries = read_json(file).get("weight_map")
     if not isinstance(entries, dict) or not entries:
         raise CheckpointError(f"{file.name} has no weight_map, so it is not an index of shards.")
+    if len(entries) > MAX_INDEXED:
+        raise CheckpointError(f"{file.name} is past the limit of {MAX_INDEXED:,} tensors.")
     for value in entries.values():
         if not isinstance(value, str):
             inside(value, file.name)
