@@ -296,3 +296,13 @@ def test_params_as_mistrals_own_tools_write_them(folder):
     edit_json(folder / "params.json", model_type="mamba")
     with pytest.raises(CheckpointError, match="has model_type"):
         load(folder)
+
+
+def test_fp8_weights_whose_scales_lie_in_other_files_are_refused(folder):
+    name = "layers.1.feed_forward.w1.weight"
+    tensors = with_meta_names(reference().state_dict())
+    tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+    write(folder / "consolidated.00.pth", tensors)
+    torch.save({"1_feed_forward.w1_0": torch.full([MLP_WIDTH], 0.01)}, folder / "fp8_scales_0.pt")
+    with pytest.raises(CheckpointError, match=f"{name} .* is FP8"):
+        load(folder / "consolidated.*.pth")

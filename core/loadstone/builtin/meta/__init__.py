@@ -72,11 +72,22 @@ def _rename(tensors: Tensors, context: StepContext) -> Tensors:
             f"{where} is not in the layout 'meta': it has no layers.0.attention.wq.weight. "
             "Leave layout= out to have it detected."
         )
+    _refuse_fp8(tensors, where)
     origins: dict[str, str] = {}
     for name in tensors:
         if origins.setdefault(new := _new_name(name), name) != name:
             raise CheckpointError(f"{where} has both {origins[new]} and {name}. Keep only one.")
     return {new: tensors[old] for new, old in origins.items() if not old.endswith("rope.freqs")}
+
+
+def _refuse_fp8(tensors: Tensors, where: str) -> None:
+    """Meta keeps the scales in other files, so nothing among the tensors shows them missing."""
+    for name, tensor in tensors.items():
+        if name.endswith("weight") and str(tensor.dtype).startswith("torch.float8"):
+            raise CheckpointError(
+                f"{name} of {where} is FP8, and the layout 'meta' does not read its scales, such "
+                "as those in fp8_scales_N.pt. Load the BF16 release, with quantize= if need be."
+            )
 
 
 def _reorder_rotary_rows(tensors: Tensors, context: StepContext) -> Tensors:
