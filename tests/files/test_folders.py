@@ -1,6 +1,7 @@
 """Folders as people really have them."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -179,3 +180,10 @@ def test_a_slip_in_edited_json_is_named(llama, text, hint):
 def test_the_config_as_the_source_points_to_its_folder(llama):
     with pytest.raises(CheckpointError, match="Give its folder as the source"):
         loadstone.plan(llama / "config.json")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes a symbolic link")
+def test_a_circular_link_beside_the_weights_does_no_harm(llama):
+    expected = reference(llama)
+    (llama / "latest").symlink_to("latest")
+    assert_identical(loadstone.load(llama), expected)

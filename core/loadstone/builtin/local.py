@@ -51,7 +51,8 @@ class LocalFolder(Folder):
         root = self._place[0]
         try:
             with os.scandir(root) as entries:
-                return sorted(entry.name + "/" * entry.is_dir() for entry in entries)
+                # An entry's own is_dir raises for a link that cannot be followed.
+                return sorted(e.name + "/" * os.path.isdir(e) for e in entries)  # noqa: PTH112
         except OSError as error:
             raise CheckpointError(f"Cannot list {root}: {error.strerror}.") from error
 
