@@ -4,18 +4,59 @@ Each function does its imports and returns the work, so that importing is not ti
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-Work = Callable[[str], Any]
+
+@dataclass(frozen=True)
+class Paths:
+    """The model, what `benchmarks.inputs` made for this scenario, and where to write."""
+
+    model: Path
+    made: Path
+    output: Path
 
 
-def _loadstone(**options: Any) -> Callable[[], Work]:
+#: Returns a model to run, or None if it writes files.
+Work = Callable[[Paths], Any]
+
+
+def _loadstone(source: str = "model", **options: Any) -> Callable[[], Work]:
     def prepare() -> Work:
         from loadstone import load
 
-        return lambda folder: load(folder, progress=False, **options)
+        return lambda paths: load(getattr(paths, source), progress=False, **options)
 
     return prepare
+
+
+def _convert(source: str = "model", lora: bool = False, **options: Any) -> Callable[[], Work]:
+    def prepare() -> Work:
+        import peft  # noqa: F401
+
+        from loadstone import convert
+
+        def work(paths: Paths) -> None:
+            adapter = paths.made if lora else None
+            convert(getattr(paths, source), paths.output, lora=adapter, progress=False, **options)
+
+        return work
+
+    return prepare
+
+
+def _peft_merge() -> Work:
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    def work(paths: Paths) -> None:
+        model = PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(paths.model), paths.made
+        )
+        model.merge_and_unload().save_pretrained(paths.output)
+
+    return work
 
 
 def _transformers(dtype: str = "auto", torchao: str | None = None) -> Callable[[], Work]:
@@ -30,7 +71,7 @@ def _transformers(dtype: str = "auto", torchao: str | None = None) -> Callable[[
             int4 = PrototypeInt4WeightOnlyConfig(group_size=32)
             scheme = int4 if torchao == "int4" else Int8WeightOnlyConfig()
             options["quantization_config"] = TorchAoConfig(scheme)
-        return lambda folder: AutoModelForCausalLM.from_pretrained(folder, **options)
+        return lambda paths: AutoModelForCausalLM.from_pretrained(paths.model, **options)
 
     return prepare
 
@@ -46,4 +87,8 @@ SCENARIOS: dict[str, dict[str, Callable[[], Work]]] = {
     },
     "bf16": {"loadstone": _loadstone(), "transformers": _transformers()},
     "fp32": {"loadstone": _loadstone(dtype="float32"), "transformers": _transformers("float32")},
+    "reload": {"saved int4 folder": _loadstone("made"), "quantizing": _loadstone(quantize="int4")},
+    "convert": {"loadstone": _convert(quantize="int4")},
+    "convert-larger": {"loadstone": _convert("made", quantize="int4")},
+    "merge-lora": {"loadstone": _convert(lora=True), "peft": _peft_merge},
 }

@@ -2,15 +2,19 @@
 
 import argparse
 import json
+import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.contenders import SCENARIOS
+from benchmarks.contenders import SCENARIOS, Paths
+from benchmarks.inputs import NEEDS
 
 COLUMNS = {"seconds": "Seconds", "mib": "Peak RSS growth, MiB", "speed": "Tokens/s"}
 
@@ -22,10 +26,14 @@ def _warm(folder: Path) -> None:
                 pass
 
 
-def _trial(scenario: str, contender: str, folder: Path, tokens: int) -> dict[str, float]:
-    _warm(folder)
-    command = [sys.executable, "-m", "benchmarks.trial", scenario, contender, str(folder)]
-    result = subprocess.run([*command, str(tokens)], capture_output=True, text=True, check=False)
+def _trial(scenario: str, contender: str, paths: Paths, tokens: int) -> dict[str, float]:
+    os.sync()  # What an earlier run wrote is not this one's to wait for.
+    _warm(paths.model)
+    _warm(paths.made)
+    arguments = scenario, contender, paths.model, paths.made, paths.output, tokens
+    command = [sys.executable, "-m", "benchmarks.trial", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    shutil.rmtree(paths.output, ignore_errors=True)
     if result.returncode:
         sys.exit(f"{contender} failed in {scenario}:\n{result.stderr}")
     figures: dict[str, float] = json.loads(result.stdout.splitlines()[-1])
@@ -54,7 +62,7 @@ def main() -> None:
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=16, help="how many to decode")
+    parser.add_argument("--tokens", type=int, default=32, help="how many to decode")
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(unknown)}")
@@ -67,9 +75,13 @@ def main() -> None:
     print(f"| Scenario | Contender | {' | '.join(COLUMNS.values())} |\n|---|---|---|---|---|")
     for scenario in options.scenarios or SCENARIOS:
         runs = defaultdict(list)
-        for _ in range(options.runs):
-            for contender in SCENARIOS[scenario]:
-                runs[contender].append(_trial(scenario, contender, folder, options.tokens))
+        with tempfile.TemporaryDirectory() as scratch:
+            paths = Paths(folder, Path(scratch, "made"), Path(scratch, "output"))
+            if scenario in NEEDS:
+                NEEDS[scenario](paths.model, paths.made)
+            for _ in range(options.runs):
+                for contender in SCENARIOS[scenario]:
+                    runs[contender].append(_trial(scenario, contender, paths, options.tokens))
         _print_rows(scenario, runs)
 
 

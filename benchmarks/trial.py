@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.contenders import SCENARIOS
+from benchmarks.contenders import SCENARIOS, Paths
 
 PROMPT_TOKENS = 8
 
@@ -28,13 +28,13 @@ def _tokens_per_second(model: Any, output: Any, count: int) -> float:
     return count / (time.perf_counter() - started)
 
 
-def main(scenario: str, contender: str, folder: str, tokens: int) -> None:
+def main(scenario: str, contender: str, paths: Paths, tokens: int) -> None:
     work = SCENARIOS[scenario][contender]()
     # Every contender needs the model's code, so its import is left out of the time too.
-    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]
+    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(paths.model))]
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, started = _status_mib("VmRSS"), time.perf_counter()
-    model = work(folder)
+    model = work(paths)
     with torch.no_grad():
         output = None if model is None else model(torch.arange(PROMPT_TOKENS)[None], use_cache=True)
         figures = {"seconds": time.perf_counter() - started, "mib": _status_mib("VmHWM") - before}
@@ -44,4 +44,4 @@ def main(scenario: str, contender: str, folder: str, tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], Paths(*map(Path, sys.argv[3:6])), int(sys.argv[6]))

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from loadstone.plugins.hookspecs import hookimpl
     from loadstone.plugins.manager import PluginInfo, PluginManager
     from loadstone.quantizer import Dense, Quantizer
-    from loadstone.request import LoadRequest, Quantization
+    from loadstone.request import LoadRequest, Lora, Quantization
     from loadstone.saving.api import convert, save
     from loadstone.strategy import ModelChange, Shard
     from loadstone.units import SAFETENSORS_DTYPES, format_bytes
@@ -88,7 +88,7 @@ _HOMES = {
     "plugins.hookspecs": ("hookimpl",),
     "plugins.manager": ("PluginInfo", "PluginManager"),
     "quantizer": ("Dense", "Quantizer"),
-    "request": ("LoadRequest", "Quantization"),
+    "request": ("LoadRequest", "Lora", "Quantization"),
     "saving.api": ("convert", "save"),
     "strategy": ("ModelChange", "Shard"),
     "units": ("SAFETENSORS_DTYPES", "format_bytes"),
@@ -120,6 +120,7 @@ __all__ = [
     "LoadstoneError",
     "LoadstoneWarning",
     "LocalFile",
+    "Lora",
     "ModelChange",
     "OptionError",
     "Packing",

@@ -48,6 +48,9 @@ def load(request: LoadRequest) -> Any:
         dtype: ``"auto"`` for the checkpoint's, a ``torch.dtype``, or its name.
         quantize: ``"int4"``, ``"int8"``, or a `Quantization`.
         strategy: how a plugin splits the model over ranks: a name, its options, or a list.
+        lora: a peft adapter's id or path, a `Lora`, a peft config for a new adapter, or a list.
+        merge_lora: None merges where nothing is lost; True merges or refuses; False attaches, and
+            returns a ``PeftModel``.
         layout: the layout's name; detected when None.
         checkpoint_sharding: how several files share the tensors, if that is ambiguous: whole
             tensors (``"layer"``), or one file for each rank (``"tp"``, ``"fsdp"``).

@@ -5,18 +5,22 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from loadstone.errors import OptionError, suggestion
 
 if TYPE_CHECKING:
     import torch
+    from peft import PeftConfig
     from transformers import PreTrainedConfig
 
     from loadstone.plugins.manager import PluginManager
+
+    LoraOption: TypeAlias = "str | os.PathLike[str] | Lora | PeftConfig"
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,6 +90,33 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class Lora:
+    """A saved peft adapter, for when its id or path is not enough.
+
+    Attributes:
+        source: anything that `loadstone.load` takes as a source.
+        weight: multiplies the adapter's delta.
+        trainable: whether it is to be trained further, which keeps it attached.
+        name: its name in a ``PeftModel``; by default ``"default"``, then ``"adapter_1"`` and so on.
+    """
+
+    source: str | os.PathLike[str]
+    _: KW_ONLY
+    weight: float = 1.0
+    trainable: bool = False
+    name: str | None = None
+    revision: str | None = None
+    subfolder: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        finite = isinstance(self.weight, int | float) and math.isfinite(self.weight)
+        _expect("weight", self.weight, finite, "a number")
+        _expect("trainable", self.trainable, isinstance(self.trainable, bool), "True or False")
+        plain = self.name is None or (isinstance(self.name, str) and "." not in self.name)
+        _expect("name", self.name, plain, "a name with no dot")
+
+
+@dataclass(frozen=True)
 class LoadRequest:
     """A source and its options, as every hook receives them. `loadstone.load` describes each.
 
@@ -99,6 +130,8 @@ class LoadRequest:
     dtype: str | torch.dtype = "auto"
     quantize: str | Quantization | None = None
     strategy: object = None
+    lora: LoraOption | Sequence[LoraOption] | None = None
+    merge_lora: bool | None = None
     layout: str | None = None
     checkpoint_sharding: Literal["layer", "tp", "fsdp"] | None = None
     model_class: type[Any] | str | None = None
@@ -144,6 +177,7 @@ class LoadRequest:
             ("check_memory", bool, "True or False"),
             ("local_files_only", bool, "True or False"),
             ("trust_remote_code", bool, "True or False"),
+            ("merge_lora", bool | None, "True, False or None"),
             ("progress", bool | None, "True, False or None"),
             ("revision", str | None, "a branch, a tag or a commit"),
             ("subfolder", str | os.PathLike | None, "a path"),
@@ -157,6 +191,9 @@ class LoadRequest:
         sharding = self.checkpoint_sharding
         valid = sharding in (None, "layer", "tp", "fsdp")
         _expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
+        for lora in self.loras:
+            valid = isinstance(lora, Lora) or hasattr(lora, "peft_type")
+            _expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
         _expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
         _expect_count("seed", self.seed, 0)
         _expect_count("world_size", self.world_size, 1)
@@ -172,6 +209,17 @@ class LoadRequest:
         return dataclasses.replace(
             self, source=source, revision=None, subfolder=None, checkpoint_sharding=None
         )
+
+    def for_lora(self, lora: Lora) -> LoadRequest:
+        request = self.for_source(lora.source)
+        return dataclasses.replace(request, revision=lora.revision, subfolder=lora.subfolder)
+
+    @property
+    def loras(self) -> tuple[Lora | PeftConfig, ...]:
+        """Each adapter asked for: a saved one, or the config of a new one."""
+        given: Any = () if self.lora is None else self.lora
+        each = given if isinstance(given, list | tuple) else [given]
+        return tuple(Lora(x) if isinstance(x, str | os.PathLike) else x for x in each)
 
     @property
     def quantization(self) -> Quantization | None:

@@ -50,9 +50,9 @@ def to_fp8(folder, block=(16, 32), declared=True, store=None, **options):
 
 
 def decoded(tensors, block):
-    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
-    checkpoint = Checkpoint(tensors, name="test", config=config)
-    return fp8.adapt_state_dict().apply(dict(checkpoint), StepContext(checkpoint))
+    checkpoint = Checkpoint(tensors, name="test")
+    context = StepContext(checkpoint, quantization_config={"weight_block_size": block})
+    return fp8.adapt_state_dict().apply(dict(checkpoint), context)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

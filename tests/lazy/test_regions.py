@@ -89,7 +89,9 @@ def operation(draw, like):
         "flatten": lambda t: t.flatten(),
         "squeeze": lambda t: t.unsqueeze(dim).squeeze(),
         "cast": lambda t: t.to(torch.float64).contiguous().to(t.dtype),
-        "bytes": lambda t: t.contiguous().flatten().view(torch.uint8)[4 * start :].view(t.dtype),
+        "bytes": lambda t: (
+            (t.flatten() + torch.zeros(t.numel())).view(torch.uint8)[4 * start :].view(t.dtype)
+        ),
         "twice": lambda t: (t + 1) % 5 * (t + 1).sign(),
         "scale": lambda t: t * scale - 1,
         "opaque": lambda t: t.cumsum(dim) % 1024,

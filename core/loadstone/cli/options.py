@@ -31,6 +31,7 @@ PRECISION_FLAGS: Flags = {
     "quantize": (str, "int4 or int8."),
     "group_size": (int, "The inputs that share one scale."),
     "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
+    "lora": (list[str], "A peft adapter's id or path. Repeatable."),
     "dtype": (str, "float32, bfloat16 or float16; by default the checkpoint's."),
 }
 MODEL_FLAGS: Flags = {

@@ -45,8 +45,9 @@ def ready(draft: Draft, make_plan: Callable[[Draft], Work], clock: Clock) -> Wor
     """Plan, download, settle what only values can tell, and give the warnings."""
     work = make_plan(draft)
     clock.lap("plan")
-    if draft.checkpoint.folder is not None:
-        draft.checkpoint.folder.fetch(draft.checkpoint.files)
+    for checkpoint in (draft.checkpoint, *(each.checkpoint for each in draft.lora.adapters)):
+        if checkpoint is not None and checkpoint.folder is not None:
+            checkpoint.folder.fetch(checkpoint.files)
     clock.lap("download")
     if untied := untie_differing(draft.model, work):
         work = make_plan(draft)

@@ -10,7 +10,7 @@ from loadstone.execution.sinks import BLOCK_ELEMENTS
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.model import bridge
-from loadstone.model.slots import Slot
+from loadstone.model.slots import Slot, untie
 from loadstone.planning.planner import Work
 
 
@@ -29,7 +29,7 @@ def untie_differing(model: nn.Module, work: Work) -> list[str]:
                     f"The config ties {name} to {first}, but {work.plan.source} holds different "
                     "values for them. Both are kept, untied."
                 )
-                distinct[name] = _another(distinct[first])
+                distinct[name] = untie([slots[name]])
             elif twin is None:
                 distinct[name] = slots[name].get()
             slots[name].set(distinct[twin or name])
@@ -45,11 +45,6 @@ def _check_separable(others: list[Slot], slot: Slot) -> None:
                 f"{other.name} and {slot.name} are one module's weight in this model, but the "
                 "checkpoint holds different values for them."
             )
-
-
-def _another(tensor: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty_like(tensor)
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def _equal(first: Node, second: Node) -> bool:

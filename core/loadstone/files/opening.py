@@ -45,7 +45,16 @@ def locate(
 
 def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
     """The checkpoint at the request's source. With ``weights=False`` it has no tensors."""
-    place, formats = locate(request, plugins)
+    return open_located(*locate(request, plugins), request)
+
+
+def open_located(
+    place: Claim[Checkpoint | Folder],
+    formats: list[Claim[FileFormat]],
+    request: LoadRequest,
+    file: str | None = None,
+) -> Checkpoint:
+    """`file` names the weights to read in a folder, instead of the model's own."""
     if isinstance(place.answer, Checkpoint):
         return place.answer
     folder = place.answer
@@ -55,7 +64,8 @@ def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
         check_version(folder.json(MANIFEST), folder.name)
         if not request.weights:
             return Checkpoint({}, name=folder.name, config=config, format="none", folder=folder)
-        chosen = weightset.choose(folder, [claim.answer for claim in formats], config)
+        named = config if file is None else {"transformers_weights": file}
+        chosen = weightset.choose(folder, [claim.answer for claim in formats], named)
     rivals = [
         claim
         for claim in formats

@@ -26,7 +26,8 @@ class LowBitWeight(ReadOnlyTensor):
 
     _read_only_reason = (
         "A low-bit weight is read-only. To change it, load the model without quantize=, "
-        "or leave that module dense with Quantization(skip=...)."
+        "or leave that module dense with Quantization(skip=...). To merge an adapter, use "
+        "`loadstone convert --lora` on the original."
     )
     _packed: Packed
     _transposed: bool

@@ -98,8 +98,11 @@ def rewritten_in_forward(model: nn.Module) -> Callable[[str], bool]:
     return _any_of([r"\.(attention\.output|feed_forward\.value)\.weight$"] * rescales)
 
 
-def forget_ties(model: nn.Module) -> None:
-    """Drop the ties that no longer hold, so that ``tie_weights()`` cannot overwrite a weight."""
+def forget_ties(model: nn.Module, in_config: bool = False) -> None:
+    """Drop the ties that no longer hold, so that ``tie_weights()`` cannot overwrite a weight.
+
+    With `in_config`, a config that then has nothing left to tie says so too.
+    """
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             find = part.get_parameter_or_buffer
@@ -107,6 +110,8 @@ def forget_ties(model: nn.Module) -> None:
             if ties != part.all_tied_weights_keys:
                 part.all_tied_weights_keys = ties
                 part._tied_weights_keys = dict(ties)
+                if in_config and not ties:
+                    part.config.tie_word_embeddings = False
 
 
 def mark_loaded(tensor: torch.Tensor) -> None:
@@ -151,6 +156,8 @@ def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
         if isinstance(part, PreTrainedModel) and any(each in low_bit for each in part.modules()):
             method: Any = SimpleNamespace(quant_method="loadstone")
             vars(part).update(hf_quantizer=_Quantizer(method), is_quantized=True)
+            # peft takes this to mean "low-bit". The 4-bit flag would also import bitsandbytes.
+            vars(part).update(is_loaded_in_8bit=True)
 
 
 def tie_targets(model: nn.Module) -> Mapping[str, str]:

@@ -85,8 +85,7 @@ class Blueprint:
         return self._build(seed, keep, _Shortcuts(None))
 
     def _build(self, seed: int, keep: Callable[[int], bool], shortcuts: _Shortcuts) -> Built:
-        with _BUILD_LOCK, torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed % (1 << 63))
+        with seeded(seed), torch.device("cpu"):
             try:
                 with (
                     _parameters_on_meta(keep) as (order, replaced),
@@ -108,6 +107,14 @@ class Blueprint:
         if self.config is not None and issubclass(self.kind, PreTrainedModel):
             return bridge.construct(self.kind, self.config, self.dtype, self.options)
         return self.kind(**self.options)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Build or initialise from a seed, alone, and leave the random state as it was."""
+    with _BUILD_LOCK, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % (1 << 63))
+        yield
 
 
 @contextmanager

@@ -78,7 +78,13 @@ def refuse_misspelt(
     given: Mapping[str, Any], kind: type[PreTrainedConfig], saved: Mapping[str, Any]
 ) -> None:
     """Where any field is allowed, refuse one that is all but a field of the class."""
-    known = {*saved, *dir(kind), *kind.attribute_map, *inspect.signature(kind).parameters}
+    known = {
+        "_name_or_path",
+        *saved,
+        *dir(kind),
+        *kind.attribute_map,
+        *inspect.signature(kind).parameters,
+    }
     for key in given.keys() - known:
         if close := difflib.get_close_matches(str(key), known, n=1, cutoff=0.93):
             raise OptionError(

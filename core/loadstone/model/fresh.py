@@ -17,7 +17,7 @@ from torch import nn
 from loadstone.errors import OptionError
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
-from loadstone.model.build import _BUILD_LOCK, Blueprint, Built
+from loadstone.model.build import Blueprint, Built, seeded
 from loadstone.model.slots import Slot
 
 _MIN_BATCH_BYTES = 32 << 20
@@ -105,7 +105,6 @@ def _reset(slot: Slot, seed: int) -> torch.Tensor:
             "reset_parameters to initialise it with. Give it real values before loading."
         )
     twin = copy.deepcopy(slot.module).to_empty(device="cpu", recurse=False)
-    with _BUILD_LOCK, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(_seed_for(seed, slot.name))
+    with seeded(_seed_for(seed, slot.name)):
         reset(twin)
     return Slot(slot.name, twin, slot.attribute).get()

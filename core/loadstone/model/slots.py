@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -57,6 +57,16 @@ def slot_groups(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
                 name = f"{path}.{attribute}" if path else attribute
                 groups.setdefault(id(tensor), []).append(Slot(name, module, attribute))
     return [tuple(slots) for slots in groups.values()]
+
+
+def untie(slots: Sequence[Slot]) -> torch.Tensor:
+    """Give some of a tensor's slots an empty one of their own."""
+    old = slots[0].get()
+    empty = torch.empty_like(old)
+    own = nn.Parameter(empty, old.requires_grad) if isinstance(old, nn.Parameter) else empty
+    for slot in slots:
+        slot.set(own)
+    return own
 
 
 def fill(slots: tuple[Slot, ...], values: torch.Tensor) -> None:

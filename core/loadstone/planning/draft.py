@@ -13,9 +13,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.backend import Backend
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import OptionError
-from loadstone.files.opening import open_source
+from loadstone.errors import CheckpointError, OptionError
+from loadstone.files.opening import locate, open_located
 from loadstone.lazy.node import Node
+from loadstone.lora.opening import open_adapters, task_class, with_base
+from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
 from loadstone.model.fresh import fresh_values, own_values
@@ -23,7 +25,7 @@ from loadstone.model.slots import Slot, slot_groups
 from loadstone.planning import configuring
 from loadstone.planning.fitting import fit_model
 from loadstone.planning.reading import Adapted, Reading
-from loadstone.plugins.claims import Claim
+from loadstone.plugins.claims import Claim, blaming
 from loadstone.plugins.manager import PluginManager, manager_for
 from loadstone.quantizer import Quantizer
 from loadstone.request import LoadRequest
@@ -50,6 +52,7 @@ class Draft:
     adapted: Adapted
     initial_values: Callable[[Sequence[Slot]], Mapping[str, Node]]
     given: bool
+    lora: LoraPlan
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -66,7 +69,11 @@ def draft(
     backend = plugins.select_device(request)
     quantizer = plugins.quantize(request)
     asked = classes.named_class(request.model_class) if module is None else type(module)
-    checkpoint = open_source(request, plugins) if checkpoint is None else checkpoint
+    if checkpoint is None:
+        request, checkpoint = _open(request, plugins)
+    adapters = open_adapters(request, plugins)
+    if asked is None and (task := task_class(adapters)):
+        request, asked = dataclasses.replace(request, model_class=task), classes.named_class(task)
     reading = Reading(checkpoint, request, plugins, configuring.given_config(request, plugins))
     remote = configuring.remote_code(request, reading, plugins)
 
@@ -88,6 +95,10 @@ def draft(
 
     if module is None:
         fitted = fit_model(request, reading, remote, config, asked, dtype)
+        if adapters and (
+            resized := resized_config(adapters, fitted.built.model, fitted.blueprint.config)
+        ):
+            fitted = fit_model(request, reading, remote, resized, fitted.blueprint.kind, dtype)
         model, config, adapted = fitted.built.model, fitted.blueprint.config, fitted.adapted
         initial = functools.partial(fresh_values, fitted.built, fitted.blueprint, request.seed)
         if isinstance(model, PreTrainedModel) and model.can_generate():
@@ -95,10 +106,41 @@ def draft(
     else:
         model, adapted = module, reading.adapt(config, module)
         initial = functools.partial(own_values, request.seed)
+    lora = LoraPlan()
+    if adapters:
+        tensors, lora = plan_adapters(adapters, model, adapted.tensors, request)
+        adapted = dataclasses.replace(adapted, tensors=tensors)
     given = module is not None
     return Draft(
-        request, plugins, backend, quantizer, reading, config, dtype, model, adapted, initial, given
+        request,
+        plugins,
+        backend,
+        quantizer,
+        reading,
+        config,
+        dtype,
+        model,
+        adapted,
+        initial,
+        given,
+        lora,
     )
+
+
+def _open(request: LoadRequest, plugins: PluginManager) -> tuple[LoadRequest, Checkpoint]:
+    """The checkpoint at the source, or its base if the source is an adapter."""
+    place, formats = locate(request, plugins)
+    with blaming(place.plugin, f"reading {place.answer.name}"):
+        on_base = with_base(request, place.answer)
+    if on_base is None:
+        return request, open_located(place, formats, request)
+    try:
+        return on_base, open_located(*locate(on_base, plugins), on_base)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"Cannot open the base of the adapter {place.answer.name}: {error} If the base is "
+            "elsewhere, give it as the source, and the adapter as lora=."
+        ) from error
 
 
 def _for_module(request: LoadRequest, module: nn.Module) -> LoadRequest:

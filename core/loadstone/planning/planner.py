@@ -99,6 +99,7 @@ def make_plan(draft: Draft) -> Work:
 
 def _changes(draft: Draft) -> list[Claim[ModelChange]]:
     changes = draft.plugins.wrap_model(draft.model, draft.backend, draft.request)
+    changes += [Claim("'lora'", draft.lora.change)] if draft.lora.change else []
     for strategy in draft.request.strategies:
         name = strategy if isinstance(strategy, str) else getattr(strategy, "name", strategy)
         providers = sorted({c.plugin for c in changes if c.answer.strategy == name})
@@ -188,6 +189,7 @@ def _job(
         first_column = kept.bounds[dim][0] - read.bounds[dim][0]
         packing = draft.backend.packing(encoding, source.shape[-2], kept.shape[dim])
         memory = stored_bytes(packing, source.shape[:-2])
+    notes = (draft.lora.notes[slot.name] for slot in match.slots if slot.name in draft.lora.notes)
     own = match.slots[0].get()
     same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
     target = own.detach() if draft.given and same and packing is None else None
@@ -198,7 +200,7 @@ def _job(
         dtype=dtype_name(param.dtype),
         origin=match.origin,
         sources=whole.leaf_names(),
-        steps=draft.adapted.history.steps_behind(match.source),
+        steps=(*draft.adapted.history.steps_behind(match.source), *dict.fromkeys(notes)),
         region=kept,
         region_read=read,
         encoding=encoding.name if encoding else None,

@@ -32,7 +32,11 @@ def choose_encodings(
     choices = _asked(draft, params)
     changed = []
     for index, (param, source, asked) in enumerate(zip(params, sources, choices, strict=True)):
-        if not holds_encoded(source):
+        if param.name in draft.lora.dense and (
+            isinstance(asked, Encoding) or holds_encoded(source)
+        ):
+            choices[index] = Dense("trained by the adapter")
+        if param.name in draft.lora.dense or not holds_encoded(source):
             continue
         stored = as_encoded(source)
         if stored is None or stored[1] != param.input_dim or param.tied:

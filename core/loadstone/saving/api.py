@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any
 
@@ -18,6 +19,7 @@ from loadstone.planning.plan import Report
 from loadstone.planning.planner import Work, make_plan
 from loadstone.request import make_request
 from loadstone.saving import contents
+from loadstone.saving.adapters import save_adapters
 from loadstone.saving.origin import companions_for, origin_of
 from loadstone.saving.writer import MAX_SHARD_BYTES, Destination, write_folder
 
@@ -32,14 +34,16 @@ def save(
     """Write a model, dense or low-bit, as a Hugging Face folder, with its source's tokenizer.
 
     Whenever this stops, the folder holds the model that it held before or this one, whole. Other
-    files in it stay, and it may be the folder that the model was loaded from.
+    files in it stay, and it may be the folder that the model was loaded from. Of a model with peft
+    adapters, only those are saved.
     """
     destination = Destination.of(folder, max_shard_bytes)
     if not isinstance(model, nn.Module):
         raise OptionError(f"save needs a torch.nn.Module, not {type(model).__name__}.")
     model = _unwrapped(model)
     if hasattr(model, "peft_config"):
-        raise OptionError("This model has peft adapters. Save those with its save_pretrained.")
+        save_adapters(model, destination.folder)
+        return
     if isinstance(report := report_of(model), Report):
         for entry in report.entries:
             if entry.region.shape != entry.shape:
@@ -71,6 +75,9 @@ def convert(
     """Write what ``save(load(source, **options), folder)`` would, without holding the model."""
     destination = Destination.of(folder, max_shard_bytes)
     request = make_request(source, options={"device": "cpu", "mmap": False, **options})
+    if request.merge_lora is False:
+        raise OptionError("convert writes one merged model, so merge_lora cannot be False.")
+    request = dataclasses.replace(request, merge_lora=True)
     if request.strategies:
         raise OptionError("convert runs in one process: it takes no strategy=.")
     with timed() as clock:

@@ -1,0 +1,153 @@
+"""An adapter's saved tensors, sorted by what they do and under the model's names."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import CheckpointError, listing
+from loadstone.lora.opening import Adapter
+from loadstone.lora.survey import Survey
+from loadstone.model import bridge
+from loadstone.model.linear import input_dim
+
+PREFIX = "base_model.model."
+
+_DELTA = re.compile(
+    r"(?P<module>.+)\.(?:lora_(?:embedding_)?(?P<part>A|B|magnitude_vector)(?:\.default)?"
+    r"(?:\.weight|(?P<bias>\.bias))?|token_adapter\.trainable_tokens_(?P<tokens>delta))"
+)
+_WRAPPERS = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
+_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+
+
+@dataclass
+class Sorted:
+    """An adapter's tensors.
+
+    Attributes:
+        deltas: for each module its ``A`` and ``B``, and any ``bias``, ``magnitude_vector`` and
+            ``tokens``.
+        values: whole tensors that replace the base's, by name.
+        copies: whole tensors of the modules that the adapter has its own copy of, by name.
+        others: the keys that are none of these.
+        for_peft: every tensor, under the key that peft expects for this model.
+    """
+
+    deltas: dict[str, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    values: dict[str, torch.Tensor] = field(default_factory=dict)
+    copies: dict[str, torch.Tensor] = field(default_factory=dict)
+    others: list[str] = field(default_factory=list)
+    for_peft: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+def sort_tensors(adapter: Adapter, model: nn.Module, copied: set[str]) -> Sorted:
+    tensors: Mapping[str, torch.Tensor] = adapter.checkpoint or {}
+    found = Sorted()
+    plain = {}
+    for key in tensors:
+        name = key.removeprefix(PREFIX)
+        delta = _DELTA.fullmatch(name)
+        plain[key] = (
+            f"{delta['module']}.weight" if delta else _COPY.sub("", _WRAPPERS.sub("", name))
+        )
+    # The adapter may have been trained under older names, or with or without a head.
+    routes = bridge.route(set(plain.values()), model) if isinstance(model, PreTrainedModel) else {}
+    known = set(model.state_dict(keep_vars=True))
+
+    for key, tensor in tensors.items():
+        route = routes.get(plain[key])
+        name = plain[key] if route is None or route.converter else route.target
+        old, new = plain[key].rpartition(".")[0], name.rpartition(".")[0]
+        saved = key.removeprefix(PREFIX)
+        renamed = PREFIX + new + saved.removeprefix(old) if name in known else key
+        if renamed in found.for_peft:
+            raise CheckpointError(f"{adapter.label} has more than one tensor for {renamed}.")
+        found.for_peft[renamed] = tensor
+        if name not in known:
+            found.others.append(key)
+        elif delta := _DELTA.fullmatch(saved):
+            part = "tokens" if delta["tokens"] else "bias" if delta["bias"] else delta["part"]
+            found.deltas[new][part] = tensor
+        elif any(name.startswith(f"{each}.") for each in copied) and not _WRAPPERS.search(saved):
+            found.copies[name] = tensor
+        else:
+            found.values[name] = tensor
+    return found
+
+
+def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Module) -> None:
+    """A plain LoRA must have exactly the tensors that its config calls for, in the right shapes."""
+    config, label = adapter.config, f"T{adapter.label[1:]}"
+    strays = [
+        f"{m}.lora_A"
+        for m, parts in found.deltas.items()
+        if m not in survey.targets and set(parts) != {"tokens"}
+    ]
+    if unused := [*found.others, *strays]:
+        raise CheckpointError(
+            f"{label} has tensors that match no targeted module of {type(model).__name__}: "
+            f"{listing(unused, 4)}. Check that this is its base model, and the model_class."
+        )
+    needed = {"A", "B"} | ({"magnitude_vector"} if config.use_dora else set())
+    needed |= {"bias"} if config.lora_bias else set()
+    for module, target in survey.targets.items():
+        parts = found.deltas.get(module, {})
+        if wrong := sorted(needed ^ set(parts)):
+            fault = "lacks" if wrong[0] in needed else "has, against its config,"
+            raise CheckpointError(f"{label} {fault} {module}.lora_{wrong[0]}.")
+        assert target is not None
+        layer = model.get_submodule(module)
+        outputs, inputs = sides(layer)
+        sizes = {"A": (target.rank, inputs), "B": (outputs, target.rank)}
+        for part, tensor in parts.items():
+            expected: tuple[int, ...] = sizes.get(part, (outputs,))
+            flat = tensor.flatten(1) if part in sizes and tensor.ndim > 1 else tensor.flatten()
+            if flat.shape != expected:
+                raise CheckpointError(
+                    f"{label} has {module}.lora_{part} of shape {list(tensor.shape)}, and this "
+                    f"model and its config need {list(expected)}."
+                )
+    own = (name for name in model.state_dict(keep_vars=True) if name not in found.copies)
+    if absent := [n for n in own if any(n.startswith(f"{m}.") for m in survey.copied)]:
+        raise CheckpointError(f"{label} lacks {listing(absent)}, which modules_to_save calls for.")
+    for name, tensor in (found.values | found.copies).items():
+        expected = tuple(_tensor_of(model, name).shape)
+        if tensor.shape != expected:
+            raise CheckpointError(
+                f"{label} has {name} of shape {list(tensor.shape)}, and the model needs "
+                f"{list(expected)}."
+            )
+
+
+def _tensor_of(model: nn.Module, name: str) -> torch.Tensor:
+    module, _, attribute = name.rpartition(".")
+    tensor: torch.Tensor = getattr(model.get_submodule(module), attribute)
+    return tensor
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether a layer's weight has its inputs first."""
+    return isinstance(layer, nn.Embedding) or input_dim(layer, "weight") == 0
+
+
+def sides(layer: nn.Module) -> tuple[int, int]:
+    """A weight as a matrix: its outputs and its inputs."""
+    weight = _tensor_of(layer, "weight")
+    rows, columns = weight.shape[0], weight[0].numel()
+    return (columns, rows) if is_transposed(layer) else (rows, columns)
+
+
+@dataclass(frozen=True)
+class Read:
+    """An adapter, what it does to a model, and its tensors."""
+
+    adapter: Adapter
+    survey: Survey
+    found: Sorted
