@@ -98,8 +98,12 @@ class Blueprint:
                 with shortcuts, _default_dtype(torch.float32):
                     bridge.recompute_buffers(model)
             except Exception as error:
+                where = (
+                    "" if self.config is None else f"the config of {self.config.name_or_path} and "
+                )
                 raise LoadstoneError(
-                    f"Cannot build {self.kind.__name__}: {type(error).__name__}: {error}"
+                    f"Cannot build {self.kind.__name__}: {type(error).__name__}: {error}. "
+                    f"Check {where}the options."
                 ) from error
         return Built(model, order)
 
