@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from loadstone.checkpoint import Checkpoint
+from loadstone.errors import CheckpointError
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import Sink
 from loadstone.files.file import File
+from loadstone.files.folder import Folder
 from loadstone.files.hashes import KnownHash, listed_hashes, published_hash
-from loadstone.files.manifest import saved_hashes
+from loadstone.files.manifest import MANIFEST, saved_hashes
 from loadstone.files.opening import weight_files
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
@@ -59,32 +61,46 @@ class _Counter(Sink):
 
 
 def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
-    files, listed, problems = weight_files(checkpoint), {}, []
+    files, listed, saved, gone = weight_files(checkpoint), {}, {}, []
     if (folder := checkpoint.folder) is not None:
-        saved = saved_hashes(folder)
-        listed = listed_hashes(folder) | saved
+        listed, saved = listed_hashes(folder), saved_hashes(folder)
         # Of a whole saved folder, the config and the tokenizer are checked too.
         for name in saved if folder.selected is None else ():
-            if name in folder.names() or "/" in name:
+            if _has(folder, name):
                 files.setdefault(name, folder.file(name))
             else:
-                problems.append(f"{name} was saved in this folder, and is gone.")
+                gone.append(name)
         folder.fetch(list(files))
     counters = {name: _Counter() for name in checkpoint}
     transfers = [Transfer(node_of(checkpoint[name]), sink) for name, sink in counters.items()]
     total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
-    checks = []
+    checks, problems = [], [f"{name} was saved in this folder, and is gone." for name in gone]
     with progress_bar("Verifying", total, request.progress) as advance:
         for name, file in files.items():
-            known = [each for each in (published_hash(file), listed.get(name)) if each]
-            check, faults = _check_file(name, file, known, advance)
+            known = published_hash(file), listed.get(name), saved.get(name)
+            check, faults = _check_file(name, file, [each for each in known if each], advance)
             checks.append(check)
             problems += faults
         execute(transfers, request.staging_bytes, advance)
     problems += [f"{name} holds {c.nans:,} NaN." for name, c in counters.items() if c.nans]
     # Masks hold infinities on purpose.
     notes = [f"{n} holds {c.infinities:,} infinite." for n, c in counters.items() if c.infinities]
+    if gone or any(c.name in saved and c.sha256 != saved[c.name].digest for c in checks):
+        notes.append(
+            f"{MANIFEST} describes this folder as Loadstone saved it. If you have since edited it, "
+            f"or saved over it with another tool such as transformers, delete {MANIFEST}: the "
+            "model loads without it."
+        )
     return Verification(checkpoint.name, len(checkpoint), checks, problems, notes)
+
+
+def _has(folder: Folder, name: str) -> bool:
+    if "/" not in name:
+        return name in folder.names()
+    try:
+        return folder.file(name).size >= 0
+    except CheckpointError:
+        return False
 
 
 def _check_file(

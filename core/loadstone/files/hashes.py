@@ -10,7 +10,7 @@ from loadstone.files.folder import Folder
 
 _LISTS = re.compile(r"(SHA256SUMS|MD5SUMS)(\.txt)?|checklist\.chk|.*\.(sha256|md5)", re.IGNORECASE)
 _LINE = re.compile(r"([0-9a-fA-F]{64}|[0-9a-fA-F]{32})(?:\s+\*?(?:\./)?(.+))?")
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+SHA256 = re.compile(r"[0-9a-f]{64}")
 _MAX_LIST_BYTES = 1 << 24
 
 
@@ -42,6 +42,6 @@ def published_hash(file: File) -> KnownHash | None:
         return KnownHash("sha256", file.sha256, "its source")
     if file.path is not None and file.path.is_symlink():
         blob = file.path.readlink()
-        if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name):
+        if blob.parent.name == "blobs" and SHA256.fullmatch(blob.name):
             return KnownHash("sha256", blob.name, "the Hub cache")
     return None

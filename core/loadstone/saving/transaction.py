@@ -7,7 +7,6 @@ a rename, which leaves a model that is mapped from it unharmed.
 from __future__ import annotations
 
 import errno
-import hashlib
 import json
 import os
 import re
@@ -19,23 +18,28 @@ from typing import Any
 
 import filelock
 
-from loadstone.errors import CheckpointError, LoadstoneError, ResourceError, warn
+from loadstone.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.files.manifest import FORMAT_VERSION, MANIFEST, PENDING, STAGED, Pending, hashes_in
+from loadstone.files.manifest import (
+    CONFIG,
+    FORMAT_VERSION,
+    MANIFEST,
+    PENDING,
+    STAGED,
+    Pending,
+    is_newer,
+)
+from loadstone.saving.earlier import WEIGHTS, changes_for, is_stale, json_in, obstacle, sha256
 
-_CONFIG = "config.json"
+# It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
+# recent releases of filelock check for that, by a link count that NFS does not bring to zero.
 _LOCK = ".loadstone.lock"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def as_json(data: Mapping[str, Any]) -> bytes:
     return (json.dumps(data, indent=2, sort_keys=True) + "\n").encode()
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sync(path: Path) -> None:
@@ -51,22 +55,21 @@ def _sync(path: Path) -> None:
         os.close(handle)
 
 
-def _json_in(path: Path) -> dict[str, Any] | None:
-    """What an earlier save left. A damaged one must not stand in the way of a new one."""
-    with suppress(CheckpointError):
-        return read_json(LocalFile(path))
-    return None
-
-
 class Transaction:
     def __init__(self, folder: Path):
         self.folder = folder
         self._prefix = f".loadstone-{secrets.token_hex(4)}-"
         self._staged: dict[str, str] = {}
+        self._may_have_committed = False
 
     def stage(self, name: str) -> Path:
         """Where to write the file that is to be called `name`."""
-        plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+        if cause := obstacle(self.folder, name):
+            raise LoadstoneError(
+                f"Cannot save {name} in {self.folder}: {cause}. Move that, or choose another "
+                "folder. What it held is unchanged."
+            )
+        plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]
         self._staged[name] = f"{self._prefix}{len(self._staged)}-{plain}"
         return self.folder / self._staged[name]
 
@@ -77,96 +80,159 @@ class Transaction:
         return path
 
     def commit(self, config: Mapping[str, Any], weight_map: Mapping[str, str]) -> None:
-        self.stage(_CONFIG).write_bytes(as_json(config))
-        hashes = {name: _sha256(self.folder / at) for name, at in self._staged.items()}
+        config = {key: value for key, value in config.items() if key != PENDING}
+        self.stage(CONFIG).write_bytes(as_json(config))
+        hashes = {name: sha256(self.folder / at) for name, at in self._staged.items()}
+        changes = changes_for(self.folder, hashes)
+        hashes = {n: h for n, h in hashes.items() if n not in changes.withheld} | changes.kept
         self.stage(MANIFEST).write_bytes(
             as_json({"format_version": FORMAT_VERSION, "sha256": hashes})
         )
-        for hidden in self._staged.values():
+        staged = {n: at for n, at in self._staged.items() if n not in changes.withheld}
+        for hidden in staged.values():
             _sync(self.folder / hidden)
 
         # transformers follows this index, so that it too finds the new weights from the commit on.
-        hidden_map = {key: self._staged[name] for key, name in weight_map.items()}
+        hidden_map = {key: staged[name] for key, name in weight_map.items()}
         index = self._scratch(
             "all.safetensors.index.json", {"metadata": {}, "weight_map": hidden_map}
         )
-        pending = Pending(self._staged, self._stale())
-        pointer = {**config, "transformers_weights": index.name, PENDING: vars(pending)}
+        pending = Pending(staged, changes.stale)
+        pointer = self._scratch(
+            CONFIG, {**config, "transformers_weights": index.name, PENDING: pending.record()}
+        )
         _sync(self.folder)
-        self._scratch(_CONFIG, pointer).replace(self.folder / _CONFIG)
+        self._may_have_committed = True
+        pointer.replace(self.folder / CONFIG)
         try:
-            _finish(self.folder, pending)
+            _place_small_files(self.folder, pending)
+            _place_weights(self.folder, pending)
         except OSError as error:
             warn(
-                f"The model is saved in {self.folder} and loads, but some of its files still have "
-                f"hidden names ({error}). The next save to this folder tidies them."
+                f"The model is saved in {self.folder} and loads, but putting its files in place "
+                f"failed ({error}), so some may have hidden names. Copy the folder only with "
+                "those. The next save to it tidies them."
             )
+        if changes.warning:
+            warn(changes.warning)
 
-    def _stale(self) -> list[str]:
-        """Earlier weights, and what else an earlier save wrote and nobody has changed since."""
-        stale = {path.name for path in self.folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
-        with suppress(CheckpointError):
-            for name, known in hashes_in(_json_in(self.folder / MANIFEST), MANIFEST).items():
-                path, settled = self.folder / name, name in stale or name in self._staged
-                if not settled and path.is_file() and _sha256(path) == known.digest:
-                    stale.add(name)
-        return sorted(stale - set(self._staged))
+    def sweep(self) -> None:
+        """Delete the hidden files that the folder's model does not need."""
+        hidden = {p: found[1] for p in self.folder.iterdir() if (found := STAGED.fullmatch(p.name))}
+        try:
+            pending = _pending_in(self.folder)
+        except CheckpointError:
+            # The config cannot say which those are, and any may be the only copy of a model.
+            doomed = set() if self._may_have_committed else {self._prefix}
+        else:
+            needed = {hidden[self.folder / pending.staged[CONFIG]]} if pending else set()
+            doomed = set(hidden.values()) - needed
+        for path in sorted(hidden):
+            if hidden[path] in doomed:
+                with suppress(OSError):
+                    path.unlink()
 
 
-def _finish(folder: Path, pending: Pending) -> None:
-    """Give committed files their names. It can be cut short and run again."""
+# Both of these can be cut short and run again.
+
+
+def _place_small_files(folder: Path, pending: Pending) -> None:
+    """These go first, since other readers find them by name alone."""
     _sync(folder)
-    for name in pending.stale:
-        (folder / name).unlink(missing_ok=True)
+    for name, digest in pending.stale.items():
+        if not WEIGHTS.fullmatch(name) and is_stale(folder, name, digest):
+            (folder / name).unlink(missing_ok=True)
     for name, hidden in pending.staged.items():
-        staged = folder / hidden
-        if name == _CONFIG or not staged.exists():
+        if name != CONFIG and not WEIGHTS.fullmatch(name) and (folder / hidden).exists():
+            if cause := obstacle(folder, name):
+                raise OSError(cause)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / hidden).replace(folder / name)
+    for parent in {(folder / name).parent for name in pending.staged} - {folder}:
+        _sync(parent)
+
+
+def _place_weights(folder: Path, pending: Pending) -> None:
+    for name in filter(WEIGHTS.fullmatch, pending.stale):
+        (folder / name).unlink(missing_ok=True)
+    for name in filter(WEIGHTS.fullmatch, pending.staged):
+        staged = folder / pending.staged[name]
+        if not staged.exists() or ((folder / name).exists() and staged.samefile(folder / name)):
             continue
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        link = staged.with_name(f"{hidden}.link")
+        link = staged.with_name(f"{staged.name}.link")
         link.unlink(missing_ok=True)
         try:
-            link.hardlink_to(staged)  # The hidden name stays valid for as long as it is in use.
-        except OSError:
+            os.link(staged, link)  # The hidden name stays valid for as long as it is in use.
+        except OSError as error:
+            if error.errno in _FULL:
+                raise
             link = staged
         link.replace(folder / name)
     _sync(folder)
-    (folder / pending.staged[_CONFIG]).replace(folder / _CONFIG)
+    (folder / pending.staged[CONFIG]).replace(folder / CONFIG)
     _sync(folder)
 
 
 def _pending_in(folder: Path) -> Pending | None:
-    return Pending.of(_json_in(folder / _CONFIG), str(folder))
+    """Raises `CheckpointError` if the config is there and cannot be read or believed."""
+    names = {path.name for path in folder.iterdir()}
+    config = read_json(LocalFile(folder / CONFIG)) if CONFIG in names else None
+    pending = Pending.of(config, str(folder))
+    if pending and pending.staged[CONFIG] not in names:
+        raise CheckpointError(f"{folder} has lost the files of a half-finished save.")
+    return pending
 
 
-def _sweep(folder: Path) -> None:
-    if _pending_in(folder) is None:
-        for path in folder.iterdir():
-            if STAGED.fullmatch(path.name):
-                path.unlink()
+def _recover(folder: Path) -> None:
+    """Finish a save that was cut short after its commit."""
+    if is_newer(json_in(folder / MANIFEST)) or is_newer(
+        (json_in(folder / CONFIG) or {}).get(PENDING)
+    ):
+        raise CheckpointError(
+            f"{folder} was saved in a newer version of Loadstone's format, so this release cannot "
+            "replace its model safely. Upgrade Loadstone, or choose another folder."
+        )
+    with suppress(CheckpointError):
+        if pending := _pending_in(folder):
+            _place_small_files(folder, pending)
+            # Windows cannot replace a file that a live model is mapped from. The hidden weights
+            # then serve until the new save has committed.
+            with suppress(PermissionError):
+                _place_weights(folder, pending)
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except FileExistsError as error:
+        kind = "a broken link" if not Path(error.filename).exists() else "a file"
+        raise OptionError(f"Cannot save to {folder}: {error.filename} is {kind}.") from error
+    except ValueError as error:
+        raise OptionError(f"Cannot save to {str(folder)!r}: {error}.") from error
 
 
 @contextmanager
 def transaction(folder: Path) -> Iterator[Transaction]:
     """The only writer of a folder. The system releases the lock of a writer that dies."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / _LOCK, timeout=0):
-            if pending := _pending_in(folder):
-                _finish(folder, pending)
-            _sweep(folder)
+        _make(folder)
+        # Another thread may change the working directory meanwhile.
+        save = Transaction(folder.absolute())
+        with filelock.FileLock(save.folder / _LOCK, timeout=0):
+            _recover(save.folder)
+            save.sweep()
             try:
-                yield Transaction(folder)
+                yield save
             finally:
                 with suppress(OSError):
-                    _sweep(folder)
+                    save.sweep()
     except filelock.Timeout:
         raise LoadstoneError(
             f"Another save to {folder} is under way. Wait for it, or choose another folder."
         ) from None
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
+        full = error.errno in _FULL
         raise (ResourceError if full else LoadstoneError)(
-            f"Cannot save to {folder}: {cause}. What it held is unchanged."
+            f"Cannot save to {folder}: {error.strerror or error}. What it held is unchanged. "
+            + ("Make room, or choose another disk." if full else "Choose another folder.")
         ) from error
