@@ -100,6 +100,10 @@ def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
     weights = list(dict.fromkeys(weights))
     for name in weights:
         _check_parts(name, tensors, where)
+    for name in transposed:
+        # Were its name to go unnoticed, a square weight would load the wrong way round.
+        if name not in weights:
+            raise CheckpointError(f"{where} lacks {name}, which its config lists as transposed.")
     # Each true shape is a tiny tensor of its own, and on the Hub a request of its own.
     with ThreadPoolExecutor(_READERS) as pool:
         shapes = list(pool.map(lambda name: tensors[f"{name}_shape"].tolist(), weights))

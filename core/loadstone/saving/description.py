@@ -93,10 +93,8 @@ def quantization_config(
         }
         for index, ((bits, group_size), names) in enumerate(targets.items())
     }
-    if transposed or not all(
-        n.endswith(".weight") for n, x in stored.items() if isinstance(x, Encoded)
-    ):
-        # transformers would initialise such weights at random, and this field makes it refuse.
+    if transposed or _misleads_transformers(stored, model, linear):
+        # transformers would run with random or wrong weights, and this field makes it refuse.
         groups["group_0"]["only_loadstone_reads_this"] = True
     return {
         "quant_method": "compressed-tensors",
@@ -108,11 +106,47 @@ def quantization_config(
     }
 
 
+def _misleads_transformers(stored: Mapping[str, Node], model: nn.Module, linear: set[str]) -> bool:
+    """Whether there is more than it reads: whole groups, for a Linear or for a single expert."""
+    if not isinstance(model, PreTrainedModel):
+        return False
+    mixed = len({node.encoding.name for node in stored.values() if isinstance(node, Encoded)}) > 1
+    shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
+    for name, route in bridge.route(stored, model).items():
+        node = stored[name]
+        expert = route.converter is not None and len(shapes.get(route.target, ())) == 3
+        if not isinstance(node, Encoded):
+            if expert and name.endswith(".weight") and len(node.shape) == 2:
+                return True  # It takes every expert of a low-bit folder for a packed one.
+            continue
+        if route.converter is None:
+            # Several schemes are told apart by their targets, which are the stored names.
+            known = route.target.removesuffix(".weight") in linear
+            known &= not mixed or route.target == name
+        else:
+            known = expert and not mixed
+        plain = name.endswith(".weight") and len(node.shape) == 2
+        if not known or not plain or node.shape[-1] % node.encoding.column_unit:
+            return True
+    return False
+
+
+def _own_dtype(model: PreTrainedModel) -> torch.dtype:
+    """`model.dtype` is the first parameter's, which may be one that is kept in float32."""
+    dtypes = [p.dtype for p in model.parameters() if p.is_floating_point() and not p.is_meta]
+    stated = model.config.dtype
+    return (
+        stated
+        if isinstance(stated, torch.dtype) and stated in dtypes
+        else [*dtypes, model.dtype][0]
+    )
+
+
 def model_config(model: nn.Module, dtype: torch.dtype | None) -> dict[str, Any]:
     if not isinstance(model, PreTrainedModel):
         return {}
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype or model.dtype
+    config.architectures, config.dtype = [type(model).__name__], dtype or _own_dtype(model)
     described: dict[str, Any] = json.loads(config.to_json_string())
     described.pop("transformers_weights", None)
     return described
