@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -18,9 +20,12 @@ _COMPANION = re.compile(
     r"tokenizer[\w.-]*\.(json|model)(\.v\w+)?|tekken\.json|special_tokens_map\.json"
     r"|added_tokens\.json|[\w-]*vocab[\w-]*\.(json|txt)|merges\.txt|bpe\.codes|normalizer\.json"
     r"|[\w.-]*(spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model|[\w-]+\.(spm|tiktoken)"
-    r"|chat_template\.(json|jinja)|[\w-]*processor_config\.json"
+    r"|chat_template\.(json|jinja)|[\w-]*(processor|tokenizer)_config\.json|[\w-]+\.tokenizer"
+    r"|(byte_maps|emoji|word_pronunciation|word_shape)\.json|dict\.txt"
 )
 _CODE = re.compile(r"\w[\w-]*\.py")
+_TEMPLATES = "additional_chat_templates/"
+_TEMPLATE = re.compile(r"\w[\w.-]*\.jinja")
 
 
 def companions_of(request: LoadRequest) -> dict[str, bytes]:
@@ -31,15 +36,25 @@ def companions_of(request: LoadRequest) -> dict[str, bytes]:
     for source in sources:
         place = locate(source, plugins)[0].answer
         folder = as_committed(place) if isinstance(place, Folder) else place.folder
-        if folder is not None and (files := dict(_files(folder, request.trust_remote_code))):
-            return files
+        if folder is None or not (files := dict(_files(folder, _COMPANION))):
+            continue
+        # A stock model may have a tokenizer with code of its own. Copying it runs nothing.
+        configs = [data for name, data in files.items() if name.endswith("config.json")]
+        if request.trust_remote_code or any(b'"auto_map"' in data for data in configs):
+            files |= _files(folder, _CODE)
+        if _TEMPLATES in folder.names() and folder.selected is None:
+            inner = posixpath.join(source.subfolder or "", _TEMPLATES.rstrip("/"))
+            templates = locate(dataclasses.replace(source, subfolder=inner), plugins)[0].answer
+            if isinstance(templates, Folder):
+                files |= {_TEMPLATES + name: data for name, data in _files(templates, _TEMPLATE)}
+        return files
     return {}
 
 
-def _files(folder: Folder, code: bool) -> Iterator[tuple[str, bytes]]:
+def _files(folder: Folder, pattern: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
     """Each file's name and contents, with JSON in the plain UTF-8 that transformers needs."""
     for name in folder.names():
-        if _COMPANION.fullmatch(name) or (code and _CODE.fullmatch(name)):
+        if pattern.fullmatch(name):
             file = folder.file(name)
             data = file.read(0, file.size)
             if name.endswith(".json") and json.detect_encoding(data) != "utf-8":

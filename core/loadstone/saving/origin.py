@@ -22,12 +22,15 @@ _ORIGINS: weakref.WeakKeyDictionary[nn.Module, LoadRequest] = weakref.WeakKeyDic
 def origin_of(draft: Draft) -> LoadRequest:
     """A request that finds the same files from another working directory, or after a new commit."""
     request, folder = draft.request, draft.checkpoint.folder
+    request = dataclasses.replace(request, model_kwargs=None)
+    if isinstance(request.config, str | os.PathLike) and os.path.lexists(request.config):
+        request = dataclasses.replace(request, config=Path(request.config).absolute())
     if folder is not None and folder.revision is not None:
-        return dataclasses.replace(request, revision=folder.revision, model_kwargs=None)
+        return dataclasses.replace(request, revision=folder.revision)
     source = os.path.expanduser(request.source)  # noqa: PTH111
     if "://" not in source and folder is not None:
-        request = dataclasses.replace(request, source=Path(source).absolute())
-    return dataclasses.replace(request, model_kwargs=None)
+        return dataclasses.replace(request, source=Path(source).absolute())
+    return request
 
 
 def remember(draft: Draft) -> None:
