@@ -17,6 +17,7 @@ from loadstone.request import LOAD_OPTIONS, LoadRequest, Quantization
 from loadstone.saving.api import save
 
 _DTYPES = ("fp16", "bf16", "fp32")
+_SCHEMES = {"sym_int4": "int4", "sym_int8": "int8"}
 _TUNING = (
     "model_hub",
     "lightweight_bmm",
@@ -102,14 +103,20 @@ def _precision(keywords: dict[str, Any]) -> dict[str, Any]:
             "load_in_8bit": "int8" if keywords.pop("load_in_8bit", False) else None,
             "load_in_low_bit": None
             if low_bit in (None, *_DTYPES)
-            else str(low_bit).removeprefix("sym_"),
+            else _SCHEMES.get(str(low_bit), str(low_bit)),
         }
     )
+    if scheme is not None and low_bit in _DTYPES:
+        raise OptionError(
+            f"load_in_low_bit={low_bit!r} asks for dense weights, and another option for low-bit "
+            "ones. Give only one, and use torch_dtype= for the dtype of a low-bit model."
+        )
     skip = Quantization(skip=keywords.pop("modules_to_not_convert", None) or ()).skip
     if scheme is not None:
         scheme = scheme if isinstance(scheme, Quantization) else Quantization(scheme)
         # Scripts name lm_head whatever the model, and a head stays dense anyway.
-        scheme = dataclasses.replace(scheme, skip=[*scheme.skip, *(set(skip) - {"lm_head"})])
+        others = [name for name in skip if name != "lm_head"]
+        scheme = dataclasses.replace(scheme, skip=[*scheme.skip, *others])
     return {"dtype": dtype or "auto", "quantize": scheme}
 
 
