@@ -12,7 +12,7 @@ from loadstone.errors import CheckpointError
 from loadstone.lazy.node import Cost, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy, node_of
-from loadstone.lora.opening import Adapter
+from loadstone.lora import tokens
 from loadstone.lora.tensors import Read, is_transposed
 from loadstone.model import bridge
 from loadstone.model.slots import Slot, untie
@@ -70,17 +70,6 @@ def _with_delta(
     return total.view(current.shape)
 
 
-def _with_tokens(
-    table: torch.Tensor, rows: torch.Tensor, tokens: Sequence[int], where: str
-) -> torch.Tensor:
-    """An embedding in which peft's trainable tokens have their trained rows."""
-    if rows.shape != (len(tokens), table.shape[1]) or not all(0 <= t < len(table) for t in tokens):
-        raise CheckpointError(f"{where} does not fit its trainable_token_indices and the model.")
-    order = torch.arange(len(table), device="cpu")
-    order[list(tokens)] = torch.arange(len(table), len(table) + len(tokens), device="cpu")
-    return torch.cat([table, rows])[order]
-
-
 def merged(
     tensors: Tensors, reads: Sequence[Read], model: nn.Module, groups: Mapping[str, Sequence[Slot]]
 ) -> dict[str, torch.Tensor]:
@@ -89,20 +78,24 @@ def merged(
     def value(name: str) -> torch.Tensor | None:
         return next((base[n] for n in (name, *(s.name for s in groups[name])) if n in base), None)
 
-    def replace_all(name: str, tensor: torch.Tensor) -> None:
-        """Every tied name changes, as when peft writes into the shared tensor."""
-        for slot in groups[name]:
-            base.pop(slot.name, None)
-        base[groups[name][0].name] = tensor
-
-    for name, tensor in _agreed([read.found.values for read in reads]).items():
-        replace_all(name, tensor)
+    # Every tied name changes, as when peft writes into the shared tensor. Where there are values
+    # under two tied names both are kept, since they may turn out to differ.
+    values = _agreed([read.found.values for read in reads])
+    for slot in (slot for name in values for slot in groups[name]):
+        base.pop(slot.name, None)
+    base |= values
+    taken: set[tuple[str, int]] = set()
     for read in reads:
-        for module, parts in read.found.deltas.items():
-            if "tokens" in parts and (table := value(f"{module}.weight")) is not None:
-                tokens = _token_indices(read.adapter, module)
-                where = f"{module} of {read.adapter.label}"
-                replace_all(f"{module}.weight", _with_tokens(table, parts["tokens"], tokens, where))
+        for module, indices in tokens.declared(read.adapter, model).items():
+            rows, name = read.found.deltas.get(module, {}).get("tokens"), f"{module}.weight"
+            if rows is None:
+                continue
+            if twice := [index for index in indices if (module, index) in taken]:
+                raise CheckpointError(f"Two adapters train the token {twice[0]} of {module}.")
+            taken |= {(module, index) for index in indices}
+            where = f"{module} of {read.adapter.label}"
+            for each in {slot.name for slot in groups[name]} & set(base):
+                base[each] = tokens.with_rows(base[each], rows, indices, where)
 
     # These belong to one module, so a weight that it shared becomes its own.
     own = _agreed([read.found.copies for read in reads])
@@ -126,7 +119,9 @@ def merged(
         base |= dict.fromkeys((slot.name for slot in slots), tensor)
         if len(slots) < len(groups[name]):
             untie(slots)
-    bridge.forget_ties(model, in_config=True)
+    # One flag in a config stands for all its ties, so it stays set while any of them holds.
+    find, ties = model.state_dict(keep_vars=True).get, bridge.tie_targets(model)
+    bridge.forget_ties(model, in_config=not any(find(a) is find(b) for a, b in ties.items()))
     return base
 
 
@@ -139,10 +134,3 @@ def _agreed(mappings: Sequence[Tensors]) -> dict[str, torch.Tensor]:
                 raise CheckpointError(f"Two adapters replace {name} with different values.")
             result[name] = tensor
     return result
-
-
-def _token_indices(adapter: Adapter, module: str) -> Sequence[int]:
-    indices = adapter.config.trainable_token_indices or ()
-    if isinstance(indices, Mapping):
-        return next((each for key, each in indices.items() if module.endswith(key)), ())
-    return list(indices)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -114,10 +115,31 @@ def _parse(raw: Mapping[str, Any], where: str) -> Any:
             f"{where} sets {', '.join(set_here)}, which peft {peft.__version__} does not know. "
             "That is ignored, so the adapter may not act as it was trained to. Upgrade peft."
         )
+    if wrong := next((k for k in raw if k in known and _misread(k, raw[k], kinds[method])), None):
+        raise CheckpointError(f"The {_CONFIG} of {where} is not valid: {wrong} is {raw[wrong]!r}.")
     try:
         return kinds[method](**{k: v for k, v in raw.items() if k in known - {"runtime_config"}})
     except Exception as error:
         raise CheckpointError(f"The {_CONFIG} of {where} is not valid: {error}") from error
+
+
+def _misread(key: str, value: Any, kind: Any) -> bool:
+    """Whether peft would take a value for something else, as it takes "false" for true."""
+
+    def is_number(each: object) -> bool:
+        return isinstance(each, int | float) and math.isfinite(each)
+
+    def are_indices(each: object) -> bool:
+        return isinstance(each, list) and all(isinstance(index, int) for index in each)
+
+    if key in ("r", "lora_alpha") and value is not None:
+        return not is_number(value)
+    if key in ("rank_pattern", "alpha_pattern") and kind.__name__ == "LoraConfig":
+        return not isinstance(value, dict) or not all(map(is_number, value.values()))
+    if key == "trainable_token_indices" and value is not None:
+        return not all(map(are_indices, value.values() if isinstance(value, dict) else [value]))
+    is_flag = kind.__dataclass_fields__[key].type in (bool, "bool")
+    return is_flag and value not in (True, False, None)
 
 
 def task_class(adapters: list[Adapter]) -> str | None:

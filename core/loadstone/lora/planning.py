@@ -14,14 +14,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from loadstone.errors import OptionError
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.tensor import node_of
-from loadstone.lora import merging
+from loadstone.lora import merging, tokens
 from loadstone.lora.attaching import attach
 from loadstone.lora.opening import Adapter
 from loadstone.lora.survey import survey
 from loadstone.lora.tensors import Read, check_complete, sort_tensors
 from loadstone.model.classes import head_modules
 from loadstone.model.slots import Slot, slot_groups
-from loadstone.request import LoadRequest
+from loadstone.request import LoadRequest, matches
 from loadstone.strategy import ModelChange
 
 Tensors = Mapping[str, torch.Tensor]
@@ -105,6 +105,7 @@ def plan_adapters(
     changed = {f"{module}.weight" for each in reads for module in each.survey.targets}
     changed |= {f"{module}.weight" for each in reads for module in each.found.deltas}
     whole = {name for each in reads for name in (*each.found.values, *each.found.copies)}
+    whole |= {name for each in reads for name in each.survey.parameters}
     copied = tuple(f"{module}." for each in reads for module in each.survey.copied)
     whole |= {name for name in groups if name.startswith(copied)}
     if not blocked and request.merge_lora is not False:
@@ -119,6 +120,10 @@ def plan_adapters(
     return tensors, LoraPlan(adapters, change, notes, frozenset(whole))
 
 
+def _rewrites_base(adapter: Adapter) -> bool:
+    return getattr(adapter.config, "init_lora_weights", True) not in _PLAIN_INITS
+
+
 def _obstacle(read: Read, model: nn.Module) -> str | None:
     """Why an adapter is not a plain delta on weights."""
     config = read.adapter.config
@@ -126,13 +131,16 @@ def _obstacle(read: Read, model: nn.Module) -> str | None:
         return (
             f"{read.adapter.method} cannot be merged as a stream; attach it with merge_lora=False"
         )
-    if config.init_lora_weights not in _PLAIN_INITS:
+    if _rewrites_base(read.adapter):
         return f"its initialiser, {config.init_lora_weights}, changes the base too; attach it"
     for variant in _VARIANTS:
         if getattr(config, variant, None):
             return (
                 f"with {variant} it cannot be merged as a stream; attach it with merge_lora=False"
             )
+    with_rows = [module for module, parts in read.found.deltas.items() if "tokens" in parts]
+    if tokens.splits_a_tie(read.adapter, model, with_rows):
+        return "it trains tokens on one side of a tied embedding; attach it with merge_lora=False"
     modules = dict(model.named_modules())
     for name, target in read.survey.targets.items():
         layer = modules.get(name)
@@ -167,15 +175,35 @@ def _loss(read: Read, tensors: Tensors, request: LoadRequest) -> str | None:
 def _check_attachable(reads: Sequence[Read], tensors: Tensors, request: LoadRequest) -> None:
     if request.strategies:
         raise OptionError("An adapter cannot be attached under a strategy. It can be merged.")
+    rewriting = [read.adapter for read in reads if _rewrites_base(read.adapter)]
+    if len(rewriting) > 1 or any(adapter.weight != 1 for adapter in rewriting):
+        raise OptionError(
+            f"The initialiser of {rewriting[-1].label} rewrites the base's weights, so it takes no "
+            "weight= and no second adapter of its kind. Convert it to a plain LoRA with peft."
+        )
     for read in reads:
         adapter = read.adapter
+        _check_experts(read, tensors, request)
         if adapter.weight != 1 and adapter.method != "LORA":
             raise OptionError(f"weight= is for LoRA, and {adapter.label} is {adapter.method}.")
-        init = getattr(adapter.config, "init_lora_weights", True)
-        if init not in _PLAIN_INITS and (request.quantize or _low_bit_targets(read, tensors)):
+        if _rewrites_base(adapter) and (request.quantize or _low_bit_targets(read, tensors)):
+            init = adapter.config.init_lora_weights
             raise OptionError(
                 f"The initialiser {init!r} of {adapter.label} rewrites the base's weights, which "
                 "low-bit ones do not allow. Load the base dense."
+            )
+
+
+def _check_experts(read: Read, tensors: Tensors, request: LoadRequest) -> None:
+    """peft passes over a low-bit parameter, and experts are too large to keep dense unasked."""
+    skip = request.quantization.skip if request.quantization else ()
+    for name in sorted(read.survey.parameters):
+        if name not in tensors or tensors[name].ndim < 3 or matches(name, skip):
+            continue
+        if request.quantize or holds_encoded(node_of(tensors[name])):
+            raise OptionError(
+                f"peft cannot attach {read.adapter.label} to the low-bit {name}. Keep the experts "
+                "dense with Quantization(skip=...), or leave them out of a new adapter's targets."
             )
 
 
@@ -193,4 +221,11 @@ def _completed(
                 base = result[each]
                 if base.ndim and base.shape[1:] == tensor.shape[1:] and len(base) != len(tensor):
                     result[each] = torch.cat([base[: len(tensor)], tensor[len(base) :]])
+    # BART and its kind have a bias for each token, which transformers resizes with zeros.
+    name = "final_logits_bias"
+    if name in result and name in groups:
+        bias, width = result[name], groups[name][0].get().shape[-1]
+        if bias.ndim == 2 and bias.shape[1] != width:
+            added = torch.zeros(1, max(width - bias.shape[1], 0), dtype=bias.dtype, device="cpu")
+            result[name] = torch.cat([bias[:, :width], added], dim=1)
     return result

@@ -22,15 +22,22 @@ class Target:
 
 @dataclass(frozen=True)
 class Survey:
-    """The modules that get a delta, and those that the adapter holds a copy of its own of."""
+    """What an adapter changes.
+
+    Attributes:
+        targets: the modules that get a delta.
+        copied: the modules that the adapter holds a copy of its own of.
+        parameters: those that get a delta themselves, not through a module, as experts do.
+    """
 
     targets: dict[str, Target | None] = field(default_factory=dict)
     copied: set[str] = field(default_factory=set)
+    parameters: set[str] = field(default_factory=set)
 
 
 def survey(adapter: Adapter, model: nn.Module) -> Survey:
     import peft
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.lora import LoraLayer, ParamWrapper
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
@@ -40,10 +47,11 @@ def survey(adapter: Adapter, model: nn.Module) -> Survey:
         return _by_name(config, model)
     # These would read the weights, and change nothing that is asked here.
     config.init_lora_weights, config.use_dora, config.trainable_token_indices = False, False, None
-    empties = {
+    empties: dict[int, torch.Tensor] = {
         id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad)
         for p in model.parameters()
     }
+    empties |= {id(b): torch.empty_like(b, device="meta") for b in model.buffers()}
     twin = copy.deepcopy(model, empties)
     try:
         with seeded(0), warnings.catch_warnings(action="ignore"), torch.device("meta"):
@@ -54,7 +62,11 @@ def survey(adapter: Adapter, model: nn.Module) -> Survey:
 
     found = Survey()
     for name, module in twin.named_modules():
-        if isinstance(module, LoraLayer) and "default" in module.scaling:
+        if isinstance(module, ParamWrapper):
+            name = name.replace(".base_layer", "")
+            found.targets[name] = None
+            found.parameters.add(f"{name}.{module.parameter_name}")
+        elif isinstance(module, LoraLayer) and "default" in module.scaling:
             found.targets[name] = Target(module.r["default"], module.scaling["default"])
         elif isinstance(module, BaseTunerLayer):
             found.targets[name] = None

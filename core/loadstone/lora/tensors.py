@@ -12,12 +12,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.errors import CheckpointError, listing
+from loadstone.lora import tokens
 from loadstone.lora.opening import Adapter
 from loadstone.lora.survey import Survey
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim
-
-PREFIX = "base_model.model."
 
 _DELTA = re.compile(
     r"(?P<module>.+)\.(?:lora_(?:embedding_)?(?P<part>A|B|magnitude_vector)(?:\.default)?"
@@ -50,9 +49,10 @@ class Sorted:
 def sort_tensors(adapter: Adapter, model: nn.Module, copied: set[str]) -> Sorted:
     tensors: Mapping[str, torch.Tensor] = adapter.checkpoint or {}
     found = Sorted()
+    prefix = "base_model." if adapter.config.is_prompt_learning else "base_model.model."
     plain = {}
     for key in tensors:
-        name = key.removeprefix(PREFIX)
+        name = key.removeprefix(prefix)
         delta = _DELTA.fullmatch(name)
         plain[key] = (
             f"{delta['module']}.weight" if delta else _COPY.sub("", _WRAPPERS.sub("", name))
@@ -65,8 +65,15 @@ def sort_tensors(adapter: Adapter, model: nn.Module, copied: set[str]) -> Sorted
         route = routes.get(plain[key])
         name = plain[key] if route is None or route.converter else route.target
         old, new = plain[key].rpartition(".")[0], name.rpartition(".")[0]
-        saved = key.removeprefix(PREFIX)
-        renamed = PREFIX + new + saved.removeprefix(old) if name in known else key
+        saved = key.removeprefix(prefix)
+        if name not in known:
+            renamed = key
+        elif name == plain[key]:
+            renamed = prefix + saved
+        elif saved == plain[key]:
+            renamed = prefix + name
+        else:
+            renamed = prefix + new + saved.removeprefix(old)
         if renamed in found.for_peft:
             raise CheckpointError(f"{adapter.label} has more than one tensor for {renamed}.")
         found.for_peft[renamed] = tensor
@@ -85,10 +92,12 @@ def sort_tensors(adapter: Adapter, model: nn.Module, copied: set[str]) -> Sorted
 def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Module) -> None:
     """A plain LoRA must have exactly the tensors that its config calls for, in the right shapes."""
     config, label = adapter.config, f"T{adapter.label[1:]}"
+    rows, passed_on = tokens.declared(adapter, model), tokens.followers(adapter, model)
     strays = [
-        f"{m}.lora_A"
-        for m, parts in found.deltas.items()
-        if m not in survey.targets and set(parts) != {"tokens"}
+        f"{module}.trainable_tokens_delta" if part == "tokens" else f"{module}.lora_{part}"
+        for module, parts in found.deltas.items()
+        for part in parts
+        if module not in ({*rows, *passed_on} if part == "tokens" else survey.targets)
     ]
     if unused := [*found.others, *strays]:
         raise CheckpointError(
@@ -98,7 +107,7 @@ def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Mo
     needed = {"A", "B"} | ({"magnitude_vector"} if config.use_dora else set())
     needed |= {"bias"} if config.lora_bias else set()
     for module, target in survey.targets.items():
-        parts = found.deltas.get(module, {})
+        parts = {k: v for k, v in found.deltas.get(module, {}).items() if k != "tokens"}
         if wrong := sorted(needed ^ set(parts)):
             fault = "lacks" if wrong[0] in needed else "has, against its config,"
             raise CheckpointError(f"{label} {fault} {module}.lora_{wrong[0]}.")
@@ -114,6 +123,16 @@ def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Mo
                     f"{label} has {module}.lora_{part} of shape {list(tensor.shape)}, and this "
                     f"model and its config need {list(expected)}."
                 )
+    for module in sorted(set(rows) - passed_on):
+        if "tokens" not in found.deltas.get(module, {}):
+            raise CheckpointError(
+                f"{label} lacks the rows of {module} that trainable_token_indices calls for."
+            )
+    if biases := _absent_biases(config.bias, found, survey, model):
+        raise CheckpointError(
+            f"{label} lacks {listing(biases, 4)}, which bias={config.bias!r} calls for. To keep "
+            'the biases of the base, set "bias" to "none" in its config.'
+        )
     own = (name for name in model.state_dict(keep_vars=True) if name not in found.copies)
     if absent := [n for n in own if any(n.startswith(f"{m}.") for m in survey.copied)]:
         raise CheckpointError(f"{label} lacks {listing(absent)}, which modules_to_save calls for.")
@@ -124,6 +143,17 @@ def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Mo
                 f"{label} has {name} of shape {list(tensor.shape)}, and the model needs "
                 f"{list(expected)}."
             )
+
+
+def _absent_biases(trained: str, found: Sorted, survey: Survey, model: nn.Module) -> list[str]:
+    if trained == "none":
+        return []
+    # The adapter may have been trained without this model's head.
+    body = model.base_model if isinstance(model, PreTrainedModel) else model
+    layers = body.modules() if trained == "all" else map(model.get_submodule, survey.targets)
+    needed = {id(layer._parameters.get("bias")) for layer in layers}
+    needed -= {id(_tensor_of(model, name)) for name in (*found.values, *found.copies)}
+    return [name for name, parameter in model.named_parameters() if id(parameter) in needed]
 
 
 def _tensor_of(model: nn.Module, name: str) -> torch.Tensor:

@@ -1,0 +1,60 @@
+"""peft's trainable tokens: rows of an embedding or a head that an adapter replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import CheckpointError
+from loadstone.lora.opening import Adapter
+
+
+def declared(adapter: Adapter, model: nn.Module) -> dict[str, list[int]]:
+    """The rows that an adapter's config names, by module."""
+    indices: Any = getattr(adapter.config, "trainable_token_indices", None)
+    if not indices:
+        return {}
+    if not isinstance(indices, Mapping):
+        indices = {_input_embedding(model): indices}
+    names = [name for name, _ in model.named_modules()]
+    return {name: rows for key, rows in indices.items() for name in names if name.endswith(key)}
+
+
+def followers(adapter: Adapter, model: nn.Module) -> set[str]:
+    """The modules tied to the input embedding, to which peft passes on its trained rows."""
+    rows, source = declared(adapter, model), _input_embedding(model)
+    if source not in rows:
+        return set()
+    return {n for n in _tied_to(source, model) if rows.get(n, rows[source]) == rows[source]}
+
+
+def splits_a_tie(adapter: Adapter, model: nn.Module, saved: Collection[str]) -> bool:
+    """Whether a tied module other than the input embedding has rows of its own in `saved`."""
+    own = set(declared(adapter, model)).intersection(saved) - {_input_embedding(model)}
+    return any(_tied_to(name, model) for name in own)
+
+
+def with_rows(
+    table: torch.Tensor, rows: torch.Tensor, tokens: Sequence[int], where: str
+) -> torch.Tensor:
+    """An embedding in which these tokens have their trained rows."""
+    if rows.shape != (len(tokens), table.shape[1]) or not all(0 <= t < len(table) for t in tokens):
+        raise CheckpointError(f"{where} does not fit its trainable_token_indices and the model.")
+    order = torch.arange(len(table), device="cpu")
+    order[list(tokens)] = torch.arange(len(table), len(table) + len(tokens), device="cpu")
+    return torch.cat([table, rows])[order]
+
+
+def _input_embedding(model: nn.Module) -> str:
+    layer = model.get_input_embeddings() if isinstance(model, PreTrainedModel) else None
+    return next((name for name, each in model.named_modules() if each is layer), "embed_tokens")
+
+
+def _tied_to(module: str, model: nn.Module) -> set[str]:
+    weights = {name: each._parameters.get("weight") for name, each in model.named_modules()}
+    own = weights.pop(module, None)
+    return {name for name, weight in weights.items() if own is not None and weight is own}
