@@ -1,6 +1,7 @@
 """The errors and the warning that a user's input can cause."""
 
 import difflib
+import inspect
 import re
 import warnings
 from collections.abc import Iterable
@@ -31,7 +32,11 @@ class LoadstoneWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LoadstoneWarning, stacklevel=2)
+    """Warn from the caller's line, however deep in the package this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("loadstone."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LoadstoneWarning, stacklevel=level)
 
 
 def without_secrets(source: object) -> str:

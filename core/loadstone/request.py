@@ -7,6 +7,7 @@ import fnmatch
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
@@ -112,8 +113,10 @@ class Lora:
         finite = isinstance(self.weight, int | float) and math.isfinite(self.weight)
         _expect("weight", self.weight, finite, "a number")
         _expect("trainable", self.trainable, isinstance(self.trainable, bool), "True or False")
-        plain = self.name is None or (isinstance(self.name, str) and "." not in self.name)
-        _expect("name", self.name, plain, "a name with no dot")
+        plain = self.name is None or (
+            isinstance(self.name, str) and bool(re.fullmatch(r"[\w-]+", self.name))
+        )
+        _expect("name", self.name, plain, "letters, digits, - and _")
 
 
 @dataclass(frozen=True)
@@ -192,7 +195,9 @@ class LoadRequest:
         valid = sharding in (None, "layer", "tp", "fsdp")
         _expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
         for lora in self.loras:
-            valid = isinstance(lora, Lora) or hasattr(lora, "peft_type")
+            valid = isinstance(lora, Lora) or (
+                hasattr(lora, "peft_type") and not isinstance(lora, type)
+            )
             _expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
         _expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
         _expect_count("seed", self.seed, 0)

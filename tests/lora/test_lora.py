@@ -336,3 +336,17 @@ def test_trainer_lowers_the_loss_and_plain_peft_loads_the_adapter(tmp_path, prep
     assert_close(outputs(model.eval()).float(), outputs(expected))
     again = loadstone.load(tmp_path / "run" / "checkpoint-8", quantize="int4", merge_lora=False)
     assert_close(outputs(again).float(), outputs(expected))
+
+
+def test_the_adapters_tokenizer_is_the_one_that_is_saved(llama, adapter, tmp_path):
+    (llama / "tokenizer.json").write_text('{"of": "base"}')
+    (adapter[0] / "tokenizer.json").write_text('{"of": "adapter"}')
+    loadstone.convert(adapter[0], tmp_path / "merged")
+    assert (tmp_path / "merged" / "tokenizer.json").read_text() == '{"of": "adapter"}'
+
+
+def test_a_bad_adapter_option_is_refused(llama):
+    with pytest.raises(OptionError, match="name must be"):
+        Lora(llama, name="../up")
+    with pytest.raises(OptionError, match="lora must be"):
+        loadstone.plan(llama, lora=peft.LoraConfig)

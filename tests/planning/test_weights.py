@@ -69,7 +69,7 @@ def test_unused_tensors_get_one_warning_unless_harmless(llama):
     edit_weights(llama, lambda tensors: tensors.update({name: torch.ones(2) for name in extra}))
     with pytest.warns(LoadstoneWarning, match="extra.a, extra.b\\.") as caught:
         model = loadstone.load(llama)
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
     assert loadstone.report(model).unused == ("extra.a", "extra.b")
 
 

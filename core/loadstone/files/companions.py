@@ -14,9 +14,9 @@ from loadstone.files.jsonfile import parse_json
 from loadstone.files.manifest import as_committed
 from loadstone.files.opening import locate
 from loadstone.plugins.manager import manager_for
-from loadstone.request import LoadRequest
+from loadstone.request import LoadRequest, Lora
 
-_COMPANION = re.compile(
+COMPANION = re.compile(
     r"tokenizer[\w.-]*\.(json|model)(\.v\w+)?|tekken\.json|special_tokens_map\.json"
     r"|added_tokens\.json|[\w-]*vocab[\w-]*\.(json|txt)|merges\.txt|bpe\.codes|normalizer\.json"
     r"|[\w.-]*(spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model|[\w-]+\.(spm|tiktoken)"
@@ -24,29 +24,34 @@ _COMPANION = re.compile(
     r"|(byte_maps|emoji|word_pronunciation|word_shape)\.json|dict\.txt"
 )
 _CODE = re.compile(r"\w[\w-]*\.py")
-_TEMPLATES = "additional_chat_templates/"
+TEMPLATES = "additional_chat_templates/"
 _TEMPLATE = re.compile(r"\w[\w.-]*\.jinja")
 
 
 def companions_of(request: LoadRequest) -> dict[str, bytes]:
-    """The source's files, or else those of the model that ``config=`` names."""
-    plugins, sources = manager_for(request.plugins), [request]
+    """An adapter's files, which know its added tokens; else the source's; else those of the model
+    that ``config=`` names."""
+    plugins = manager_for(request.plugins)
+    sources = [
+        *(request.for_lora(each) for each in request.loras if isinstance(each, Lora)),
+        request,
+    ]
     if isinstance(request.config, str | os.PathLike):
         sources.append(request.for_source(request.config))
     for source in sources:
         place = locate(source, plugins)[0].answer
         folder = as_committed(place) if isinstance(place, Folder) else place.folder
-        if folder is None or not (files := dict(_files(folder, _COMPANION))):
+        if folder is None or not (files := dict(_files(folder, COMPANION))):
             continue
         # A stock model may have a tokenizer with code of its own. Copying it runs nothing.
         configs = [data for name, data in files.items() if name.endswith("config.json")]
         if request.trust_remote_code or any(b'"auto_map"' in data for data in configs):
             files |= _files(folder, _CODE)
-        if _TEMPLATES in folder.names() and folder.selected is None:
-            inner = posixpath.join(source.subfolder or "", _TEMPLATES.rstrip("/"))
+        if TEMPLATES in folder.names() and folder.selected is None:
+            inner = posixpath.join(source.subfolder or "", TEMPLATES.rstrip("/"))
             templates = locate(dataclasses.replace(source, subfolder=inner), plugins)[0].answer
             if isinstance(templates, Folder):
-                files |= {_TEMPLATES + name: data for name, data in _files(templates, _TEMPLATE)}
+                files |= {TEMPLATES + name: data for name, data in _files(templates, _TEMPLATE)}
         return files
     return {}
 

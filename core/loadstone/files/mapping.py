@@ -41,14 +41,18 @@ def is_on_local_disk(path: Path) -> bool:
 class Mapper:
     """Decides which tensors are mapped from their files, under the ``mmap`` option."""
 
-    def __init__(self, mode: bool | str):
+    def __init__(self, mode: bool | str, repeatable: bool = False):
         self._mode = mode
+        self._repeatable = repeatable
         self._is_local = functools.cache(is_on_local_disk)
         self._taken: dict[File, list[tuple[int, int]]] = defaultdict(list)
 
     def claim(self, source: Node) -> bool:
         file, start = (self._mode and source.extent(Region.whole(source.shape))) or (None, 0)
         if file is None or file.path is None or start % source.dtype.itemsize:
+            return False
+        # float32 matmul sums in another order for a weight that is not aligned to 16 bytes.
+        if self._repeatable and source.dtype.itemsize >= 4 and start % 16:
             return False
         if self._mode == "auto" and not self._is_local(file.path):
             return False

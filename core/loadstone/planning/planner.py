@@ -74,7 +74,9 @@ def make_plan(draft: Draft) -> Work:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
     choices, notes = choose_encodings(draft, params, [each.source for each in matching.matches])
-    mapper = Mapper(draft.request.mmap if draft.backend.device.type == "cpu" else False)
+    # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
+    low_bit = any(isinstance(choice, Encoding) for choice in choices)
+    mapper = Mapper(draft.request.mmap if draft.backend.device.type == "cpu" else False, low_bit)
     jobs = [
         _job(draft, mapper, *each) for each in zip(params, matching.matches, choices, strict=True)
     ]

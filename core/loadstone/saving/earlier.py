@@ -12,13 +12,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from loadstone.errors import CheckpointError, listing
-from loadstone.files.companions import _COMPANION
+from loadstone.files.companions import COMPANION, TEMPLATES
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
 from loadstone.files.manifest import CONFIG, GENERATION_CONFIG, MANIFEST, hashes_in
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
-_TEMPLATES = "additional_chat_templates/"
 
 
 def sha256(path: Path) -> str:
@@ -75,11 +74,9 @@ def changes_for(folder: Path, new: Mapping[str, str]) -> Changes:
         recorded |= {name: known.digest for name, known in hashes.items()}
     earlier = {name: digest for name, digest in recorded.items() if is_stale(folder, name, digest)}
 
-    templates = {f"{_TEMPLATES}{path.name}" for path in (folder / _TEMPLATES).glob("*.jinja")}
-    brought = {name for name in new if _COMPANION.fullmatch(name) or name.startswith(_TEMPLATES)}
-    found = {
-        n for n in {*filter(_COMPANION.fullmatch, names), *templates} if (folder / n).is_file()
-    }
+    templates = {f"{TEMPLATES}{path.name}" for path in (folder / TEMPLATES).glob("*.jinja")}
+    brought = {name for name in new if COMPANION.fullmatch(name) or name.startswith(TEMPLATES)}
+    found = {n for n in {*filter(COMPANION.fullmatch, names), *templates} if (folder / n).is_file()}
     others, warning = found - earlier.keys(), None
     if CONFIG in names and MANIFEST not in names:
         # Another tool's model: a tokenizer beside it is that model's, and is replaced with it.

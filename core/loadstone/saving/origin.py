@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from loadstone.errors import LoadstoneError, warn, without_secrets
 from loadstone.files.companions import companions_of
 from loadstone.planning.draft import Draft
-from loadstone.request import LoadRequest
+from loadstone.request import LoadRequest, Lora
 
 # Not an attribute of the model, because a request holds a token, and models get pickled.
 _ORIGINS: weakref.WeakKeyDictionary[nn.Module, LoadRequest] = weakref.WeakKeyDictionary()
@@ -22,15 +22,24 @@ _ORIGINS: weakref.WeakKeyDictionary[nn.Module, LoadRequest] = weakref.WeakKeyDic
 def origin_of(draft: Draft) -> LoadRequest:
     """A request that finds the same files from another working directory, or after a new commit."""
     request, folder = draft.request, draft.checkpoint.folder
-    request = dataclasses.replace(request, model_kwargs=None)
-    if isinstance(request.config, str | os.PathLike) and os.path.lexists(request.config):
-        request = dataclasses.replace(request, config=Path(request.config).absolute())
+    loras = [
+        dataclasses.replace(each, source=_anchored(each.source))
+        for each in request.loras
+        if isinstance(each, Lora)
+    ]
+    request = dataclasses.replace(request, model_kwargs=None, lora=loras)
+    if isinstance(request.config, str | os.PathLike):
+        request = dataclasses.replace(request, config=_anchored(request.config))
     if folder is not None and folder.revision is not None:
         return dataclasses.replace(request, revision=folder.revision)
     source = os.path.expanduser(request.source)  # noqa: PTH111
     if "://" not in source and folder is not None:
         return dataclasses.replace(request, source=Path(source).absolute())
     return request
+
+
+def _anchored(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    return Path(source).absolute() if os.path.lexists(source) else source
 
 
 def remember(draft: Draft) -> None:

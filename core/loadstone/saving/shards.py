@@ -95,15 +95,16 @@ class Shard:
         """Write the header, and return the transfers that fill in the rest."""
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offsets, end = {}, 0
-        # Wider dtypes go first, so that every tensor is aligned and can be mapped.
-        for name, (shape, dtype) in sorted(self.entries.items(), key=lambda e: -e[1][1].itemsize):
+        # Rounder sizes go first, so that every tensor is aligned and can be mapped.
+        by_size = sorted(self.entries.items(), key=lambda e: -math.gcd(_size(dict([e])), 64))
+        for name, (shape, dtype) in by_size:
             if dtype_name(dtype) not in _CODES:
                 raise LoadstoneError(f"{name} is {dtype_name(dtype)}, which safetensors lacks.")
             offsets[name], end = end, end + math.prod(shape) * dtype.itemsize
             code = _CODES[dtype_name(dtype)]
             header[name] = {"dtype": code, "shape": shape, "data_offsets": [offsets[name], end]}
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        text += b" " * (-(8 + len(text)) % 64)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
         places = {
             name: _Place(path, 8 + len(text) + offset, self.entries[name][0])

@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ from loadstone.saving.earlier import WEIGHTS, changes_for, is_stale, json_in, ob
 # It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.
 _LOCK = ".loadstone.lock"
+_LARGE_BYTES = 64 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -82,7 +84,14 @@ class Transaction:
     def commit(self, config: Mapping[str, Any], weight_map: Mapping[str, str]) -> None:
         config = {key: value for key, value in config.items() if key != PENDING}
         self.stage(CONFIG).write_bytes(as_json(config))
-        hashes = {name: sha256(self.folder / at) for name, at in self._staged.items()}
+        paths = {name: self.folder / at for name, at in self._staged.items()}
+        # Hashing takes a processor and flushing takes the disk, so large files do both at once.
+        with ThreadPoolExecutor(1) as disk:
+            large = (path for path in paths.values() if path.stat().st_size >= _LARGE_BYTES)
+            flushes = [disk.submit(_sync, path) for path in large]
+            hashes = {name: sha256(path) for name, path in paths.items()}
+        for flush in flushes:
+            flush.result()
         changes = changes_for(self.folder, hashes)
         hashes = {n: h for n, h in hashes.items() if n not in changes.withheld} | changes.kept
         self.stage(MANIFEST).write_bytes(
