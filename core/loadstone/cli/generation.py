@@ -65,6 +65,7 @@ def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
         raise CheckpointError(f"{source} has no tokenizer files, which `run` needs.")
     with tempfile.TemporaryDirectory() as scratch:
         for name, data in files.items():
+            Path(scratch, name).parent.mkdir(exist_ok=True)
             Path(scratch, name).write_bytes(data)
         try:
             return AutoTokenizer.from_pretrained(
