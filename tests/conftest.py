@@ -3,6 +3,7 @@ import transformers
 
 from loadstone import LocalFile
 from tests.models import saved
+from tests.ranks.workers import Ranks
 
 transformers.logging.disable_progress_bar()
 
@@ -11,6 +12,21 @@ transformers.logging.disable_progress_bar()
 def llama(tmp_path):
     """A folder with a tiny Llama in it, which the test may change."""
     return saved(tmp_path / "llama")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """``ranks(3).run(function, ...)`` calls a function on three ranks that outlive the test."""
+    pools = {}
+
+    def of_size(size):
+        if size not in pools or not pools[size].alive:
+            pools[size] = Ranks(size)
+        return pools[size]
+
+    yield of_size
+    for pool in pools.values():
+        pool.close()
 
 
 @pytest.fixture

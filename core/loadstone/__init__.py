@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         AutoModelForSpeechSeq2Seq,
         AutoModelForTokenClassification,
     )
-    from loadstone.backend import Backend
+    from loadstone.backend import Backend, DeviceKind
     from loadstone.checkpoint import Checkpoint, FileFormat
     from loadstone.errors import (
         CheckpointError,
@@ -29,8 +29,10 @@ if TYPE_CHECKING:
         LoadstoneWarning,
         OptionError,
         PluginError,
+        RankError,
         ResourceError,
     )
+    from loadstone.files.blocks import decode_blocks
     from loadstone.files.file import File, LocalFile
     from loadstone.files.folder import Folder
     from loadstone.files.jsonfile import parse_json
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
     from loadstone.plugins.hookspecs import hookimpl
     from loadstone.plugins.manager import PluginInfo, PluginManager
     from loadstone.quantizer import Dense, Quantizer
+    from loadstone.ranks.groups import device_mesh, init_distributed
+    from loadstone.ranks.holding import Holding, holding
     from loadstone.request import LoadRequest, Lora, Quantization
     from loadstone.saving.api import convert, save
     from loadstone.strategy import ModelChange, Shard
@@ -64,7 +68,7 @@ _HOMES = {
         "AutoModelForSpeechSeq2Seq",
         "AutoModelForTokenClassification",
     ),
-    "backend": ("Backend",),
+    "backend": ("Backend", "DeviceKind"),
     "checkpoint": ("Checkpoint", "FileFormat"),
     "errors": (
         "CheckpointError",
@@ -72,8 +76,10 @@ _HOMES = {
         "LoadstoneWarning",
         "OptionError",
         "PluginError",
+        "RankError",
         "ResourceError",
     ),
+    "files.blocks": ("decode_blocks",),
     "files.file": ("File", "LocalFile"),
     "files.folder": ("Folder",),
     "files.jsonfile": ("parse_json",),
@@ -88,6 +94,8 @@ _HOMES = {
     "plugins.hookspecs": ("hookimpl",),
     "plugins.manager": ("PluginInfo", "PluginManager"),
     "quantizer": ("Dense", "Quantizer"),
+    "ranks.groups": ("device_mesh", "init_distributed"),
+    "ranks.holding": ("Holding", "holding"),
     "request": ("LoadRequest", "Lora", "Quantization"),
     "saving.api": ("convert", "save"),
     "strategy": ("ModelChange", "Shard"),
@@ -110,10 +118,12 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Dense",
+    "DeviceKind",
     "Encoding",
     "File",
     "FileFormat",
     "Folder",
+    "Holding",
     "Layout",
     "LazyTensor",
     "LoadRequest",
@@ -132,6 +142,7 @@ __all__ = [
     "PluginManager",
     "Quantization",
     "Quantizer",
+    "RankError",
     "Region",
     "Report",
     "ResourceError",
@@ -142,8 +153,12 @@ __all__ = [
     "adapt",
     "apply_transformers_conversions",
     "convert",
+    "decode_blocks",
+    "device_mesh",
     "format_bytes",
+    "holding",
     "hookimpl",
+    "init_distributed",
     "load",
     "load_into",
     "open_checkpoint",

@@ -16,13 +16,18 @@ from loadstone.execution.assembly import assemble
 from loadstone.execution.running import Clock, attach_report, ready, report_of, timed
 from loadstone.files.opening import open_source
 from loadstone.lazy.tensor import LazyTensor, realised
+from loadstone.model import bridge
 from loadstone.planning.configuring import has_config
 from loadstone.planning.draft import Draft, draft
 from loadstone.planning.memory import check_memory
 from loadstone.planning.plan import Plan, Report
 from loadstone.planning.planner import Work, make_plan
 from loadstone.planning.reading import Reading
-from loadstone.plugins.manager import manager_for
+from loadstone.plugins.manager import PluginManager, manager_for
+from loadstone.ranks.agreement import agree, options_of
+from loadstone.ranks.groups import members, on_this_rank, start_group
+from loadstone.ranks.holding import record_ranks
+from loadstone.ranks.team import Team, together
 from loadstone.request import (
     LOAD_OPTIONS,
     PLAN_OPTIONS,
@@ -75,7 +80,7 @@ def load(request: LoadRequest) -> Any:
         LoadstoneError: naming the file, tensor or option at fault.
     """
     with timed() as clock:
-        return _run(draft(_on_this_rank(request)), clock).eval()
+        return _run(request, None, clock).eval()
 
 
 @takes_options(LoadRequest, PLAN_OPTIONS)
@@ -95,9 +100,7 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     ``allow_missing`` keep their values. Returns the module, or the wrapper that a plugin made.
     """
     with timed() as clock:
-        return cast(
-            M, _run(draft(_on_this_rank(make_request(source, options=options)), module), clock)
-        )
+        return cast(M, _run(make_request(source, options=options), module, clock))
 
 
 def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoint:
@@ -150,13 +153,6 @@ def report(model: nn.Module) -> Report:
     return found
 
 
-def _on_this_rank(request: LoadRequest) -> LoadRequest:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return request
-    world_size, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
-    return dataclasses.replace(request, world_size=world_size, rank=rank)
-
-
 def _checked_plan(draft: Draft) -> Work:
     work = make_plan(draft)
     if draft.request.check_memory:
@@ -165,9 +161,33 @@ def _checked_plan(draft: Draft) -> Work:
     return work
 
 
-def _run(draft: Draft, clock: Clock) -> nn.Module:
-    work = ready(draft, _checked_plan, clock)
-    model = assemble(draft, work)
-    attach_report(draft.model, clock.report(work.plan))
-    remember(draft)
+def _run(request: LoadRequest, module: nn.Module | None, clock: Clock) -> nn.Module:
+    request = on_this_rank(request)
+    plugins, ranks = manager_for(request.plugins), members(request)
+    if len(ranks) > 1:
+        start_group(plugins.select_device(request))
+    with together(ranks, "loading") as team:
+        agree(team, lambda: options_of(request, plugins))
+        drafted = _of_one_commit(request, module, plugins, team)
+        work = ready(drafted, _checked_plan, clock, team)
+        model = assemble(drafted, work, team)
+    attach_report(drafted.model, clock.report(work.plan))
+    remember(drafted)
+    if request.strategies:
+        record_ranks(drafted.model, ranks)
+    if any(job.share.shards for job in work.jobs):
+        bridge.mark_split(model)
     return model
+
+
+def _of_one_commit(
+    request: LoadRequest, module: nn.Module | None, plugins: PluginManager, team: Team
+) -> Draft:
+    """A branch may move between two ranks' looks at it. All then take the leader's commit."""
+    drafted = draft(request, module, plugins=plugins)
+    folder = drafted.checkpoint.folder
+    told = team.exchange([request.source, request.revision, folder and folder.revision])
+    (*asked, own), (*leader_asked, commit) = told[team.rank], told[team.leader]
+    if asked != leader_asked or own == commit or drafted.request.source != request.source:
+        return drafted
+    return draft(dataclasses.replace(request, revision=commit), module, plugins=plugins)

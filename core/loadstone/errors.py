@@ -23,6 +23,10 @@ class ResourceError(LoadstoneError):
     """There is too little memory or disk space."""
 
 
+class RankError(LoadstoneError):
+    """Another rank failed, died, never came, or was asked to load something else."""
+
+
 class PluginError(LoadstoneError):
     """A plugin is malformed, raised an exception, or conflicts with another."""
 

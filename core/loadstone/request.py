@@ -158,6 +158,8 @@ class LoadRequest:
     trust_remote_code: bool = False
     world_size: int = 1
     rank: int = 0
+    #: The rank among those on this machine.
+    local_rank: int = 0
     #: Set by `plan`: no weights will be read, so a source must not download them.
     headers_only: bool = False
 
@@ -254,7 +256,7 @@ def parse_dtype(value: object) -> str | torch.dtype:
 
 
 _ALL = [option.name for option in dataclasses.fields(LoadRequest)]
-PLAN_OPTIONS = tuple(name for name in _ALL if name != "headers_only")
+PLAN_OPTIONS = tuple(name for name in _ALL if name not in ("headers_only", "local_rank"))
 LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in ("world_size", "rank"))
 SOURCE_OPTIONS = (
     "checkpoint_sharding",

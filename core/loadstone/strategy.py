@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -13,24 +13,41 @@ if TYPE_CHECKING:
 
     from loadstone.lazy.region import Region
 
-ChangeStage = Literal["tensor_parallel", "lora", "checkpointing", "fsdp", "loaded"]
+ChangeStage = Literal["lora", "tensor_parallel", "checkpointing", "fsdp", "loaded"]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The part of a parameter that this rank holds.
+    """The part of a parameter that this rank holds. It is plain data, which `save` inverts.
 
     Attributes:
-        region: the part, within the parameter or within `view` of it.
-        view: rearranges the whole lazy tensor first, in plain torch: to pad heads, repeat them,
-            or regroup fused parts, so that each rank's share is one box.
-        place: turns the loaded part into what the module holds, such as a ``DTensor``.
+        region: the part.
+        spans: if given, what is held along `dim`, in place of the region's range there: ranges of
+            the parameter, joined in this order. A number among them stands for that many zeros.
+        gathered: whether the module gets the other ranks' parts back before it computes, as under
+            FSDP. It then keeps its shape while changes are applied, and a low-bit weight stays
+            canonical and may be cut only by its first stored dim. Otherwise the module has the
+            shard's shape from the start.
+        place: given the loaded values and the empty tensor that the changes left in their place,
+            returns what the module is to hold, such as a ``DTensor``. For a low-bit weight it is
+            called for each stored tensor.
+        note: what the plan shows beside the parameter.
     """
 
     region: Region
     _: KW_ONLY
-    view: Callable[[torch.Tensor], torch.Tensor] | None = None
-    place: Callable[[torch.Tensor], torch.Tensor] | None = None
+    dim: int = 0
+    spans: Sequence[range | int] | None = None
+    gathered: bool = False
+    place: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    note: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.spans is None:
+            return self.region.shape
+        size = sum(len(span) if isinstance(span, range) else span for span in self.spans)
+        return self.region.along(self.dim, 0, size).shape
 
 
 @dataclass(frozen=True)
@@ -41,9 +58,10 @@ class ModelChange:
         name: what the plan shows.
         apply: changes the model in place and returns None, or returns a wrapper around it.
             It may move and rename modules, but a module that owns parameters must survive.
-        stage: changes run in the order ``"tensor_parallel"``, ``"lora"``, ``"checkpointing"``,
+        stage: changes run in the order ``"lora"``, ``"tensor_parallel"``, ``"checkpointing"``,
             ``"fsdp"``, all on the meta device, and ``"loaded"`` once the weights are in.
         strategy: the name, as ``strategy=`` takes it, of the strategy that this delivers.
+        notes: sentences for the plan, such as why a block stays whole. All ranks give the same.
     """
 
     name: str
@@ -51,6 +69,7 @@ class ModelChange:
     _: KW_ONLY
     stage: ChangeStage
     strategy: str | None = None
+    notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.stage not in get_args(ChangeStage):

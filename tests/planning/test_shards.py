@@ -1,4 +1,4 @@
-"""What strategies will rest on: regions, views and changes, through toy plugins."""
+"""What strategies will rest on: regions, spans and changes, through toy plugins."""
 
 import pytest
 import torch
@@ -11,13 +11,13 @@ from tests.rounding import dequantized
 
 
 class Cut:
-    def __init__(self, suffix, dim, start, stop, view=None):
-        self.suffix, self.span, self.view = suffix, (dim, start, stop), view
+    def __init__(self, suffix, dim, start, stop, spans=None):
+        self.suffix, self.span, self.spans = suffix, (dim, start, stop), spans
 
     @hookimpl
     def shard_param(self, param):
         if param.name.endswith(self.suffix):
-            return Shard(Region.whole(param.shape).along(*self.span), view=self.view)
+            return Shard(Region.whole(param.shape).along(*self.span), spans=self.spans)
         return None
 
 
@@ -41,12 +41,17 @@ def test_a_shard_holds_the_same_values_as_the_whole(tmp_path, family, module, di
     assert entry.read_bytes == 4 * entry.region_read.numel
 
 
-def test_a_view_pads_before_the_cut(llama):
-    cut = Cut("k_proj.weight", 0, 24, 48, view=lambda w: nn.functional.pad(w, (0, 0, 0, 16)))
-    weight = loadstone.load(llama, plugins=[cut]).model.layers[0].self_attn.k_proj.weight
-    assert torch.equal(weight[:8], reference(llama).model.layers[0].self_attn.k_proj.weight[24:])
-    assert weight.shape == (24, 64)
-    assert not weight[8:].any()
+def test_spans_are_joined_in_order_and_padded(llama):
+    cut = Cut("k_proj.weight", 0, 0, 32, spans=[range(24, 32), 16, range(4)])
+    model = loadstone.load(llama, plugins=[cut])
+    whole = reference(llama).model.layers[0].self_attn.k_proj.weight
+    expected = torch.cat([whole[24:], torch.zeros(16, 64), whole[:4]])
+    assert torch.equal(model.model.layers[0].self_attn.k_proj.weight, expected)
+    assert loadstone.report(model)["model.layers.0.self_attn.k_proj.weight"].read_bytes == 12 * 256
+    with pytest.raises(loadstone.RankError, match="only a part of .*k_proj.weight"):
+        loadstone.save(model, llama / "saved")
+    with pytest.raises(loadstone.LoadstoneError, match="loadstone.save"):
+        model.save_pretrained(llama / "saved")
 
 
 def test_initial_weights_are_the_same_whole_or_cut(llama):
@@ -105,11 +110,11 @@ def test_changes_run_in_stage_order_and_may_rename_everything(llama):
 
         return ModelChange(stage, apply, stage=stage, strategy="toy")
 
-    plugin = Changes(*map(note, ["loaded", "fsdp", "lora", "tensor_parallel"]))
-    assert loadstone.plan(llama, plugins=[plugin]).changes[0] == "tensor_parallel"
+    plugin = Changes(*map(note, ["loaded", "fsdp", "tensor_parallel", "lora"]))
+    assert loadstone.plan(llama, plugins=[plugin]).changes[0] == "lora"
     assert not seen
     wrapper = loadstone.load(llama, strategy="toy", plugins=[plugin])
-    assert seen == [("tensor_parallel", True), ("lora", True), ("fsdp", True), ("loaded", False)]
+    assert seen == [("lora", True), ("tensor_parallel", True), ("fsdp", True), ("loaded", False)]
     assert torch.equal(wrapper[0].lm_head.weight, reference(llama).lm_head.weight)
     assert loadstone.report(wrapper).model_class == "LlamaForCausalLM"
 

@@ -14,7 +14,7 @@ from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import DenseSink, PackedSink
 from loadstone.files.mapping import Mappings
 from loadstone.lazy.region import Region
-from loadstone.lowbit.module import Held, make_low_bit
+from loadstone.lowbit.module import make_low_bit
 from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
 from loadstone.model.slots import Slot, fill, rebind, slot_groups
@@ -22,17 +22,20 @@ from loadstone.planning.draft import Draft
 from loadstone.planning.matching import check_nothing_is_left_empty
 from loadstone.planning.planner import Job, Work
 from loadstone.plugins.claims import Claim, blaming
+from loadstone.ranks.holding import record_shard
+from loadstone.ranks.team import Team
 from loadstone.request import matches
 from loadstone.strategy import ModelChange
 from loadstone.units import format_bytes
 
 
-def assemble(draft: Draft, work: Work) -> nn.Module:
+def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
     model, request, backend = draft.model, draft.request, draft.backend
     before = [(job.match.slots[0].get(), job) for job in work.jobs]
     for job in work.jobs:
         _prepare(job, request.freeze)
     bridge.mark_quantized(model, {job.param.module for job in work.jobs if job.packing})
+    team.exchange(None)  # A change may wait for the other ranks without noticing a failure.
     model = _apply(model, (claim for claim in work.changes if claim.answer.stage != "loaded"))
     check_nothing_is_left_empty(
         model, (s for job in work.jobs for tied in _slots(job) for s in tied)
@@ -44,31 +47,36 @@ def assemble(draft: Draft, work: Work) -> nn.Module:
         results.append(tensors)
         transfers += [transfer] if transfer else []
     total = sum(job.source.nbytes for job in work.jobs)
-    with progress_bar("Loading", total, request.progress) as advance:
+    with progress_bar("Loading", total, request.progress, team) as advance:
         advance(total - sum(transfer.source.nbytes for transfer in transfers))
-        execute(transfers, request.staging_bytes, advance)
+        execute(transfers, request.staging_bytes, advance, backend)
     backend.synchronize()
 
     for job, tensors in zip(work.jobs, results, strict=True):
         for slots, tensor in zip(_slots(job), tensors, strict=True):
-            fill(slots, tensor if job.shard.place is None else job.shard.place(tensor))
+            for place in filter(None, (shard.place for shard in job.share.shards)):
+                tensor = place(tensor, slots[0].get())
+            fill(slots, tensor)
     rebind(model, {id(old): getattr(j.param.module, j.param.attribute) for old, j in before})
     for slots in slot_groups(model, saved=False):
         fill(slots, slots[0].get().to(backend.device))
+    team.exchange(None)
     return _apply(model, (claim for claim in work.changes if claim.answer.stage == "loaded"))
 
 
 def _prepare(job: Job, freeze: Sequence[str]) -> None:
-    """Give a slot, still on the meta device, its final kind, dtype and trainability."""
-    param, slots = job.param, job.match.slots
-    if job.packing is not None:
-        held = Held(job.packing, param.dtype, job.transposed, job.source.shape[:-2])
-        make_low_bit(param.module, param.attribute, held)
-    elif not param.is_buffer:
-        if slots[0].get().is_meta and slots[0].get().dtype != param.dtype:
-            fill(slots, torch.empty(param.shape, dtype=param.dtype, device="meta"))
-        if any(matches(slot.name, freeze) for slot in slots):
-            slots[0].get().requires_grad_(False)
+    """Give a slot, still on the meta device, its final kind, shape, dtype and trainability."""
+    param, slots, share = job.param, job.match.slots, job.share
+    for slot in slots if share.split else ():
+        assert share.split is not None
+        record_shard(slot.module, slot.attribute, param.shape, share.split)
+    if job.held is not None:
+        make_low_bit(param.module, param.attribute, job.held)
+        return
+    if share.shards or (slots[0].get().is_meta and slots[0].get().dtype != param.dtype):
+        fill(slots, torch.empty(share.shape, dtype=param.dtype, device="meta"))
+    if not param.is_buffer and any(matches(slot.name, freeze) for slot in slots):
+        slots[0].get().requires_grad_(False)
 
 
 def _slots(job: Job) -> list[tuple[Slot, ...]]:

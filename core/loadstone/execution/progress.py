@@ -7,12 +7,21 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
+from loadstone.ranks.team import Team
+
 
 @contextmanager
-def progress_bar(label: str, total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, by default only if that is a terminal. Yields its advance."""
-    if not (sys.stderr is not None and sys.stderr.isatty() if wanted is None else wanted):
-        yield lambda count: None
+def progress_bar(
+    label: str, total: int, wanted: bool | None, team: Team | None = None
+) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, by default only if that is a terminal. Yields its advance.
+
+    Of a team only the leader shows one, and advancing it raises if another rank has failed.
+    """
+    team = team or Team([0], 0)
+    shown = sys.stderr is not None and sys.stderr.isatty() if wanted is None else wanted
+    if not shown or team.rank != team.leader:
+        yield lambda count: team.check()
         return
     with progress.Progress(
         progress.TextColumn(label),
@@ -24,4 +33,9 @@ def progress_bar(label: str, total: int, wanted: bool | None) -> Iterator[Callab
         redirect_stderr=False,
     ) as bar:
         task = bar.add_task(label, total=total)
-        yield lambda count: bar.advance(task, count)
+
+        def advance(count: int) -> None:
+            bar.advance(task, count)
+            team.check()
+
+        yield advance

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from loadstone.execution.ties import untie_differing
 from loadstone.planning.draft import Draft
 from loadstone.planning.plan import Plan, Report
 from loadstone.planning.planner import Work
+from loadstone.ranks.agreement import agree, plan_of, samples_of
+from loadstone.ranks.team import Team
 
 _REPORT = "_loadstone_report"
 
@@ -41,16 +44,18 @@ def timed() -> Iterator[Clock]:
         yield Clock()
 
 
-def ready(draft: Draft, make_plan: Callable[[Draft], Work], clock: Clock) -> Work:
+def ready(draft: Draft, make_plan: Callable[[Draft], Work], clock: Clock, team: Team) -> Work:
     """Plan, download, settle what only values can tell, and give the warnings."""
     work = make_plan(draft)
+    agree(team, lambda: plan_of(draft, work))
     clock.lap("plan")
     for checkpoint in (draft.checkpoint, *(each.checkpoint for each in draft.lora.adapters)):
         if checkpoint is not None and checkpoint.folder is not None:
-            checkpoint.folder.fetch(checkpoint.files)
+            team.meanwhile(functools.partial(checkpoint.folder.fetch, checkpoint.files))
     clock.lap("download")
     if untied := untie_differing(draft.model, work):
         work = make_plan(draft)
+    agree(team, lambda: samples_of(work))
     plan = dataclasses.replace(work.plan, warnings=(*work.plan.warnings, *untied))
     for message in plan.warnings:
         warn(message)

@@ -36,6 +36,11 @@ class Encoded(Node):
     def of_dense(cls, encoding: Encoding, values: Node) -> Encoded:
         return cls(encoding, {_DENSE: values}, values.shape, values.dtype)
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether its input is dense values that have yet to be encoded."""
+        return _DENSE in self.fields
+
     def with_inputs(self, inputs: Sequence[Node]) -> Encoded:
         fields = dict(zip(self.fields, inputs, strict=True))
         return Encoded(self.encoding, fields, self.shape, self.dtype)

@@ -38,6 +38,16 @@ class Region:
         bounds[dim] = (start, stop)
         return Region(tuple(bounds))
 
+    def overlap(self, other: Region) -> Region:
+        """The part of this region that is in `other` too, which may be empty."""
+        pairs = zip(self.bounds, other.bounds, strict=True)
+        return Region(tuple((max(a, c), max(a, c, min(b, d))) for (a, b), (c, d) in pairs))
+
+    def moved(self, source: Region, target: Region) -> Region:
+        """This region, shifted as far as it is from `source` to `target`."""
+        triples = zip(self.bounds, source.bounds, target.bounds, strict=True)
+        return Region(tuple((a - s + t, b - s + t) for (a, b), (s, _), (t, _) in triples))
+
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether this region lies within a tensor of this shape."""
         return len(shape) == len(self.bounds) and all(

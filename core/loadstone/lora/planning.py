@@ -19,6 +19,7 @@ from loadstone.lora.attaching import attach
 from loadstone.lora.opening import Adapter
 from loadstone.lora.survey import survey
 from loadstone.lora.tensors import Read, check_complete, sort_tensors
+from loadstone.lora.unloaded import Attachment
 from loadstone.model.classes import head_modules
 from loadstone.model.slots import Slot, slot_groups
 from loadstone.request import LoadRequest, matches
@@ -52,12 +53,14 @@ class LoraPlan:
     Attributes:
         notes: the step that the plan shows for each tensor that an adapter changes.
         dense: the tensors that peft will write to or train, which must not be low-bit.
+        early: attaches the adapters while the plan is made, if a strategy is to split them too.
     """
 
     adapters: Sequence[Adapter] = ()
     change: ModelChange | None = None
     notes: Mapping[str, str] = field(default_factory=dict)
     dense: frozenset[str] = frozenset()
+    early: Attachment | None = None
 
 
 def resized_config(
@@ -113,9 +116,13 @@ def plan_adapters(
         return merged, LoraPlan(adapters, notes=dict.fromkeys(changed | whole, "lora"))
 
     _check_attachable(reads, tensors, request)
-    pairs = [(each.adapter, each.found.for_peft) for each in reads]
+    pairs = [(each.adapter, {} if request.headers_only else each.found.for_peft) for each in reads]
     apply = functools.partial(attach, adapters=pairs, seed=request.seed)
     notes = dict.fromkeys(changed | whole, "lora (attached)")
+    if request.strategies:
+        early = Attachment(model, apply, whole)
+        change = ModelChange("attach-lora", lambda _: early.result.model, stage="lora")
+        return tensors, LoraPlan(adapters, change, notes, frozenset(whole), early)
     change = ModelChange("attach-lora", apply, stage="loaded")
     return tensors, LoraPlan(adapters, change, notes, frozenset(whole))
 
@@ -173,8 +180,12 @@ def _loss(read: Read, tensors: Tensors, request: LoadRequest) -> str | None:
 
 
 def _check_attachable(reads: Sequence[Read], tensors: Tensors, request: LoadRequest) -> None:
-    if request.strategies:
-        raise OptionError("An adapter cannot be attached under a strategy. It can be merged.")
+    for read in reads if request.strategies else ():
+        if _rewrites_base(read.adapter):
+            raise OptionError(
+                f"The initialiser of {read.adapter.label} rewrites the base's weights, which no "
+                "rank holds whole under a strategy. Convert it to a plain LoRA with peft."
+            )
     rewriting = [read.adapter for read in reads if _rewrites_base(read.adapter)]
     if len(rewriting) > 1 or any(adapter.weight != 1 for adapter in rewriting):
         raise OptionError(

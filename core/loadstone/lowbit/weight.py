@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_map_only
 from loadstone.lowbit.packed import Packed
 from loadstone.readonly import ReadOnlyTensor
 
+T = TypeVar("T")
 
-def swap_last_two(shape: Sequence[int]) -> tuple[int, ...]:
+
+def swap_last_two(shape: Sequence[T]) -> tuple[T, ...]:
     return *shape[:-2], shape[-1], shape[-2]
 
 

@@ -160,6 +160,20 @@ def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
             vars(part).update(is_loaded_in_8bit=True)
 
 
+def _refuse_saving(*args: object, **options: object) -> None:
+    raise LoadstoneError(
+        "This rank holds only a part of the model, which is all that save_pretrained would write. "
+        "Call loadstone.save(model, folder) on every rank."
+    )
+
+
+def mark_split(model: nn.Module) -> None:
+    """Keep transformers and peft from saving one rank's part as if it were the whole."""
+    for part in model.modules():
+        if hasattr(type(part), "save_pretrained"):
+            vars(part)["save_pretrained"] = _refuse_saving
+
+
 def tie_targets(model: nn.Module) -> Mapping[str, str]:
     """The names that the class itself ties, each with the name that it is tied to."""
     return getattr(model, "all_tied_weights_keys", None) or {}

@@ -42,21 +42,26 @@ class Slot:
             self.module._parameters[self.attribute] = tensor
 
 
-def slot_groups(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
-    """The slots of each parameter and saved buffer, or else of each computed buffer.
+def slots_of(model: nn.Module, saved: bool = True) -> list[Slot]:
+    """The slot of each parameter and saved buffer, or else of each computed buffer."""
+    return [
+        Slot(f"{path}.{attribute}" if path else attribute, module, attribute)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and (attribute not in module._non_persistent_buffers_set) == saved
+    ]
 
-    The slots of one group hold the same tensor.
-    """
+
+def grouped(slots: Sequence[Slot]) -> list[tuple[Slot, ...]]:
+    """The slots of one group hold the same tensor."""
     groups: dict[int, list[Slot]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if (
-                tensor is not None
-                and (attribute not in module._non_persistent_buffers_set) == saved
-            ):
-                name = f"{path}.{attribute}" if path else attribute
-                groups.setdefault(id(tensor), []).append(Slot(name, module, attribute))
-    return [tuple(slots) for slots in groups.values()]
+    for slot in slots:
+        groups.setdefault(id(slot.get()), []).append(slot)
+    return [tuple(each) for each in groups.values()]
+
+
+def slot_groups(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
+    return grouped(slots_of(model, saved))
 
 
 def untie(slots: Sequence[Slot]) -> torch.Tensor:

@@ -21,7 +21,7 @@ from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
 from loadstone.model.fresh import fresh_values, own_values
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.slots import Slot, slot_groups, slots_of
 from loadstone.planning import configuring
 from loadstone.planning.fitting import fit_model
 from loadstone.planning.reading import Adapted, Reading
@@ -37,6 +37,7 @@ class Draft:
     """A model to fill, and the checkpoint's tensors under that model's names.
 
     Attributes:
+        slots: the model's, under the names that they had before any adapter was attached.
         initial_values: the values for slots that the checkpoint does not fill.
         given: whether the caller built the model, so that its real tensors are filled in place.
     """
@@ -49,6 +50,7 @@ class Draft:
     config: PreTrainedConfig | None
     dtype: torch.dtype
     model: nn.Module
+    slots: Sequence[Slot]
     adapted: Adapted
     initial_values: Callable[[Sequence[Slot]], Mapping[str, Node]]
     given: bool
@@ -60,12 +62,15 @@ class Draft:
 
 
 def draft(
-    request: LoadRequest, module: nn.Module | None = None, checkpoint: Checkpoint | None = None
+    request: LoadRequest,
+    module: nn.Module | None = None,
+    checkpoint: Checkpoint | None = None,
+    plugins: PluginManager | None = None,
 ) -> Draft:
     """Draft a load, into `module` and from `checkpoint` if those are at hand already."""
     if module is not None:
         request = _for_module(request, module)
-    plugins = manager_for(request.plugins)
+    plugins = plugins or manager_for(request.plugins)
     backend = plugins.select_device(request)
     quantizer = plugins.quantize(request)
     asked = classes.named_class(request.model_class) if module is None else type(module)
@@ -120,6 +125,7 @@ def draft(
         config,
         dtype,
         model,
+        slots_of(model),
         adapted,
         initial,
         given,

@@ -17,12 +17,12 @@ from loadstone.model import bridge, classes
 from loadstone.model.build import Blueprint, meta_leftovers
 from loadstone.model.config import config_for_class
 from loadstone.model.given import doubts
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.slots import Slot, grouped, slot_groups
 from loadstone.planning.draft import Draft
 from loadstone.request import matches
 from loadstone.units import dtype_name
 
-Origin = Literal["checkpoint", "initialised"]
+Origin = Literal["checkpoint", "initialised", "adapter"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Matching:
 
 def match(draft: Draft) -> Matching:
     tensors, request, model = draft.adapted.tensors, draft.request, draft.model
-    groups = slot_groups(model)
+    groups = grouped(draft.slots)
     known = {slot.name for slots in groups for slot in slots}
     computed = {slot.name for slots in slot_groups(model, saved=False) for slot in slots}
     harmless = bridge.harmless_if_unused(model)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -12,14 +10,9 @@ import psutil
 from loadstone.backend import Backend
 from loadstone.errors import ResourceError
 from loadstone.planning.plan import Plan
+from loadstone.ranks.launchers import place
 from loadstone.units import format_bytes
 
-_LOCAL_RANKS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
 # The limit, the usage, and the prefix of the statistics, by the type of the cgroup mount.
 _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
@@ -41,7 +34,7 @@ def check_memory(plan: Plan, backend: Backend, held: int = 0) -> None:
     available, limit = available_memory()
     if on_host > available:
         raise _refusal(plan, format_bytes(on_host), available, limit)
-    ranks = local_ranks()
+    ranks = place().local_size or 1
     if ranks * on_host > available:
         # Ranks check at different moments, so what the others took already is theirs to count.
         available += min(_held_by_siblings(), (ranks - 1) * on_host)
@@ -56,15 +49,6 @@ def _refusal(plan: Plan, need: str, available: int, limit: str) -> ResourceError
         f"available{limit}. Use quantize= or a smaller dtype=, or pass check_memory=False to try "
         "anyway."
     )
-
-
-def local_ranks() -> int:
-    for variable in _LOCAL_RANKS:
-        # Slurm writes "4(x2),3": each node's count, with repeats folded.
-        counts = re.findall(r"(?<![x\d])\d+", os.environ.get(variable, ""))
-        if counts:
-            return max(1, *map(int, counts))
-    return 1
 
 
 def _held_by_siblings() -> int:

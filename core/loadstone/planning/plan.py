@@ -19,10 +19,12 @@ class PlanEntry:
         tied: its other names.
         shape: its whole shape.
         dtype: the name of its dtype, or of the dtype that a low-bit weight stands for.
-        origin: the checkpoint, the class's initialiser, or the class's own computation.
+        origin: the checkpoint, the class's initialiser or its own computation, or an adapter.
         sources: the checkpoint tensors that it is made from.
         steps: the layout steps that changed them.
-        region: the part that this rank keeps.
+        region: the part that this rank keeps, or the box around it if it is in several spans.
+        held_shape: the shape of that part.
+        shard: what strategies say of it.
         region_read: the part that it reads, which is larger if a scale needs whole rows.
         encoding: the low-bit encoding, or None if dense.
         kernel: what computes with a low-bit weight; ``"dequantize"`` if no kernel takes it.
@@ -38,10 +40,12 @@ class PlanEntry:
     tied: tuple[str, ...] = ()
     shape: tuple[int, ...]
     dtype: str
-    origin: Literal["checkpoint", "initialised", "computed"]
+    origin: Literal["checkpoint", "initialised", "computed", "adapter"]
     sources: tuple[str, ...] = ()
     steps: tuple[str, ...] = ()
     region: Region
+    held_shape: tuple[int, ...]
+    shard: str | None = None
     region_read: Region
     encoding: str | None = None
     kernel: str | None = None
@@ -71,6 +75,7 @@ class Plan:
     world_size: int
     entries: tuple[PlanEntry, ...]
     changes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     unused: tuple[str, ...]
     warnings: tuple[str, ...]
     staging_bytes: int

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import get_args
 
 import torch
+from torch import nn
 
 from loadstone.errors import OptionError, PluginError
 from loadstone.files.mapping import Mapper
 from loadstone.lazy.encoded import Encoded, as_encoded, columns_last
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
-from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lazy.views import Crop
+from loadstone.lora.unloaded import Attached
 from loadstone.lowbit.encoding import Encoding, Packing
+from loadstone.lowbit.module import Held
 from loadstone.lowbit.packed import stored_bytes
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim
@@ -25,11 +30,14 @@ from loadstone.planning.draft import Draft
 from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
 from loadstone.planning.plan import Plan, PlanEntry
 from loadstone.planning.precision import choose_encodings
-from loadstone.plugins.claims import Claim, blaming
+from loadstone.planning.sharding import Share, share_of
+from loadstone.plugins.claims import Claim
 from loadstone.quantizer import Dense
 from loadstone.request import matches
-from loadstone.strategy import ChangeStage, ModelChange, Shard
+from loadstone.strategy import ChangeStage, ModelChange
 from loadstone.units import dtype_name
+
+_FIRST_PARTY = {"tp": "tp", "fsdp": "fsdp", "hsdp": "fsdp", "ddp": "fsdp"}
 
 
 @dataclass(frozen=True)
@@ -43,17 +51,14 @@ class Job:
     entry: PlanEntry
     param: Param
     match: Match
-    shard: Shard
+    share: Share
     source: Node
     packing: Packing | None = None
     first_column: int = 0
+    #: How the module computes with a low-bit weight, of which `packing` may store only some rows.
+    held: Held | None = None
     #: The caller's own tensor, if the values go straight into it.
     target: torch.Tensor | None = None
-
-    @property
-    def transposed(self) -> bool:
-        """Whether a low-bit parameter has its inputs before its outputs, as ``Conv1D`` has."""
-        return self.param.input_dim == len(self.param.shape) - 2
 
 
 @dataclass(frozen=True)
@@ -65,20 +70,31 @@ class Work:
 
 def make_plan(draft: Draft) -> Work:
     request, model = draft.request, draft.model
-    changes = _changes(draft)
     matching = match(draft)
-    dtype_of = _dtypes(draft)
-    params = [_param(each.slots, dtype_of(each.slots[0])) for each in matching.matches]
-    check_nothing_is_left_empty(model, (s for each in matching.matches for s in each.slots))
+    found, dtype_of = matching.matches, _dtypes(draft)
+    params = [_param(each.slots, dtype_of(each.slots[0])) for each in found]
     for pattern in request.freeze:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
-    choices, notes = choose_encodings(draft, params, [each.source for each in matching.matches])
+    choices, notes = choose_encodings(draft, params, [each.source for each in found])
+    params = [
+        dataclasses.replace(param, encoding=choice) if isinstance(choice, Encoding) else param
+        for param, choice in zip(params, choices, strict=True)
+    ]
+    wrapped = model
+    if draft.lora.early is not None:
+        wrapped = draft.lora.early.result.model
+        found = _with_adapters(found, draft.lora.early.result)
+        params += [_param(m.slots, m.slots[0].get().dtype) for m in found[len(params) :]]
+    check_nothing_is_left_empty(wrapped, (slot for each in found for slot in each.slots))
+    changes = _changes(draft, wrapped, params)
     # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
-    low_bit = any(isinstance(choice, Encoding) for choice in choices)
-    mapper = Mapper(draft.request.mmap if draft.backend.device.type == "cpu" else False, low_bit)
+    low_bit = any(param.encoding for param in params)
+    on_cpu = draft.backend.device.type == "cpu" and not draft.backend.offloads
+    mapper = Mapper(draft.request.mmap if on_cpu else False, low_bit)
     jobs = [
-        _job(draft, mapper, *each) for each in zip(params, matching.matches, choices, strict=True)
+        _job(draft, mapper, param, each, share_of(draft, wrapped, param, each.source), choice)
+        for param, each, choice in itertools.zip_longest(params, found, choices)
     ]
     computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
     plan = Plan(
@@ -86,12 +102,13 @@ def make_plan(draft: Draft) -> Work:
         format=draft.checkpoint.format,
         layout=draft.reading.layout.answer.name,
         model_class=type(model).__name__,
-        device=str(draft.backend.device),
+        device=draft.backend.name if draft.backend.offloads else str(draft.backend.device),
         dtype=dtype_name(draft.dtype),
         rank=request.rank,
         world_size=request.world_size,
         entries=(*(job.entry for job in jobs), *computed),
         changes=tuple(claim.answer.name for claim in changes),
+        notes=tuple(note for claim in changes for note in claim.answer.notes),
         unused=tuple(matching.unused),
         warnings=(*matching.warnings, *notes),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
@@ -99,19 +116,38 @@ def make_plan(draft: Draft) -> Work:
     return Work(plan, jobs, changes)
 
 
-def _changes(draft: Draft) -> list[Claim[ModelChange]]:
-    changes = draft.plugins.wrap_model(draft.model, draft.backend, draft.request)
-    changes += [Claim("'lora'", draft.lora.change)] if draft.lora.change else []
+def _with_adapters(found: list[Match], attached: Attached) -> list[Match]:
+    base = [
+        dataclasses.replace(each, source=attached.replaced.get(each.slots[0].place, each.source))
+        for each in found
+    ]
+    sources = {slot.place: each.source for each in base for slot in each.slots}
+    return base + [
+        Match(slots, sources[source.place] if isinstance(source, Slot) else source, "adapter", {})
+        for slots, source in attached.added
+    ]
+
+
+def _changes(draft: Draft, model: nn.Module, params: list[Param]) -> list[Claim[ModelChange]]:
+    changes = [Claim("'lora'", draft.lora.change)] if draft.lora.change else []
+    changes += draft.plugins.wrap_model(model, draft.backend, draft.request, params)
     for strategy in draft.request.strategies:
         name = strategy if isinstance(strategy, str) else getattr(strategy, "name", strategy)
         providers = sorted({c.plugin for c in changes if c.answer.strategy == name})
         if not providers:
             raise OptionError(
-                f"No installed plugin provides the strategy {name!r}.{draft.plugins.failures()}"
+                f"No installed plugin provides the strategy {name!r}.{_how_to_get(name)}"
+                f"{draft.plugins.failures()}"
             )
         if len(providers) > 1:
             raise PluginError(f"{' and '.join(providers)} each claim the strategy {name!r}.")
     return sorted(changes, key=lambda claim: get_args(ChangeStage).index(claim.answer.stage))
+
+
+def _how_to_get(strategy: object) -> str:
+    if str(strategy) not in _FIRST_PARTY:
+        return f" Loadstone's own plugins provide {', '.join(_FIRST_PARTY)}."
+    return f" In a clone of Loadstone, run `pip install ./plugins/{_FIRST_PARTY[str(strategy)]}`."
 
 
 def _dtypes(draft: Draft) -> Callable[[Slot], torch.dtype]:
@@ -144,24 +180,6 @@ def _param(slots: tuple[Slot, ...], dtype: torch.dtype) -> Param:
     )
 
 
-def _sharded(
-    draft: Draft, param: Param, source: Node, encoding: Encoding | None
-) -> tuple[Shard, Node]:
-    claim = draft.plugins.shard_param(param, encoding, draft.model, draft.request)
-    if claim is None:
-        return Shard(Region.whole(param.shape)), source
-    shard = claim.answer
-    with blaming(claim.plugin, f"sharding {param.name}"):
-        source = source if shard.view is None else node_of(shard.view(lazy(source)))
-        if not shard.region.fits(source.shape):
-            raise ValueError(f"region {shard.region} is outside the shape {list(source.shape)}")
-        if encoding is not None and param.input_dim is not None:
-            edges = set(shard.region.bounds[param.input_dim]) - {source.shape[param.input_dim]}
-            if any(edge % encoding.column_unit for edge in edges):
-                raise ValueError(f"region {shard.region} cuts a group of {encoding.name}")
-    return shard, source
-
-
 def _low_bit_source(
     whole: Node, kept: Region, dim: int, encoding: Encoding
 ) -> tuple[Encoded, Region]:
@@ -179,22 +197,31 @@ def _cropped(whole: Node, region: Region) -> Node:
 
 
 def _job(
-    draft: Draft, mapper: Mapper, param: Param, match: Match, choice: Encoding | Dense | None
+    draft: Draft,
+    mapper: Mapper,
+    param: Param,
+    match: Match,
+    share: Share,
+    choice: Encoding | Dense | None,
 ) -> Job:
-    encoding = choice if isinstance(choice, Encoding) else None
-    shard, whole = _sharded(draft, param, match.source, encoding)
-    kept = read = shard.region
-    source, packing, first_column = _cropped(whole, kept), None, 0
+    encoding, whole = param.encoding, share.source
+    kept = read = share.kept
+    source, packing, held, first_column = _cropped(whole, kept), None, None, 0
     memory = kept.numel * param.dtype.itemsize
     if encoding is not None and (dim := param.input_dim) is not None:
         source, read = _low_bit_source(whole, kept, dim, encoding)
         first_column = kept.bounds[dim][0] - read.bounds[dim][0]
-        packing = draft.backend.packing(encoding, source.shape[-2], kept.shape[dim])
+        # A kernel's layout interleaves rows, so ranks could not put their rows together.
+        pack = encoding.canonical if share.gathered else partial(draft.backend.packing, encoding)
+        *stack, rows = (size for each, size in enumerate(share.shape) if each != dim)
+        transposed = dim == len(param.shape) - 2
+        held = Held(pack(rows, kept.shape[dim]), param.dtype, transposed, tuple(stack))
+        packing = pack(source.shape[-2], kept.shape[dim]) if share.gathered else held.packing
         memory = stored_bytes(packing, source.shape[:-2])
     notes = (draft.lora.notes[slot.name] for slot in match.slots if slot.name in draft.lora.notes)
     own = match.slots[0].get()
     same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
-    target = own.detach() if draft.given and same and packing is None else None
+    target = own.detach() if draft.given and same and not (packing or share.shards) else None
     entry = PlanEntry(
         name=param.name,
         tied=param.tied,
@@ -203,8 +230,10 @@ def _job(
         origin=match.origin,
         sources=whole.leaf_names(),
         steps=(*draft.adapted.history.steps_behind(match.source), *dict.fromkeys(notes)),
-        region=kept,
-        region_read=read,
+        region=share.in_whole(kept, param.shape),
+        held_shape=kept.shape,
+        shard=", ".join(shard.note for shard in share.shards if shard.note) or None,
+        region_read=share.in_whole(read, param.shape),
         encoding=encoding.name if encoding else None,
         kernel=(packing.kernel or "dequantize") if packing else None,
         compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
@@ -214,7 +243,7 @@ def _job(
         memory_bytes=memory,
         unsplit_bytes=whole.unsplit_bytes(),
     )
-    return Job(entry, param, match, shard, source, packing, first_column, target)
+    return Job(entry, param, match, share, source, packing, first_column, held, target)
 
 
 def _computed(slots: tuple[Slot, ...]) -> PlanEntry:
@@ -226,6 +255,7 @@ def _computed(slots: tuple[Slot, ...]) -> PlanEntry:
         dtype=dtype_name(tensor.dtype),
         origin="computed",
         region=Region.whole(tensor.shape),
+        held_shape=tuple(tensor.shape),
         region_read=Region.whole(tensor.shape),
         memory_bytes=tensor.nbytes,
     )

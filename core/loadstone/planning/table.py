@@ -39,6 +39,7 @@ def render(plan: Plan) -> Group:
         facts(_heading(plan)),
         table(columns, body, right=("Read", "Memory")),
         facts(_totals(plan)),
+        *(Text(printable(note)) for note in plan.notes),
         *warnings,
     )
 
@@ -65,6 +66,8 @@ def _folded(entries: Sequence[PlanEntry]) -> str:
 
 def _shape(entry: PlanEntry) -> str:
     whole = "x".join(map(str, entry.shape)) or "scalar"
+    if entry.held_shape != entry.region.shape:
+        return f"{'x'.join(map(str, entry.held_shape))} in spans of {whole}"
     return whole if entry.region.shape == entry.shape else f"{entry.region} of {whole}"
 
 
@@ -74,6 +77,7 @@ def _notes(entry: PlanEntry) -> str:
         f"dense: {entry.dense_reason}" if entry.dense_reason else "",
         "dequantized" if entry.kernel == "dequantize" else "",
         f"tied to {', '.join(_INDEX.sub('#', name) for name in entry.tied[:2])}" * bool(entry.tied),
+        entry.shard or "",
         "mapped" * entry.mapped,
         *entry.steps,
     ]

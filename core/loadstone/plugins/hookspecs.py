@@ -7,7 +7,7 @@ need. It returns None to pass, one answer, or several as a list or by ``yield``.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import pluggy
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     import torch
 
-    from loadstone.backend import Backend
+    from loadstone.backend import Backend, DeviceKind
     from loadstone.checkpoint import Checkpoint, FileFormat
     from loadstone.files.folder import Folder
     from loadstone.layout import Layout, Step
@@ -37,14 +37,18 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 @hookspec
-def select_device(device: str, request: LoadRequest) -> Answers[Backend]:
-    """Offer a backend for `device`. Called first, and again when a low-bit model is moved.
+def select_device(device: str, request: LoadRequest) -> Answers[DeviceKind | Backend]:
+    """Offer devices. Called first, and again when a low-bit model is moved.
 
-    `device` is ``"auto"``, a name such as ``"cuda"``, a name with an index, or a bare index.
-    Answer for ``"auto"`` only if your device is present. If your device was asked for by name
-    and is absent, raise `OptionError` and say what is missing.
+    `device` is ``"auto"``, a name such as ``"cuda"``, a name with an index, or a bare index,
+    after ``LOADSTONE_DEVICE`` has been applied.
 
-    The backend with the highest priority wins. A tie is an error that names both plugins.
+    Answer your `DeviceKind` whatever was asked for: the core matches its name, picks the index,
+    and lists it in ``loadstone plugins``. Or answer a finished `Backend`, only if `device` means
+    yours and it is present; if it was named and is absent, raise `OptionError` and say why.
+
+    Of those that can serve the request, the highest priority wins. A tie between two plugins is an
+    error that names both.
     """
 
 
@@ -91,15 +95,21 @@ def shard_param(
 
     Called once for each parameter and saved buffer, with the model on the meta device. A cut
     across the inputs of an encoded weight must fall on a multiple of ``encoding.column_unit``.
-    With no answer the rank holds the whole. Two answers for one parameter are an error.
+    With no answer the rank holds the whole.
+
+    Two answers are an error, unless just one of them is `Shard.gathered`. The other then comes
+    first, and the hook is called again, with the shape that is left, for the gathered one.
     """
 
 
 @hookspec
 def wrap_model(
-    model: torch.nn.Module, backend: Backend, request: LoadRequest
+    model: torch.nn.Module, params: Sequence[Param], backend: Backend, request: LoadRequest
 ) -> Answers[ModelChange]:
     """Describe changes to the module tree. `model` is on the meta device: do not change it here.
+
+    It is called before `shard_param`, and `params` are all those that will be asked about. Under a
+    strategy, attached adapters are in the model already, and it is a ``PeftModel``.
 
     All the changes are applied, after low-bit modules are in place, in the order of their stages
     and within a stage in the order of the plugins' names. `loadstone.plan` lists them and applies

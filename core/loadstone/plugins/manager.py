@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterable, Sequence
@@ -11,14 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
 
-from loadstone.backend import Backend
+from loadstone.backend import Backend, DeviceKind
 from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.errors import OptionError, PluginError, suggestion, warn
+from loadstone.devices import listing, selection
+from loadstone.errors import LoadstoneError, OptionError, PluginError, suggestion, warn
 from loadstone.files.folder import Folder
 from loadstone.layout import Layout, Step
 from loadstone.plugins import hookspecs
 from loadstone.plugins.claims import Claim, blaming, strongest
 from loadstone.quantizer import Quantizer
+from loadstone.request import LoadRequest
 from loadstone.strategy import ModelChange, Shard
 
 if TYPE_CHECKING:
@@ -26,10 +29,9 @@ if TYPE_CHECKING:
 
     from loadstone.lowbit.encoding import Encoding
     from loadstone.param import Param
-    from loadstone.request import LoadRequest
 
 _ANSWERS: dict[str, tuple[type, ...]] = {
-    "select_device": (Backend,),
+    "select_device": (DeviceKind, Backend),
     "resolve_checkpoint": (Checkpoint, Folder, FileFormat),
     "adapt_state_dict": (Layout, Step),
     "quantize": (Quantizer,),
@@ -141,11 +143,13 @@ class PluginManager:
             raise PluginError(f"Plugin {label} has no function marked with @loadstone.hookimpl.")
         return tuple(hooks)
 
-    def _call(self, hook: str, **arguments: object) -> list[Claim[Any]]:
+    def _call(self, hook: str, only: str | None = None, /, **arguments: object) -> list[Claim[Any]]:
         kinds, claims = _ANSWERS[hook], []
         implementations = getattr(self._pluggy.hook, hook).get_hookimpls()
         for implementation in sorted(implementations, key=lambda each: each.plugin_name):
             plugin = implementation.plugin_name
+            if only not in (None, plugin):
+                continue
             with blaming(plugin, hook):
                 result = implementation.function(*(arguments[n] for n in implementation.argnames))
                 several = isinstance(result, Iterable) and not isinstance(result, (*kinds, str))
@@ -165,16 +169,27 @@ class PluginManager:
         return "".join(f" Plugin {info} is not active: {info.reason}." for info in idle)
 
     def select_device(self, request: LoadRequest) -> Backend:
-        """The backend for ``request.device``."""
-        device = str(request.device)
-        claims = self._call("select_device", device=device, request=request)
-        if not claims:
-            raise OptionError(
-                f"No installed plugin provides device {device!r}. "
-                f"`loadstone plugins` lists those that are installed.{self.failures()}"
-            )
-        backend: Backend = strongest(claims, lambda b: b.priority, f"device {device!r}").answer
-        return backend
+        """The backend for ``request.device``, or for ``LOADSTONE_DEVICE`` if that is "auto"."""
+        wish = selection.Wish.of(request.device)
+        if str(wish) != str(request.device):
+            request = dataclasses.replace(request, device=str(wish))
+        offers = self._call("select_device", device=str(wish), request=request)
+        backend = selection.choose(offers, wish, request, self.failures())
+        if request.headers_only:
+            return backend
+        from loadstone.devices.probes import with_checked_kernels
+
+        return with_checked_kernels(backend)
+
+    def _devices(self) -> list[listing.Listed]:
+        """Every backend's devices. One plugin's failure does not hide the others."""
+        request, offers, failed = LoadRequest("a model"), [], []
+        for plugin, info in self._known.items():
+            try:
+                offers += self._call("select_device", plugin, device="auto", request=request)
+            except LoadstoneError as error:
+                failed.append(listing.Listed(plugin, info.name, (), str(error)))
+        return [*listing.listed(offers), *failed]
 
     def resolve_checkpoint(
         self, request: LoadRequest
@@ -203,19 +218,36 @@ class PluginManager:
         return strongest(claims, lambda each: each.priority, f"the scheme {scheme!r}")
 
     def shard_param(
-        self, param: Param, encoding: Encoding | None, model: torch.nn.Module, request: LoadRequest
+        self,
+        param: Param,
+        encoding: Encoding | None,
+        model: torch.nn.Module,
+        request: LoadRequest,
+        gathered: bool = False,
     ) -> Claim[Shard] | None:
-        """The part of `param` that this rank holds, or None for the whole."""
-        claims = self._call(
+        """The part of `param` that this rank holds, or None for the whole.
+
+        A gathered shard is returned only if there is no other, or if `gathered` asks for it.
+        """
+        answers = self._call(
             "shard_param", param=param, encoding=encoding, model=model, request=request
         )
-        return strongest(claims, lambda _: 0, f"a shard of {param.name}") if claims else None
+        for kind in (True,) if gathered else (False, True):
+            if claims := [claim for claim in answers if claim.answer.gathered == kind]:
+                return strongest(claims, lambda _: 0, f"a shard of {param.name}")
+        return None
 
     def wrap_model(
-        self, model: torch.nn.Module, backend: Backend, request: LoadRequest
+        self,
+        model: torch.nn.Module,
+        backend: Backend,
+        request: LoadRequest,
+        params: Sequence[Param] = (),
     ) -> list[Claim[ModelChange]]:
         """Every change to the module tree."""
-        return self._call("wrap_model", model=model, backend=backend, request=request)
+        return self._call(
+            "wrap_model", model=model, params=params, backend=backend, request=request
+        )
 
 
 def manager_for(plugins: PluginManager | Sequence[object] | None) -> PluginManager:

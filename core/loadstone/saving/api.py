@@ -10,16 +10,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.errors import OptionError
-from loadstone.execution.running import Clock, ready, report_of, timed
+from loadstone.execution.running import Clock, ready, timed
 from loadstone.files.companions import companions_of
 from loadstone.files.opening import weight_files
 from loadstone.model.slots import slot_groups
 from loadstone.planning.draft import Draft, draft
 from loadstone.planning.plan import Report
 from loadstone.planning.planner import Work, make_plan
+from loadstone.ranks.holding import ranks_of
+from loadstone.ranks.team import Team, together
 from loadstone.request import make_request
 from loadstone.saving import contents
 from loadstone.saving.adapters import save_adapters
+from loadstone.saving.gathering import gathered
 from loadstone.saving.origin import companions_for, origin_of
 from loadstone.saving.writer import MAX_SHARD_BYTES, Destination, write_folder
 
@@ -36,23 +39,26 @@ def save(
     Whenever this stops, the folder holds the model that it held before or this one, whole. Other
     files in it stay, and it may be the folder that the model was loaded from. Of a model with peft
     adapters, only those are saved.
+
+    Call it on every rank of a model that was loaded with a strategy. The first rank writes, taking
+    the others' parts block by block, and all return when it has finished.
     """
     destination = Destination.of(folder, max_shard_bytes)
     if not isinstance(model, nn.Module):
         raise OptionError(f"save needs a torch.nn.Module, not {type(model).__name__}.")
     model = _unwrapped(model)
-    if hasattr(model, "peft_config"):
-        save_adapters(model, destination.folder)
-        return
-    if isinstance(report := report_of(model), Report):
-        for entry in report.entries:
-            if entry.region.shape != entry.shape:
-                raise OptionError(
-                    f"This rank holds only a part of {entry.name}, so it cannot save."
-                )
-    with timed():
-        nodes, outline = contents.of_model(model), contents.dense_outline(model)
-        write_folder(destination, nodes, outline, None, companions_for(model), progress)
+    with (
+        timed(),
+        together(ranks_of(model), "saving") as team,
+        gathered(team, contents.parts_of(model)) as wholes,
+    ):
+        if wholes is None:
+            return
+        if hasattr(model, "peft_config"):
+            save_adapters(model, destination.folder, wholes)
+        else:
+            nodes, outline = contents.of_model(model, wholes), contents.dense_outline(model)
+            write_folder(destination, nodes, outline, None, companions_for(model), progress)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -94,11 +100,11 @@ def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
 
     def whole_plan(each: Draft) -> Work:
         work = make_plan(each)
-        if any(job.entry.region.shape != job.entry.shape for job in work.jobs):
+        if any(job.share.shards for job in work.jobs):
             raise OptionError("A plugin shards this model, and convert writes whole tensors.")
         return work
 
-    work = ready(drafted, whole_plan, clock)
+    work = ready(drafted, whole_plan, clock, Team([0], 0))
     write_folder(
         destination,
         contents.of_plan(work, drafted.model),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -15,11 +15,15 @@ from loadstone.lazy.computed import Elementwise
 from loadstone.lazy.encoded import Encoded, columns_last
 from loadstone.lazy.node import InMemory, Node, Reader
 from loadstone.lazy.region import Region
+from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.lowbit.module import LowBit
 from loadstone.lowbit.packed import Packed
+from loadstone.lowbit.weight import swap_last_two
 from loadstone.model import bridge
 from loadstone.model.slots import Slot, slot_groups
 from loadstone.planning.planner import Job, Work
+from loadstone.ranks.holding import Holding, holding, is_dtensor, local_part, recorded
+from loadstone.saving.gathering import Part
 
 
 def _names_to_save(slots: Sequence[Slot], model: nn.Module) -> list[str]:
@@ -32,41 +36,88 @@ def _turned(node: Node, transposed: bool) -> Node:
     return columns_last(node, len(node.shape) - 2) if transposed else node
 
 
-def of_model(model: nn.Module) -> dict[str, Node]:
+def parts_of(model: nn.Module) -> dict[str, Part]:
+    """This rank's part of each tensor. A low-bit weight has one for each field, as ``name/key``."""
+    parts = {}
+    for slots in slot_groups(model):
+        slot = slots[0]
+        values, _ = local_part(slot.get())
+        if values.is_meta or type(values) is not torch.Tensor:
+            state = "on the meta device" if values.is_meta else f"a {type(values).__name__}"
+            raise LoadstoneError(f"Cannot save {slot.name}: it is {state}.")
+        if (weight := _weight_behind(slot)) is None:
+            parts[slot.name] = Part(InMemory(values), holding(slot.module, slot.attribute))
+        elif isinstance(slot.module, LowBit):
+            name = slot.name.removesuffix(slot.attribute) + weight
+            parts |= {f"{name}/{key}": part for key, part in _fields(slot.module, weight).items()}
+    return parts
+
+
+def of_model(model: nn.Module, wholes: Mapping[str, Node]) -> dict[str, Node]:
+    """What to save, given the whole of each of the tensors that `parts_of` names."""
     nodes: dict[str, Node] = {}
     for slots in slot_groups(model):
-        slot, tensor = slots[0], slots[0].get()
-        if tensor.is_meta or type(tensor.data) is not torch.Tensor:
-            state = "on the meta device" if tensor.is_meta else f"a {type(tensor.data).__name__}"
-            raise LoadstoneError(f"Cannot save {slot.name}: it is {state}.")
-        weight = (
-            slot.module.weight_behind(slot.attribute) if isinstance(slot.module, LowBit) else None
-        )
-        if weight is None:
-            nodes |= dict.fromkeys(_names_to_save(slots, model), InMemory(tensor))
-            continue
-        names = [each.name.removesuffix(each.attribute) + weight for each in slots]
-        if names[0] not in nodes:
-            view = getattr(slot.module, weight)
-            nodes |= dict.fromkeys(
-                names, _turned(_encoded(view._packed, view.dtype), view._transposed)
-            )
+        slot = slots[0]
+        if (weight := _weight_behind(slot)) is None:
+            nodes |= dict.fromkeys(_names_to_save(slots, model), wholes[slot.name])
+        elif isinstance(slot.module, LowBit):
+            names = [each.name.removesuffix(each.attribute) + weight for each in slots]
+            held, shape = slot.module._held[weight], _by_rows(slot.module, weight).shape
+            encoding = held.packing.encoding
+            fields = {key: wholes[f"{names[0]}/{key}"] for key in _blank_row(encoding, shape[-1])}
+            encoded = Encoded(encoding, fields, shape, held.dtype)
+            nodes |= dict.fromkeys(names, _turned(encoded, held.transposed))
     return nodes
 
 
-def _encoded(packed: Packed, dtype: torch.dtype) -> Encoded:
-    sample = packed.matrix((0,) * len(packed.stack)).fields(0, 1)
-    fields = {
-        key: Reader(
-            (*packed.shape[:-1], row.shape[1]),
-            row.dtype,
-            functools.partial(_read_field, packed, key),
-            name=None,
-            splits=True,
-        )
-        for key, row in sample.items()
-    }
-    return Encoded(packed.packing.encoding, fields, packed.shape, dtype)
+def _weight_behind(slot: Slot) -> str | None:
+    return slot.module.weight_behind(slot.attribute) if isinstance(slot.module, LowBit) else None
+
+
+def _by_rows(module: LowBit, weight: str) -> Holding:
+    """The holding of a low-bit weight as its module computes with it, with one row per output."""
+    held = module._held[weight]
+    turn = swap_last_two if held.transposed else tuple
+    found = recorded(module, weight, turn((*held.stack, held.packing.rows, held.packing.columns)))
+    pieces = [(Region(turn(a.bounds)), Region(turn(b.bounds))) for a, b in found.pieces]
+    return Holding(turn(found.shape), tuple(pieces))
+
+
+@functools.lru_cache(maxsize=64)
+def _blank_row(encoding: Encoding, columns: int) -> Fields:
+    return encoding.encode(torch.zeros(1, columns, device="cpu"))
+
+
+def _field_region(encoding: Encoding, key: str, columns: int, region: Region) -> Region:
+    """Where a region of a weight lies in one of its fields, as the encoding itself would cut it."""
+    fields = _blank_row(encoding, columns).items()
+    places = {name: torch.arange(row.shape[1], device="cpu")[None] for name, row in fields}
+    kept = encoding.cut(places, *region.bounds[-1])[key][0]
+    return region.along(-1, int(kept[0]), int(kept[-1]) + 1)
+
+
+def _fields(module: LowBit, weight: str) -> dict[str, Part]:
+    packed, found = module.packed(weight), _by_rows(module, weight)
+    packing, encoding = packed.packing, packed.packing.encoding
+    if is_dtensor(first := next(iter(packed.stored.values()))):
+        kept = Region((*local_part(first)[1].bounds[: len(packed.shape) - 1], (0, packing.columns)))
+        stored = {key: local_part(part)[0] for key, part in packed.stored.items()}
+        packed = Packed(encoding.canonical(*kept.shape[-2:]), stored, kept.shape[:-2])
+        found = found.within(kept)
+    parts = {}
+    for key, row in _blank_row(encoding, packing.columns).items():
+        read = functools.partial(_read_field, packed, key)
+        values = Reader((*packed.shape[:-1], row.shape[1]), row.dtype, read, None, splits=True)
+        shape = *found.shape[:-1], _blank_row(encoding, found.shape[-1])[key].shape[1]
+        pieces = [
+            (
+                _field_region(encoding, key, packing.columns, own),
+                _field_region(encoding, key, found.shape[-1], whole),
+            )
+            for own, whole in found.pieces
+        ]
+        parts[key] = Part(values, Holding(shape, tuple(pieces)))
+    return parts
 
 
 def _read_field(packed: Packed, key: str, region: Region) -> torch.Tensor:
@@ -78,7 +129,7 @@ def _read_field(packed: Packed, key: str, region: Region) -> torch.Tensor:
 
 def of_plan(work: Work, model: nn.Module) -> dict[str, Node]:
     return {
-        name: _turned(job.source, job.transposed) if job.packing else _cast(job)
+        name: _turned(job.source, job.held.transposed) if job.held else _cast(job)
         for job in work.jobs
         for name in _names_to_save(job.match.slots, model)
     }
@@ -94,16 +145,21 @@ def _cast(job: Job) -> Node:
 
 
 def dense_outline(module: nn.Module) -> nn.Module:
-    """The module tree as it was before quantizing, with low-bit weights on the meta device.
-
-    transformers' conversions look parameters up by their dense names. Nothing is copied.
+    """The module tree as it was before quantizing and sharding, where it has changed on the meta
+    device. transformers' conversions look parameters up by their dense names. Nothing is copied.
     """
     twin = object.__new__(module._dense_class if isinstance(module, LowBit) else type(module))
     children = {n: c if c is None else dense_outline(c) for n, c in module._modules.items()}
-    vars(twin).update(vars(module), _modules=children)
+    own = dict(module._parameters)
+    shapes = {name: tuple(p.shape) for name, p in own.items() if p is not None}
     if isinstance(module, LowBit):
-        own = {n: p for n, p in module._parameters.items() if module.weight_behind(n) is None}
-        for name in module._held:
-            own[name] = nn.Parameter(torch.empty(getattr(module, name).shape, device="meta"))
-        vars(twin)["_parameters"] = own
+        own = {name: p for name, p in own.items() if module.weight_behind(name) is None}
+        shapes = {name: shapes[name] for name in own if name in shapes}
+        shapes |= {name: tuple(getattr(module, name).shape) for name in module._held}
+    for name, shape in shapes.items():
+        whole = recorded(module, name, shape).shape
+        if whole != shape or name not in own:
+            empty = torch.empty(whole, dtype=getattr(module, name).dtype, device="meta")
+            own[name] = nn.Parameter(empty, requires_grad=False)
+    vars(twin).update(vars(module), _modules=children, _parameters=own)
     return twin

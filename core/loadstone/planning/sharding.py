@@ -1,0 +1,110 @@
+"""From the plugins' shards of a parameter to the region of a lazy tensor that this rank keeps."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from loadstone.lazy.node import InMemory, Node
+from loadstone.lazy.region import Region
+from loadstone.lazy.views import Concatenate, Crop, Expand
+from loadstone.param import Param
+from loadstone.planning.draft import Draft
+from loadstone.plugins.claims import Claim, blaming
+from loadstone.ranks.holding import Holding
+from loadstone.strategy import Shard
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a rank keeps of one parameter.
+
+    Attributes:
+        source: the parameter, or the spans of it joined.
+        kept: the region of `source` that the rank keeps.
+        shape: that of the parameter as its module computes with it.
+        split: the shard that the module computes with, if any.
+        gathered: the shard of that which is gathered for computing, if any.
+    """
+
+    source: Node
+    kept: Region
+    shape: tuple[int, ...]
+    split: Shard | None = None
+    gathered: Shard | None = None
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for shard in (self.split, self.gathered) if shard is not None]
+
+    def in_whole(self, region: Region, whole: tuple[int, ...]) -> Region:
+        """The box within the parameter around a region of `source`."""
+        if self.split is None or self.split.spans is None:
+            return region
+        dim = self.split.dim
+        joined = Holding.of(whole, dataclasses.replace(self.split, region=Region.whole(whole)))
+        edges = [edge for _, part in joined.within(region).pieces for edge in part.bounds[dim]]
+        return region.along(dim, min(edges, default=0), max(edges, default=0))
+
+
+def share_of(draft: Draft, model: torch.nn.Module, param: Param, source: Node) -> Share:
+    def ask(about: Param, gathered: bool) -> Claim[Shard] | None:
+        return draft.plugins.shard_param(about, about.encoding, model, draft.request, gathered)
+
+    share = Share(source, Region.whole(param.shape), param.shape)
+    claim = ask(param, gathered=False)
+    if claim is not None and not claim.answer.gathered:
+        with blaming(claim.plugin, f"sharding {param.name}"):
+            share = _split(param, source, claim.answer)
+        claim = ask(dataclasses.replace(param, shape=share.shape), gathered=True)
+    if claim is None:
+        return share
+    with blaming(claim.plugin, f"sharding {param.name}"):
+        return _gathered(param, share, claim.answer)
+
+
+def _check_fits(region: Region, shape: tuple[int, ...]) -> None:
+    if not region.fits(shape):
+        raise ValueError(f"region {region} is outside the shape {list(shape)}")
+
+
+def _split(param: Param, source: Node, shard: Shard) -> Share:
+    spans, dim, whole = shard.spans, shard.dim, Region.whole(param.shape)
+    if spans is not None and any(isinstance(span, range) and span.step != 1 for span in spans):
+        raise ValueError("a span has a step")
+    if spans is not None and len(spans) == 1 and isinstance(spans[0], range):
+        region = shard.region.along(dim, spans[0].start, spans[0].stop)
+        shard, spans = dataclasses.replace(shard, region=region, spans=None), None
+    kept = shard.region
+    _check_fits(kept, param.shape)
+    if param.encoding is not None and (inputs := param.input_dim) is not None:
+        edges = set(kept.bounds[inputs]) - {param.shape[inputs]}
+        if any(edge % param.encoding.column_unit for edge in edges):
+            raise ValueError(f"region {kept} cuts a group of {param.encoding.name}")
+        if dim == inputs and any(isinstance(span, range) for span in spans or ()):
+            raise ValueError("the inputs of a low-bit weight can be cut only to one range")
+    if spans is not None:
+        zero = InMemory(torch.zeros((), dtype=source.dtype, device="cpu"))
+        parts: list[Node] = []
+        for span in spans:
+            if isinstance(span, range):
+                _check_fits(box := whole.along(dim, span.start, span.stop), param.shape)
+                parts.append(Crop(source, box))
+            else:
+                parts.append(Expand(zero, whole.along(dim, 0, span).shape))
+        source = Concatenate(parts, dim)
+        kept = kept.along(dim, 0, source.shape[dim])
+    return Share(source, kept, kept.shape, shard)
+
+
+def _gathered(param: Param, share: Share, shard: Shard) -> Share:
+    if shard.spans is not None:
+        raise ValueError("a gathered shard has no spans")
+    _check_fits(shard.region, share.shape)
+    inputs = param.input_dim if param.encoding else None
+    if inputs is not None and shard.region.shape[inputs] != share.shape[inputs]:
+        raise ValueError(f"region {shard.region} cuts the rows of a low-bit weight")
+    kept = shard.region.moved(Region.whole(share.shape), share.kept)
+    return dataclasses.replace(share, kept=kept, gathered=shard)
