@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 import queue
 import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from loadstone import CheckpointError, Folder, LoadRequest
@@ -21,20 +23,44 @@ _POLL_SECONDS = 0.1
 class HubFolder(Folder):
     priority = -10
 
-    def __init__(self, repo_id: str, request: LoadRequest):
-        self._repo = Repo(repo_id, request)
-        self._subfolder = PurePosixPath(Path(request.subfolder or "").as_posix())
+    def __init__(self, repo_id: str, request: LoadRequest, within: str = ""):
+        self._repo = Repo(repo_id, request, posixpath.join(repo_id, within).rstrip("/"))
+        self._path = PurePosixPath(within, Path(request.subfolder or "").as_posix())
         self._files: dict[str, HubFile] = {}
-        self.name = str(repo_id / self._subfolder)
+        self.name = str(repo_id / self._path)
+
+    @functools.cached_property
+    def _place(self) -> tuple[PurePosixPath, list[str] | None]:
+        """The subfolder, and the files in it that were singled out."""
+        paths = sorted(map(PurePosixPath, self._repo.snapshot.files))
+        if not self._path.parts or any(self._path in path.parents for path in paths):
+            return self._path, None
+        found = [self._path] if self._path in paths else list(filter(self._matches, paths))
+        if not found:
+            others = ", ".join(map(str, paths[:40])) + ", ..." * (len(paths) > 40)
+            raise CheckpointError(
+                f"{self._repo.id} has no subfolder {self._path}, and no such file. "
+                + (self.explain_absence() or f"It has: {others}.")
+            )
+        root = PurePosixPath(posixpath.commonpath([path.parent for path in found]))
+        return root, [str(path.relative_to(root)) for path in found]
+
+    def _matches(self, path: PurePosixPath) -> bool:
+        pattern = self._path.parts
+        return len(path.parts) == len(pattern) and all(map(fnmatchcase, path.parts, pattern))
+
+    @property
+    def _subfolder(self) -> PurePosixPath:
+        return self._place[0]
+
+    @property
+    def selected(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._place[1]
 
     @functools.cached_property
     def _names(self) -> list[str]:
         paths = map(PurePosixPath, self._repo.snapshot.files)
         below = [p.relative_to(self._subfolder) for p in paths if self._subfolder in p.parents]
-        if not below and self._subfolder.parts:
-            raise CheckpointError(
-                f"{self._repo.id} has no subfolder {self._subfolder}. {self.explain_absence()}"
-            )
         return sorted({path.parts[0] + "/" * (len(path.parts) > 1) for path in below})
 
     @property

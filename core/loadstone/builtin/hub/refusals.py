@@ -33,8 +33,9 @@ def or_a_path(source: str, message: str) -> str:
 
 
 def explained(
-    error: BaseException, repo_id: str, revision: str, cache: Path, found: bool
+    error: BaseException, repo_id: str, revision: str, cache: Path, path: str | None
 ) -> LoadstoneError:
+    """`path` is the source, while that may still be a mistyped path."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
@@ -60,7 +61,7 @@ def explained(
     refusal = _refusal(error, repo_id) if isinstance(error, errors.HfHubHTTPError) else None
     message = refusal or _silence(error, repo_id)
     kind = CheckpointError if refusal else Unreachable
-    return kind(message if found else or_a_path(repo_id, message))
+    return kind(message if path is None else or_a_path(path, message))
 
 
 def _refusal(error: errors.HfHubHTTPError, repo_id: str) -> str | None:

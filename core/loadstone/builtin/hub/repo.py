@@ -57,8 +57,9 @@ class Snapshot:
 
 
 class Repo:
-    def __init__(self, repo_id: str, request: LoadRequest):
+    def __init__(self, repo_id: str, request: LoadRequest, source: str):
         self.id = repo_id
+        self._source = source
         self.request = request
         self.revision = request.revision or "main"
         if ".." in self.revision or self.revision.startswith(("/", "\\")):
@@ -98,7 +99,7 @@ class Repo:
                 f"{self.id} at {self.revision!r} is not in the cache {self.cache}, and {switch} "
                 "forbids downloading it."
             )
-            raise CheckpointError(or_a_path(self.id, message))
+            raise CheckpointError(or_a_path(self._source, message))
         try:
             return self._listed()
         except Unreachable as error:
@@ -155,7 +156,8 @@ class Repo:
         except (LoadstoneError, Warning):
             raise
         except Exception as error:
-            raise explained(error, self.id, self.revision, self.cache, found) from error
+            path = None if found else self._source
+            raise explained(error, self.id, self.revision, self.cache, path) from error
 
 
 def _checked(token: str | bool | None) -> str | bool | None:
