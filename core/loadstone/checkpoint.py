@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
+
+from loadstone.files.jsonfile import parse_json
 
 if TYPE_CHECKING:
     import torch
 
     from loadstone.files.folder import Folder
     from loadstone.lazy.tensor import LazyTensor
+
+#: Files that are not stored as files, by name. Each is made when it is needed.
+Embedded = Mapping[str, Callable[[], bytes]]
 
 
 class Checkpoint(Mapping[str, "LazyTensor"]):
@@ -25,6 +31,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         files: the names of the weight files in `folder`.
         ranks: if each file holds one rank's piece of every tensor, the tensors of each, in the
             order of `files`. The names in `tensors` then have the form ``file:name``.
+        embedded: files that the weights carry inside them, such as ``config.json`` and
+            ``tokenizer.json``. They take the place of `config` and of those in `folder`.
     """
 
     def __init__(
@@ -37,18 +45,26 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         folder: Folder | None = None,
         files: Sequence[str] = (),
         ranks: Sequence[Mapping[str, torch.Tensor]] = (),
+        embedded: Embedded | None = None,
     ):
         from loadstone.lazy.tensor import as_lazy
 
         self._tensors = {key: as_lazy(tensor, key) for key, tensor in tensors.items()}
         self.name = name
-        self.config = config
+        self.embedded: Embedded = embedded or {}
+        if "config.json" not in self.embedded:
+            self.config = config
         self.format = format
         self.folder = folder
         self.files = tuple(files)
         self.ranks: tuple[Mapping[str, LazyTensor], ...] = tuple(
             {key: as_lazy(tensor, key) for key, tensor in rank.items()} for rank in ranks
         )
+
+    @functools.cached_property
+    def config(self) -> Mapping[str, Any] | None:
+        """Made late if it is embedded, so that the tensors of any model can be opened."""
+        return self.json("config.json")
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self._tensors[name]
@@ -67,6 +83,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The JSON object in a file beside the weights, or None if there is no such file."""
+        if name in self.embedded:
+            return parse_json(self.embedded[name](), f"The {name} in {self.name}")
         return None if self.folder is None else self.folder.json(name)
 
 
@@ -82,6 +100,10 @@ class FileFormat:
             for its shards' ``.index.json``.
         data_suffixes: how the names end of further files that `read` opens, such as ``.distcp``.
         priority: of the formats in one folder, the highest is read.
+        embedded: for a format in which a file, or a ``-00001-of-0000N`` series, is a whole model
+            with its config and tokenizer. Given a folder and those files' names, it returns a
+            function for each file that would otherwise lie beside the weights, such as
+            ``config.json``. A function raises `CheckpointError` if it cannot make its file.
     """
 
     name: str
@@ -91,3 +113,4 @@ class FileFormat:
     standard_names: Sequence[str] = ()
     data_suffixes: Sequence[str] = ()
     priority: int = 0
+    embedded: Callable[[Folder, Sequence[str]], Embedded] | None = None

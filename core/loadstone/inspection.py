@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loadstone.errors import LoadstoneError, LoadstoneWarning, without_secrets
+from loadstone.files.blocks import Decoded
 from loadstone.files.opening import open_source, weight_files
+from loadstone.lazy.tensor import node_of
 from loadstone.planning.configuring import has_config
 from loadstone.planning.draft import draft
 from loadstone.planning.planner import make_plan
@@ -53,12 +55,14 @@ def _fill(found: Inspection, request: LoadRequest) -> None:
     found.format = checkpoint.format
     found.files = {name: file.size for name, file in weight_files(checkpoint).items()}
     for name, tensor in checkpoint.items():
-        dtype = dtype_name(tensor.dtype)
+        dtype, size = dtype_name(tensor.dtype), tensor.nbytes
+        if coded := next((n for n in node_of(tensor).walk() if isinstance(n, Decoded)), None):
+            dtype, size = coded.kind, coded.inputs[0].nbytes
         found.tensors[name] = {"shape": list(tensor.shape), "dtype": dtype}
         totals = found.dtypes.setdefault(dtype, {"tensors": 0, "elements": 0, "bytes": 0})
         totals["tensors"] += 1
         totals["elements"] += tensor.numel()
-        totals["bytes"] += tensor.nbytes
+        totals["bytes"] += size
 
     reading = Reading(checkpoint, request, plugins)
     found.layout = reading.layout.answer.name

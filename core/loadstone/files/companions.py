@@ -9,10 +9,12 @@ import posixpath
 import re
 from collections.abc import Iterator
 
+from loadstone.checkpoint import Embedded
+from loadstone.errors import CheckpointError
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json
 from loadstone.files.manifest import as_committed
-from loadstone.files.opening import locate
+from loadstone.files.opening import embedded_in, locate
 from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest, Lora
 
@@ -32,15 +34,24 @@ def companions_of(request: LoadRequest) -> dict[str, bytes]:
     """An adapter's files, which know its added tokens; else the source's; else those of the model
     that ``config=`` names."""
     plugins = manager_for(request.plugins)
-    sources = [
-        *(request.for_lora(each) for each in request.loras if isinstance(each, Lora)),
-        request,
-    ]
+    adapters = [request.for_lora(each) for each in request.loras if isinstance(each, Lora)]
+    sources = [*adapters, request]
     if isinstance(request.config, str | os.PathLike):
         sources.append(request.for_source(request.config))
-    for source in sources:
-        place = locate(source, plugins)[0].answer
-        folder = as_committed(place) if isinstance(place, Folder) else place.folder
+    failure: CheckpointError | None = None
+    for index, source in enumerate(sources):
+        claim, formats = locate(source, plugins)
+        place = as_committed(claim.answer) if isinstance(claim.answer, Folder) else claim.answer
+        if index >= len(adapters):
+            embedded = embedded_in(place, formats) if isinstance(place, Folder) else place.embedded
+            try:
+                if files := _made(embedded):
+                    return files
+            except CheckpointError as error:
+                # The files beside it may be another model's, so only config= can stand in.
+                failure = failure or error
+                continue
+        folder = place if isinstance(place, Folder) else place.folder
         if folder is None or not (files := dict(_files(folder, COMPANION))):
             continue
         # A stock model may have a tokenizer with code of its own. Copying it runs nothing.
@@ -53,7 +64,17 @@ def companions_of(request: LoadRequest) -> dict[str, bytes]:
             if isinstance(templates, Folder):
                 files |= {TEMPLATES + name: data for name, data in _files(templates, _TEMPLATE)}
         return files
+    if failure is not None:
+        raise failure
     return {}
+
+
+def _made(embedded: Embedded) -> dict[str, bytes]:
+    return {
+        name: make()
+        for name, make in embedded.items()
+        if COMPANION.fullmatch(name) or re.fullmatch(TEMPLATES + _TEMPLATE.pattern, name)
+    }
 
 
 def _files(folder: Folder, pattern: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from loadstone.checkpoint import Checkpoint, FileFormat
+from loadstone.checkpoint import Checkpoint, Embedded, FileFormat
 from loadstone.errors import CheckpointError, listing, without_secrets
 from loadstone.files import ranknames, weightset
 from loadstone.files.file import File
@@ -63,7 +64,10 @@ def open_located(
         config = folder.json("config.json")
         check_version(folder.json(MANIFEST), folder.name)
         if not request.weights:
-            return Checkpoint({}, name=folder.name, config=config, format="none", folder=folder)
+            embedded = embedded_in(folder, formats)
+            return Checkpoint(
+                {}, name=folder.name, config=config, format="none", folder=folder, embedded=embedded
+            )
         named = config if file is None else {"transformers_weights": file}
         chosen = weightset.choose(folder, [claim.answer for claim in formats], named)
     rivals = [
@@ -87,7 +91,39 @@ def open_located(
         folder=folder,
         files=ranks or [*chosen.files, *(n for n in folder.names() if n.endswith(beside))],
         ranks=[contents[name] for name in ranks],
+        embedded=_embedded(folder, chosen, reader.plugin),
     )
+
+
+def embedded_in(folder: Folder, formats: list[Claim[FileFormat]]) -> Embedded:
+    """What a folder's weights carry inside them, for callers that need no tensors."""
+    suffixes = [s for claim in formats if claim.answer.embedded for s in claim.answer.suffixes]
+    names = folder.selected or folder.names()
+    if not any(name.endswith((*suffixes, weightset.GGUF)) for name in names):
+        return {}
+    config = folder.json("config.json")
+    try:
+        chosen = weightset.choose(folder, [claim.answer for claim in formats], config)
+    except CheckpointError:
+        if folder.selected is None and config is not None:
+            return {}  # The folder describes its model, whichever weights are meant.
+        raise
+    plugin = next(claim.plugin for claim in formats if claim.answer is chosen.format)
+    return _embedded(folder, chosen, plugin)
+
+
+def _embedded(folder: Folder, chosen: weightset.WeightSet, plugin: str) -> Embedded:
+    if chosen.format.embedded is None:
+        return {}
+    with blaming(plugin, f"reading {chosen.files[0]}"):
+        check_content(folder.file(chosen.files[0]))
+        makers = chosen.format.embedded(folder, chosen.files)
+
+    def make(name: str) -> bytes:
+        with blaming(plugin, f"making {name} from {chosen.files[0]}"):
+            return makers[name]()
+
+    return {name: functools.partial(make, name) for name in makers}
 
 
 def weight_files(checkpoint: Checkpoint) -> dict[str, File]:

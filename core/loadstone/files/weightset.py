@@ -20,10 +20,11 @@ MAX_INDEXED = 1_000_000
 
 _NOT_WEIGHTS = re.compile(
     r"(^|.*/)(\.(_|loadstone-).*|(training_args|optimizer|optim|scheduler|scaler|rng_state|random_states"
-    r"|adapter_model|openvino|tokenizer|trainer_state|dataloader|sampler|extra_state)([-_.\d][^/]*)?"
-    r"|[^/]*optim_states[^/]*)"
+    r"|adapter_model|openvino|tokenizer|trainer_state|dataloader|sampler|extra_state|mmproj|imatrix)"
+    r"([-_.\d][^/]*)?|[^/]*optim_states[^/]*)"
 )
 _IPEX_LLM = "pytorch_npu_model.pt"
+GGUF = ".gguf"
 _SHARD = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,6})\..*)")
 _STEP_FOLDER = re.compile(r"(checkpoint|step|global_step|epoch)[-_]?\d+/")
 
@@ -65,12 +66,13 @@ def choose(
             if found := _standard(folder, form, name):
                 return found
     for form in formats:
+        own = [n for n in names if n.endswith(tuple(form.suffixes))]
+        own = [name for name in own if not _NOT_WEIGHTS.fullmatch(name)]
+        if own and form.embedded:
+            return _one_model(folder, form, own)
         families: dict[str, list[str]] = defaultdict(list)
-        for name in names:
-            if name.endswith(tuple(form.suffixes)) and not _NOT_WEIGHTS.fullmatch(name):
-                families[re.sub(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+", "*", name)].append(
-                    name
-                )
+        for name in own:
+            families[re.sub(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+", "*", name)].append(name)
         if len(families) > 1:
             raise CheckpointError(
                 f"{folder.name} holds several sets of weights: {listing(sorted(families))}. "
@@ -113,14 +115,42 @@ def _from_selection(
         indexes = [n for n in selected if n.endswith(tuple(s + INDEX for s in form.suffixes))]
         if len(indexes) == 1 and (found := _indexed(folder, form, indexes[0])):
             return found
+        if files and form.embedded:
+            return _one_model(folder, form, files)
         if files:
             return WeightSet(form, sorted(files, key=natural_order))
     if list(selected) in (["config.json"], ["params.json"]):
         raise CheckpointError(f"{folder.name} holds no weights. Give its folder as the source.")
     raise CheckpointError(
         f"No installed plugin reads {listing(selected) or 'what was selected'} in {folder.name}. "
-        f"{_readable(formats)}"
+        f"{_readable(formats, selected)}"
     )
+
+
+def _one_model(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
+    """Where each file is a whole model, ``Q4_0`` and ``Q4_1`` in names are no shard numbers, and
+    one shard stands for its series."""
+
+    def numbered(name: str, number: int) -> str:
+        shard = _SHARD.fullmatch(name)
+        return f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" if shard else name
+
+    first, *others = sorted({numbered(name, 1) for name in files}, key=natural_order)
+    if others:
+        raise CheckpointError(
+            f"{folder.name} holds several models: {listing([first, *others], 40)}. "
+            "Add one file's name to the source."
+        )
+    shard = _SHARD.fullmatch(first)
+    series = [numbered(first, n + 1) for n in range(max(int(shard[4]), 1) if shard else 1)]
+    for name in series if shard else ():
+        try:
+            _ = folder.file(name).size  # A web server has files that it does not list.
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{folder.name} is split into {len(series)} files, and needs them all: {error}"
+            ) from error
+    return WeightSet(form, series)
 
 
 def inside(name: object, who: str) -> str:
@@ -181,7 +211,11 @@ def _check_present(folder: Folder, files: Sequence[str], because: str) -> None:
         )
 
 
-def _readable(formats: Sequence[FileFormat]) -> str:
+def _readable(formats: Sequence[FileFormat], names: Sequence[str]) -> str:
+    if any(name.endswith(GGUF) for name in names) and all(GGUF not in f.suffixes for f in formats):
+        return (
+            "GGUF files need a plugin: in a clone of Loadstone, run `pip install ./plugins/gguf`."
+        )
     known = "; ".join(f"{form.name} ({', '.join(form.suffixes)})" for form in formats)
     return f"The installed formats: {known or 'none'}."
 
@@ -202,5 +236,5 @@ def _no_weights(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointErro
     return CheckpointError(
         f"{folder.name} holds no weights that can be read. "
         f"It has: {listing(names, 12) or 'nothing'}. "
-        + (folder.explain_absence() or _readable(formats))
+        + (folder.explain_absence() or _readable(formats, names))
     )

@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import CheckpointError, OptionError, without_secrets
 from loadstone.files.folder import Folder
-from loadstone.files.jsonfile import read_json
-from loadstone.files.opening import locate
+from loadstone.files.jsonfile import parse_json, read_json
+from loadstone.files.opening import embedded_in, locate
 from loadstone.model import bridge
 from loadstone.model.config import config_class, parse_config, refuse_misspelt
 from loadstone.model.remote import RemoteCode
@@ -30,11 +30,14 @@ def given_config(request: LoadRequest, plugins: PluginManager) -> Mapping[str, A
         return option.to_dict()
     if not isinstance(option, str | os.PathLike):
         raise OptionError(f"config must be a config, its id or path, or a dict, not {option!r}.")
-    place = locate(request.for_source(option), plugins)[0].answer
+    claim, formats = locate(request.for_source(option), plugins)
+    place = claim.answer
     if not isinstance(place, Folder):
         raw = place.config
     elif place.selected and place.selected[0].endswith(".json"):
         raw = read_json(place.file(place.selected[0]))
+    elif make := embedded_in(place, formats).get("config.json"):
+        raw = parse_json(make(), f"The config in {place.name}")
     else:
         raw = place.json("config.json")
     if raw is None:

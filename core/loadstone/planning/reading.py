@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,7 +73,9 @@ class Reading:
         return history.run(self._decoders, "decode", tensors, context)
 
     def _scheme(self) -> Any:
-        config = self.checkpoint.config or self.raw_config or {}
+        config = self.raw_config or {}
+        with suppress(CheckpointError):  # config= stands in for one that could not be made.
+            config = self.checkpoint.config or config
         text = config.get("text_config")
         return config.get("quantization_config") or (
             text.get("quantization_config") if isinstance(text, dict) else None
