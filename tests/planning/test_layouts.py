@@ -74,7 +74,7 @@ def test_a_layout_can_be_forced(llama, expected):
 
 
 def test_an_unknown_layout_lists_the_known_ones(llama):
-    with pytest.raises(OptionError, match="Did you mean 'meta'.*fms, halves, hf, meta"):
+    with pytest.raises(OptionError, match="Did you mean 'meta'.*fms, .*halves, hf, meta"):
         load(llama, HALVES, layout="metta")
 
 

@@ -1,0 +1,43 @@
+"""GGUF files: a format that reads them from any place, and a layout for llama.cpp's names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from loadstone import File, FileFormat, Folder, Layout, hookimpl
+from loadstone_gguf.layout import LAYOUT
+
+if TYPE_CHECKING:
+    from loadstone import LazyTensor
+    from loadstone_gguf.header import Header
+
+
+@hookimpl
+def resolve_checkpoint() -> FileFormat:
+    # The hooks run for every load, so the gguf library is imported only once there is such a file.
+    @functools.cache
+    def header_of(file: File) -> Header:
+        from loadstone_gguf.header import read_header
+
+        return read_header(file)
+
+    def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
+        from loadstone_gguf.tensors import lazy_tensor
+
+        header = header_of(folder.file(name))
+        return {key: lazy_tensor(info) for key, info in header.tensors.items()}
+
+    def embedded(folder: Folder, names: Sequence[str]) -> Mapping[str, Callable[[], bytes]]:
+        from loadstone_gguf.embedded import embedded_files
+
+        return embedded_files([header_of(folder.file(name)) for name in names])
+
+    # Beside a model's original weights, a GGUF file is the lesser copy.
+    return FileFormat("gguf", suffixes=[".gguf"], read=read, embedded=embedded, priority=-10)
+
+
+@hookimpl
+def adapt_state_dict() -> Layout:
+    return LAYOUT

@@ -1,0 +1,65 @@
+"""A header's keys and values, handed out only in the type that the caller expects."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from loadstone import CheckpointError
+
+T = TypeVar("T")
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Keys may hold ``{arch}``, as the constants of the gguf library do."""
+
+    where: str
+    values: Mapping[str, Any]
+
+    def named(self, key: str) -> str:
+        return key.replace("{arch}", str(self.values.get("general.architecture")))
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value = self.values.get(self.named(key))
+        if kind is float and type(value) is int:
+            value = float(value)
+        if value is None:
+            return None
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            raise self.unusable(key)
+        return value
+
+    def positive(self, key: str, kind: type[Number], default: Number | None = None) -> Number:
+        """A number above zero, which must be there unless it has a default."""
+        value = self.get(key, kind)
+        value = default if value is None else value
+        if value is None:
+            raise CheckpointError(f"{self.where} lacks {self.named(key)}, which its model needs.")
+        if value <= 0:
+            raise self.unusable(key)
+        return value
+
+    def array(self, key: str, kind: type[T], length: int | None = None) -> list[T] | None:
+        values = self.values.get(self.named(key))
+        if values is None:
+            return None
+        # All the items of an array have one type.
+        if not isinstance(values, list) or (values and type(values[0]) is not kind):
+            raise self.unusable(key)
+        if length not in (None, len(values)):
+            raise CheckpointError(
+                f"{self.where} is damaged: {key} has {len(values):,} items, not {length:,}."
+            )
+        return values
+
+    def unusable(self, key: str) -> CheckpointError:
+        name = self.named(key)
+        return CheckpointError(
+            f"{self.where} gives {reprlib.repr(self.values.get(name))} as its {name}, which "
+            "cannot be used. If the file is not damaged, pass the original model as config=."
+        )

@@ -1,0 +1,119 @@
+"""A config's ``rope_parameters``, from GGUF's keys and its tensors of frequency factors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gguf import Keys
+
+from loadstone import CheckpointError
+from loadstone_gguf.header import Header
+from loadstone_gguf.metadata import Metadata
+from loadstone_gguf.tensors import lazy_tensor
+
+Rope = Keys.Rope
+
+_OLD_FACTOR = "{arch}.rope.scale_linear"
+_YARN = {
+    "attention_factor": Rope.SCALING_YARN_ATTN_FACTOR,
+    "beta_fast": Rope.SCALING_YARN_BETA_FAST,
+    "beta_slow": Rope.SCALING_YARN_BETA_SLOW,
+}
+_UNDERSTOOD = (
+    Rope.SCALING_TYPE,
+    Rope.SCALING_FACTOR,
+    Rope.SCALING_ATTN_FACTOR,
+    Rope.SCALING_ORIG_CTX_LEN,
+    Rope.SCALING_FINETUNED,
+    Rope.SCALING_YARN_EXT_FACTOR,
+    *_YARN.values(),
+)
+# What Llama 3.1 to 3.3 have, besides a factor.
+_LOW, _HIGH, _TRAINED = 1.0, 4.0, 8192
+
+
+def rope_parameters(header: Header, head_size: int) -> dict[str, Any]:
+    metadata = header.metadata
+    understood = {metadata.named(key) for key in _UNDERSTOOD}
+    for key in metadata.values:
+        if key.startswith(metadata.named("{arch}.rope.scaling.")) and key not in understood:
+            raise metadata.unusable(key)
+    theta = metadata.positive(Rope.FREQ_BASE, float, 10_000.0)
+    return {"rope_theta": theta, **_scaling(header, theta, head_size // 2)}
+
+
+def _scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
+    metadata = header.metadata
+    kind = metadata.get(Rope.SCALING_TYPE, str) or "linear"
+    key = Rope.SCALING_FACTOR if metadata.get(Rope.SCALING_FACTOR, float) else _OLD_FACTOR
+    factor = metadata.positive(key, float) if metadata.get(key, float) and kind != "none" else 1.0
+    attention = metadata.positive(Rope.SCALING_ATTN_FACTOR, float, 1.0)
+    context = metadata.positive(Keys.LLM.CONTEXT_LENGTH, int)
+    trained = metadata.get(Rope.SCALING_ORIG_CTX_LEN, int) or context
+    fixed = _factors(header, "rope_freqs.weight", pairs)
+    short = fixed or _factors(header, "rope_factors_short.weight", pairs)
+    long = fixed or _factors(header, "rope_factors_long.weight", pairs)
+
+    if kind == "yarn" and not (short or long):
+        return _yarn(metadata, factor, trained, attention)
+    if kind not in ("none", "linear", "longrope") or bool(short) != bool(long):
+        raise metadata.unusable(Rope.SCALING_TYPE)
+    if not short and attention == 1:
+        linear = {"rope_type": "linear", "factor": factor}
+        return {"rope_type": "default"} if factor == 1 else linear
+    if fixed and factor == attention == 1 and _is_llama3(fixed, theta):
+        return {
+            "rope_type": "llama3",
+            "factor": fixed[-1],
+            "low_freq_factor": _LOW,
+            "high_freq_factor": _HIGH,
+            "original_max_position_embeddings": _TRAINED,
+        }
+    # The one type of transformers that takes any factor for each frequency.
+    return {
+        "rope_type": "longrope",
+        "short_factor": [each * factor for each in short or [1.0] * pairs],
+        "long_factor": [each * factor for each in long or [1.0] * pairs],
+        "factor": max(context / trained, 1.0),
+        "attention_factor": attention,
+        "original_max_position_embeddings": trained,
+    }
+
+
+def _yarn(metadata: Metadata, factor: float, trained: int, attention: float) -> dict[str, Any]:
+    if metadata.get(Rope.SCALING_YARN_EXT_FACTOR, float) not in (None, 1):
+        raise metadata.unusable(Rope.SCALING_YARN_EXT_FACTOR)
+    given = {field: value for field, key in _YARN.items() if (value := metadata.get(key, float))}
+    if attention != 1:
+        usual = 1 + 0.1 * math.log(max(factor, 1))
+        given["attention_factor"] = attention * given.get("attention_factor", usual)
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+        **given,
+    }
+
+
+def _factors(header: Header, name: str, pairs: int) -> list[float]:
+    """What each frequency is divided by: the only values that planning reads."""
+    info = header.tensors.get(name)
+    if info is None:
+        return []
+    factors: list[float] = lazy_tensor(info).tolist() if info.shape == (pairs,) else []
+    if not factors or not all(0 < each < math.inf for each in factors):
+        raise CheckpointError(
+            f"{info.file.name} is damaged: {name} should hold {pairs} numbers above zero."
+        )
+    return factors
+
+
+def _is_llama3(factors: list[float], theta: float) -> bool:
+    """The file keeps only the outcome of Llama 3's rule, so the rule is tried against it."""
+    for index, stored in enumerate(factors):
+        turns = _TRAINED / (2 * math.pi * theta ** (index / len(factors)))
+        unscaled = min(max((turns - _LOW) / (_HIGH - _LOW), 0), 1)
+        if not math.isclose(stored * ((1 - unscaled) / factors[-1] + unscaled), 1, rel_tol=1e-5):
+            return False
+    return True

@@ -1,0 +1,126 @@
+"""What the plugin has no code for: cuts, adapters, quantizing, converting and the commands."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import gguf
+import peft
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+import loadstone
+from loadstone import OptionError, Region, Shard, hookimpl
+from loadstone.inspection import inspect
+from tests.folders import assert_same_state, encodings, forbid_rounding
+from tests.gguf_plugin.writing import original, write
+from tests.models import assert_identical, outputs, randomised, reference
+from tests.rounding import assert_close
+
+
+class Cut:
+    def __init__(self, dim, start, stop):
+        self.span = dim, start, stop
+
+    @hookimpl
+    def shard_param(self, param):
+        if "_proj" in param.name:
+            return Shard(Region.whole(param.shape).along(*self.span))
+        return None
+
+
+@pytest.mark.parametrize(
+    ("kind", "span"),
+    [
+        *(
+            (kind, span)
+            for kind in ("Q4_0", "Q8_0")
+            for span in ((0, 16, 32), (0, 5, 27), (1, 32, 64))
+        ),
+        ("Q8_0", (1, 7, 41)),
+    ],
+)
+def test_a_shard_holds_the_same_values_as_the_whole(gguf_files, kind, span):
+    (path, whole), (dim, start, stop) = gguf_files[kind], span
+    model = loadstone.load(path, dtype="float32", plugins=[Cut(*span)])
+    names = [name for name, _ in whole.named_modules() if name.endswith("_proj")]
+    assert len(names) == 14
+    for name in names:
+        expected = whole.get_submodule(name).weight.narrow(dim, start, stop - start)
+        assert torch.equal(model.get_submodule(name).weight, expected), name
+    assert bool(encodings(model)) == (kind == "Q4_0")
+
+
+def test_a_shard_reads_only_its_blocks(gguf_files):
+    name = "model.layers.0.mlp.down_proj.weight"
+    for kind, span, size in (("Q8_0", (1, 32, 64), 64 * 34), ("Q4_0", (0, 16, 32), 16 * 3 * 18)):
+        assert loadstone.plan(gguf_files[kind][0], plugins=[Cut(*span)])[name].read_bytes == size
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+def test_a_plan_reads_the_header_and_a_load_each_byte_once(gguf_files, reads, kind):
+    path = gguf_files[kind][0]
+    reader = gguf.GGUFReader(path)
+    weights = sum(tensor.n_bytes for tensor in reader.tensors)
+    assert loadstone.plan(path).read_bytes == weights
+    assert max(offset + size for _, offset, size in reads) <= 1 << 14 < weights // 3
+    planning = sum(size for *_, size in reads)
+    loadstone.load(path, mmap=False)
+    assert sum(size for *_, size in reads) == 2 * planning + weights
+
+
+def test_other_types_are_quantized_on_request(gguf_files, tmp_path):
+    path, dense = gguf_files["Q8_0"]
+    loadstone.convert(path, tmp_path, dtype="float32")
+    assert_identical(reference(tmp_path), dense)
+    options = {"quantize": "int8", "dtype": "float32"}
+    assert_same_state(loadstone.load(path, **options), loadstone.load(tmp_path, **options))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mixtral"])
+def test_q4_0_converts_to_an_int4_folder(tmp_path, monkeypatch, family):
+    path = write(tmp_path / "x.gguf", original(family), Type.Q4_0)
+    forbid_rounding(monkeypatch)
+    loadstone.convert(path, tmp_path / "out")
+    assert_same_state(loadstone.load(tmp_path / "out"), loadstone.load(path))
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+def test_an_adapter_gives_pefts_outputs(gguf_files, tmp_path, kind):
+    path, base = gguf_files[kind]
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "k_proj", "down_proj"])
+    expected = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    for name, module in expected.named_modules():
+        if name.endswith("lora_B"):
+            randomised(module)
+    expected.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    options = {"lora": tmp_path / "lora", "dtype": "float32"}
+    model = loadstone.load(path, **options)
+    assert isinstance(model, peft.PeftModel) == (kind == "Q4_0")
+    if kind == "Q4_0":
+        assert_close(outputs(model), outputs(expected))
+        with pytest.raises(OptionError, match="low-bit already"):
+            loadstone.convert(path, tmp_path / "merged", **options)
+    else:
+        loadstone.convert(path, tmp_path / "merged", **options)
+        for each in (model, reference(tmp_path / "merged")):
+            torch.testing.assert_close(outputs(each), outputs(expected))
+
+
+def test_inspect_shows_the_stored_types_even_of_an_unknown_model(tmp_path, tiny_llama):
+    path = write(tmp_path / "x.gguf", tiny_llama, Type.Q4_0, {"general.architecture": "gemma2"})
+    found = inspect(loadstone.LoadRequest(path))
+    stored = [each for each in gguf.GGUFReader(path).tensors if each.tensor_type == Type.Q4_0]
+    assert found.dtypes.keys() == {"Q4_0", "float32"}
+    assert found.dtypes["Q4_0"]["bytes"] == sum(each.n_bytes for each in stored)
+    assert "architecture 'gemma2'" in found.problems[0]
+
+
+def test_discovery_imports_neither_torch_nor_the_gguf_library():
+    code = (
+        "import json, sys, loadstone; loadstone.PluginManager();"
+        "print(json.dumps([name in sys.modules for name in ('loadstone_gguf', 'torch', 'gguf')]))"
+    )
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == [True, False, False]
