@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from types import ModuleType
+
     import torch
 
     from loadstone.lowbit.encoding import Encoding, Packing
@@ -19,17 +21,27 @@ class Backend:
     Attributes:
         name: such as ``"cpu"``.
         device: where the weights go.
-        priority: for ``device="auto"``, the highest wins. The CPU has 0.
+        priority: for ``device="auto"``, the highest wins. The CPU has 0. A backend that comes
+            from a `DeviceKind` has that one's.
         collective: the ``torch.distributed`` backend for this device.
         dtypes: the floating dtypes it computes in; None for all.
         group_size: the default group size for int4, if its kernels need another than 32.
         pack: given an encoding and a weight's rows and columns, the packing of a kernel that
             takes it; or None, and the weight stays canonical and computes by dequantizing.
+            The core tries each kind of kernel on a small matrix before it relies on it.
         free_memory: the bytes that this rank may still take on the device; None if unknown.
         allocate: uninitialised memory for a weight; by default ``torch.empty`` on the device.
         upload: moves a block that has been read to where it is converted. It is called from
             several threads, and by default the block stays on the CPU until it is written.
         synchronize: waits until every write to the device has landed.
+        activate: makes the device the current one, as a process group needs.
+        runtime: torch's module for the device, if it has streams and events as ``torch.cuda``
+            has. Blocks then go through pinned buffers and side streams instead of `upload`, and
+            are cast and quantized on the device.
+        whole_tensors: whether each tensor must be finished on the CPU and then copied in one
+            piece, because the device cannot take parts of it from several threads.
+        offloads: whether it computes on a device that torch does not know, from weights in the
+            CPU's memory. They then all come from `allocate`, and the plan shows `name`.
     """
 
     name: str
@@ -44,7 +56,45 @@ class Backend:
     allocate: Callable[[Sequence[int], torch.dtype], torch.Tensor] | None = None
     upload: Callable[[torch.Tensor], torch.Tensor] = lambda block: block
     synchronize: Callable[[], None] = lambda: None
+    activate: Callable[[], None] = lambda: None
+    runtime: ModuleType | None = None
+    whole_tensors: bool = False
+    offloads: bool = False
 
     def packing(self, encoding: Encoding, rows: int, columns: int) -> Packing:
         """How a low-bit weight is held on this device."""
         return self.pack(encoding, rows, columns) or encoding.canonical(rows, columns)
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    """A kind of device that a plugin drives, whether or not this machine has one.
+
+    The core calls its functions only if it is in the running, so they are the place for imports.
+
+    Attributes:
+        name: what ``device=`` calls it. Of the kinds with one name, only the one of highest
+            priority counts.
+        find: a description of each visible device, in the order of their indices. If there is
+            none it raises `OptionError`, saying what is missing and the way out.
+        backend: the backend for the device with an index. It raises `OptionError` if that cannot
+            serve the request, and ``"auto"`` then passes over it with a warning.
+        priority: ``"auto"`` tries the highest first. CUDA has 40, XPU 30, NPUs 20, other
+            accelerators 10 and the CPU 0.
+        aliases: other names, which several kinds may share.
+        visibility: the environment variable that hides devices, for messages.
+        current: the index that the process has made current, for when neither ``device=`` nor a
+            local rank gives one.
+        planned: a backend that touches no device, with which `loadstone.plan` can plan for this
+            kind on a machine that lacks it.
+    """
+
+    name: str
+    find: Callable[[], Sequence[str]]
+    backend: Callable[[int], Backend]
+    _: KW_ONLY
+    priority: int = 10
+    aliases: Sequence[str] = ()
+    visibility: str | None = None
+    current: Callable[[], int] = lambda: 0
+    planned: Callable[[], Backend] | None = None

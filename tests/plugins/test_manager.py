@@ -128,7 +128,7 @@ def test_a_backend_decides_dtypes_groups_memory_and_uploads(llama):
     on_kernels = loadstone.load(llama, quantize=loadstone.Quantization(group_size=64))
     assert_close(outputs(model), outputs(on_kernels))
     with pytest.raises(OptionError, match="toy has no float16"):
-        loadstone.load(llama, dtype="float16", plugins=plugins)
+        loadstone.load(llama, device="toy", dtype="float16", plugins=plugins)
     free[0] = 1000
     with pytest.raises(loadstone.ResourceError, match="on cpu"):
         loadstone.load(llama, quantize="int4", plugins=plugins)

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import torch
 from threadpoolctl import ThreadpoolController
 
-from loadstone.execution.sinks import BLOCK_ELEMENTS, Sink
+from loadstone.backend import Backend
+from loadstone.devices.upload import Lanes
+from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink
 from loadstone.files.file import File
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
@@ -20,6 +22,8 @@ from loadstone.lazy.stored import Stored
 
 _MAX_THREADS = 32
 _REMOTE_THREADS = 8
+# One reader cannot fill a PCIe link, and a launcher often gives torch just one thread.
+_UPLOAD_THREADS = 8
 _MIN_STAGING_PER_THREAD = 8 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
@@ -34,22 +38,85 @@ class Transfer:
     sink: Sink
 
 
+@dataclass(frozen=True)
+class _Uploading(Sink):
+    """Takes a sink's regions through the lane of whichever thread moves them."""
+
+    sink: MemorySink
+    lanes: Lanes
+
+    @property
+    def row_unit(self) -> int | None:
+        return self.sink.row_unit
+
+    def move(self, source: Node, region: Region) -> None:
+        with self.lanes.own() as lane:
+            self.sink.move_through(lane, source, region)
+
+
 def execute(
-    transfers: Sequence[Transfer], staging_bytes: int, advance: Callable[[int], None]
+    transfers: Sequence[Transfer],
+    staging_bytes: int,
+    advance: Callable[[int], None],
+    backend: Backend | None = None,
 ) -> None:
-    """Run transfers. `advance` is told, on the calling thread, of the source bytes done."""
+    """Run transfers. `advance` is told, on the calling thread, of the source bytes done.
+
+    Those that end on `backend`'s device get there in the way that it asks for.
+    """
     threads = min(torch.get_num_threads(), _MAX_THREADS)
     if any(_is_remote(transfer.source) for transfer in transfers):
         threads = max(threads, _REMOTE_THREADS)
+    if backend is not None and backend.runtime is not None:
+        _upload(transfers, max(threads, _UPLOAD_THREADS), staging_bytes, advance, backend)
+        return
     threads = max(1, min(threads, staging_bytes // _MIN_STAGING_PER_THREAD))
     budget = staging_bytes // threads
+    with Workers(threads, advance) as workers:
+        if backend is not None and backend.whole_tensors:
+            for transfer in transfers:
+                _run_on_host(transfer, workers, budget)
+        else:
+            _run(transfers, workers, budget)
+
+
+def _run(transfers: Sequence[Transfer], workers: Workers, budget: int) -> None:
     whole = [transfer for transfer in transfers if transfer.source.unsplit_bytes()]
     streamed = [transfer for transfer in transfers if not transfer.source.unsplit_bytes()]
-    with Workers(threads, advance) as workers:
-        workers.run(task for transfer in streamed for task in _tasks(transfer, budget))
-        # One at a time, so that only the largest of them adds to the peak.
-        for transfer in whole:
-            _run_whole(transfer, workers, budget)
+    workers.run(task for transfer in streamed for task in _tasks(transfer, budget))
+    # One at a time, so that only the largest of them adds to the peak.
+    for transfer in whole:
+        _run_whole(transfer, workers, budget)
+
+
+def _upload(
+    transfers: Sequence[Transfer],
+    threads: int,
+    staging_bytes: int,
+    advance: Callable[[int], None],
+    backend: Backend,
+) -> None:
+    # Half of a thread's share is pinned, and half is for blocks that are put together on the CPU.
+    threads = max(1, min(threads, staging_bytes // (2 * _MIN_STAGING_PER_THREAD)))
+    budget = staging_bytes // (2 * threads)
+    with Lanes(backend, budget) as lanes, Workers(threads, advance) as workers:
+        routed = [
+            Transfer(each.source, _Uploading(each.sink, lanes))
+            if isinstance(each.sink, MemorySink) and each.sink.tensors[0].device == backend.device
+            else each
+            for each in transfers
+        ]
+        _run(routed, workers, budget)
+
+
+def _run_on_host(transfer: Transfer, workers: Workers, budget: int) -> None:
+    """Fill a copy on the CPU, and hand it over in one piece from the calling thread."""
+    sink = transfer.sink
+    assert isinstance(sink, MemorySink)
+    copies = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in sink.tensors]
+    _run([Transfer(transfer.source, sink.into(copies))], workers, budget)
+    for target, values in zip(sink.tensors, copies, strict=True):
+        target.copy_(values)
 
 
 def _is_remote(source: Node) -> bool:
@@ -57,6 +124,11 @@ def _is_remote(source: Node) -> bool:
         isinstance(node, Stored) and node.file.request_cost > File.request_cost
         for node in source.walk()
     )
+
+
+def _lies_in_order(source: Node) -> bool:
+    nodes = source.inputs if isinstance(source, Encoded) else [source]
+    return all(node.extent(Region.whole(node.shape)) for node in nodes)
 
 
 def _in_memory(source: Node) -> Node:
@@ -89,6 +161,9 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     # A block is held as it was read, and in a working copy or two of up to four bytes an element.
     ceiling = budget // (source.dtype.itemsize + 8)
     elements = min(BLOCK_ELEMENTS, ceiling)
+    if isinstance(transfer.sink, _Uploading) and _lies_in_order(source):
+        # It is read straight into the ring, and a device prefers few large operations.
+        elements = ceiling = transfer.sink.lanes.buffer_bytes // source.dtype.itemsize
     # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
     while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
         cost = source.cost(first)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
+from loadstone.devices.probes import encodes_alike
+from loadstone.devices.upload import Lane
 from loadstone.errors import CheckpointError
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import Node
@@ -38,6 +40,22 @@ class Sink(ABC):
         """Read a region, which is contiguous in row-major order, and put it in its place."""
 
 
+class MemorySink(Sink):
+    """A sink whose tensors may be on an accelerator."""
+
+    @property
+    @abstractmethod
+    def tensors(self) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def into(self, tensors: Sequence[torch.Tensor]) -> MemorySink:
+        """The same sink, filling other tensors of the same shapes."""
+
+    @abstractmethod
+    def move_through(self, lane: Lane, source: Node, region: Region) -> None:
+        """`move`, with the copy and the conversion queued on a lane."""
+
+
 def checked_copy(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
     """Copy with a cast, refusing one that overflows, or that changes a value to an integer."""
     target.copy_(values)
@@ -64,10 +82,17 @@ def checked_copy(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class DenseSink(Sink):
+class DenseSink(MemorySink):
     name: str
     tensor: torch.Tensor
     upload: Upload
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.tensor]
+
+    def into(self, tensors: Sequence[torch.Tensor]) -> DenseSink:
+        return replace(self, tensor=tensors[0])
 
     def move(self, source: Node, region: Region) -> None:
         target = self.tensor[region.slices]
@@ -76,6 +101,17 @@ class DenseSink(Sink):
             extent[0].read_into([(extent[1], bytes_of(target))])
         else:
             checked_copy(self.name, target, self.upload(source.read(region)))
+
+    def move_through(self, lane: Lane, source: Node, region: Region) -> None:
+        target = self.tensor[region.slices]
+        if target.dtype == source.dtype and target.is_contiguous():
+            lane.fill(target, source, region)
+        elif lane.converts(source.dtype, target.dtype):
+            checked_copy(self.name, target, lane.fetch(source, region))
+        else:
+            values = torch.empty(region.shape, dtype=target.dtype, device="cpu")
+            checked_copy(self.name, values, source.read(region))
+            target.copy_(lane.upload(values))
 
 
 @dataclass(frozen=True)
@@ -95,8 +131,18 @@ class FieldSink(Sink):
     def move(self, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
         parts = [self.upload(node.read(part)) for node, part in source.parts(region)]
+        self._encode(source, region, parts, BLOCK_ELEMENTS, self.write)
+
+    def _encode(
+        self,
+        source: Encoded,
+        region: Region,
+        parts: list[torch.Tensor],
+        elements: int,
+        write: Callable[[tuple[int, ...], int, Fields], None],
+    ) -> None:
         *stack, (first, last), _ = region.bounds
-        step = max(1, BLOCK_ELEMENTS // (source.shape[-1] * self.row_unit)) * self.row_unit
+        step = max(1, elements // (source.shape[-1] * self.row_unit)) * self.row_unit
         for *matrix, start in itertools.product(
             *(range(*s) for s in stack), range(first, last, step)
         ):
@@ -106,11 +152,11 @@ class FieldSink(Sink):
                 fields = source.fields_from([part[within][rows] for part in parts])
             except ValueError as error:
                 raise CheckpointError(f"Cannot quantize {self.name}: {error}.") from error
-            self.write(tuple(matrix), start, fields)
+            write(tuple(matrix), start, fields)
 
 
 @dataclass(frozen=True)
-class PackedSink(FieldSink):
+class PackedSink(FieldSink, MemorySink):
     """Packs rows in memory. `cut` is the columns to keep, if more than those are read."""
 
     packed: Packed
@@ -119,6 +165,30 @@ class PackedSink(FieldSink):
     @property
     def row_unit(self) -> int:
         return self.packed.packing.row_unit
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return list(self.packed.stored.values())
+
+    def into(self, tensors: Sequence[torch.Tensor]) -> PackedSink:
+        stored = dict(zip(self.packed.stored, tensors, strict=True))
+        return replace(self, packed=replace(self.packed, stored=stored))
+
+    def move_through(self, lane: Lane, source: Node, region: Region) -> None:
+        assert isinstance(source, Encoded)
+        if not source.is_pending or (
+            lane.converts(source.dtype) and encodes_alike(source.encoding, lane.device)
+        ):
+            parts = [lane.fetch(node, part) for node, part in source.parts(region)]
+            # A device has no cache to fit, so each matrix of the region is one block.
+            self._encode(source, region, parts, region.numel * self.row_unit, self.write)
+            return
+
+        def write(matrix: tuple[int, ...], start: int, fields: Fields) -> None:
+            self.write(matrix, start, {key: lane.upload(field) for key, field in fields.items()})
+
+        parts = [node.read(part) for node, part in source.parts(region)]
+        self._encode(source, region, parts, BLOCK_ELEMENTS, write)
 
     def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
         packing = self.packed.packing

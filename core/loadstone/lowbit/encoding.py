@@ -61,7 +61,8 @@ class Packing(ABC):
     """How the fields of one weight lie in memory, and the kernel that computes with them there.
 
     The tensors that it is `stored` in become frozen parameters named ``weight_<key>``. Give them
-    integer dtypes, so that casting a model leaves them alone.
+    integer dtypes, so that casting a model leaves them alone, but not int16, which no collective
+    backend takes: DDP broadcasts every parameter.
     """
 
     encoding: Encoding
@@ -83,20 +84,31 @@ class Packing(ABC):
         """The dtype that the kernel takes its inputs in; None for the model's."""
         return None
 
+    @property
+    def portable(self) -> bool:
+        """Whether copies and pickles keep this packing, rather than take their torch device's."""
+        return False
+
     @abstractmethod
     def specs(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each stored tensor."""
 
     @abstractmethod
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
-        """Store the rows from `start` on. Several threads write different rows at once."""
+        """Store the rows from `start` on. Several threads write different rows at once.
+
+        Under a backend that has a ``runtime``, the fields are on the stored tensors' device.
+        """
 
     @abstractmethod
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
         """The fields of rows `start` to `stop`, exactly as they were written."""
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
-        """``inputs @ weight.T`` for 2-D inputs, in any dtype; None to have it dequantized."""
+        """``inputs @ weight.T`` for 2-D inputs, in any dtype; None to have it dequantized.
+
+        Raise if the kernel cannot run: the core tries it on a small matrix first, and warns.
+        """
         return None
 
     def exported(self, stored: Fields) -> Fields:

@@ -11,7 +11,9 @@ import torch
 
 from loadstone.lowbit.encoding import Fields, Packing
 
+# A block fits a processor's cache. An accelerator would spend its time launching such small ones.
 _BLOCK_ELEMENTS = 1 << 20
+_DEVICE_BLOCK_ELEMENTS = 1 << 24
 
 Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -65,7 +67,8 @@ class Packed:
     def _blocks(self, unit: int = 1) -> Iterator[tuple[int, Fields]]:
         """The first row and the fields of each block of one matrix, at multiples of `unit`."""
         unit *= self.packing.row_unit
-        step = max(1, _BLOCK_ELEMENTS // (max(self.packing.columns, 1) * unit)) * unit
+        elements = _BLOCK_ELEMENTS if self.device.type == "cpu" else _DEVICE_BLOCK_ELEMENTS
+        step = max(1, elements // (max(self.packing.columns, 1) * unit)) * unit
         for start in range(0, self.packing.rows, step):
             yield start, self.packing.read(self.stored, start, min(start + step, self.packing.rows))
 
@@ -91,7 +94,8 @@ class Packed:
         result = Packed.empty(packing, device, self.stack)
         for index in () if "meta" in (self.device.type, device.type) else self._indices():
             for start, fields in self.matrix(index)._blocks(packing.row_unit):
-                packing.write(result.matrix(index).stored, start, fields)
+                moved = {key: field.to(device) for key, field in fields.items()}
+                packing.write(result.matrix(index).stored, start, moved)
         return result
 
     def canonical(self) -> Packed:
@@ -121,6 +125,10 @@ class Packed:
         """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
         wide = torch.promote_types(inputs.dtype, torch.float32)
         outputs = inputs.new_zeros(len(inputs), self.packing.columns, dtype=wide)
-        for span, rows in self._decoded(wide):
-            outputs.addmm_(inputs[:, span].to(wide), rows)
+        if inputs.is_cpu:
+            for span, rows in self._decoded(wide):
+                outputs.addmm_(inputs[:, span].to(wide), rows)
+        else:  # An accelerator multiplies half precision many times faster than float32.
+            for span, rows in self._decoded(inputs.dtype):
+                outputs += inputs[:, span] @ rows
         return outputs.to(inputs.dtype)

@@ -66,7 +66,10 @@ class SymmetricInt(Encoding):
         divisor = scales.float()
         if not math.isfinite(divisor.abs().max()):
             raise ValueError("it holds NaN or infinity")
-        divisor.masked_fill_(divisor == 0, 1)
+        zero = divisor == 0
+        # The sign of a zero scale would depend on the order of a device's reductions.
+        scales.masked_fill_(zero, 0)
+        divisor = divisor.masked_fill(zero, 1)
         values.div_(divisor.unsqueeze(-1)).round_().clamp_(-limit, limit - 1)
         return {"codes": values.to(torch.int8).flatten(1)[:, : rows.shape[1]], "scales": scales}
 

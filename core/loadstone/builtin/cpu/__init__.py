@@ -1,12 +1,21 @@
 """The CPU backend."""
 
-from loadstone import Backend, hookimpl
+import os
+import platform
+
+from loadstone import Backend, DeviceKind, hookimpl
 
 
 @hookimpl
-def select_device(device: str) -> Backend | None:
-    if device not in ("auto", "cpu", "cpu:0"):
-        return None
+def select_device() -> DeviceKind:
+    return DeviceKind("cpu", _find, _backend, priority=0)
+
+
+def _find() -> list[str]:
+    return [f"{platform.machine()}, {os.cpu_count()} logical cores"]
+
+
+def _backend(index: int) -> Backend:
     import torch
 
     from loadstone.builtin.cpu import kernels, pages

@@ -117,8 +117,8 @@ class Int4(Packing):
         rows = _round_up(self.rows, self.tile.rows)
         return {
             "packed": ((rows, self._columns // 2), torch.uint8),
-            # Each scale has a zero point beside it, which is always 0.
-            "scale": ((self.encoding.groups(self.columns), rows, 2), torch.int16),
+            # Each word is a scale and a zero point, which is always 0.
+            "scale": ((self.encoding.groups(self.columns), rows, 1), torch.int32),
         }
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
@@ -126,12 +126,12 @@ class Int4(Packing):
         codes = _padded(fields["codes"], rows, self._columns)
         self.tile.pack(codes, stored["packed"][start : start + rows])
         scales = _padded(fields["scales"], rows, fields["scales"].shape[1])
-        pairs = stored["scale"].view(torch.int32)[:, start : start + rows, 0]
+        pairs = stored["scale"][:, start : start + rows, 0]
         pairs.copy_(scales.view(torch.uint16).T)
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
         codes = self.tile.unpack(stored["packed"][start : _round_up(stop, self.tile.rows)])
-        scales = stored["scale"][:, start:stop, 0].T.view(torch.bfloat16)
+        scales = stored["scale"].view(torch.bfloat16)[:, start:stop, 0].T
         return {"codes": codes[: stop - start, : self.columns], "scales": scales}
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
@@ -152,19 +152,19 @@ class Int8(Packing):
     def specs(self) -> Specs:
         return {
             "packed": ((self.rows, _round_up(self.columns, _INT8_COLUMNS)), torch.int8),
-            "scale": ((self.rows,), torch.int16),
+            "scale": ((2 * self.rows,), torch.uint8),
         }
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
         codes, packed = fields["codes"], stored["packed"]
         rows = slice(start, start + len(codes))
         packed[rows] = _padded(codes, len(codes), packed.shape[1])
-        stored["scale"][rows] = fields["scales"][:, 0].view(torch.int16)
+        stored["scale"].view(torch.bfloat16)[rows] = fields["scales"][:, 0]
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
         return {
             "codes": stored["packed"][start:stop, : self.columns],
-            "scales": stored["scale"][start:stop, None].view(torch.bfloat16),
+            "scales": stored["scale"].view(torch.bfloat16)[start:stop, None],
         }
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
@@ -195,8 +195,8 @@ class RoundedScales(Packing):
         return self.inner.row_unit
 
     def specs(self) -> Specs:
-        exact = self.encoding.canonical(self.rows, self.columns).specs()["scale"]
-        return {**self.inner.specs(), "exact_scale": exact}
+        width = self.encoding.groups(self.columns) * self.encoding.scale_dtype.itemsize
+        return {**self.inner.specs(), "exact_scale": ((self.rows, width), torch.uint8)}
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
         scales = fields["scales"]

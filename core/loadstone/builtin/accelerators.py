@@ -1,0 +1,154 @@
+"""Accelerators that have no plugin installed.
+
+One that needs none, such as MPS or XLA, gets a plain backend: weights are converted on the CPU and
+copied whole, and low-bit layers dequantize. For the others there is a stand-in just below the
+plugin's priority, which says what to install.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from loadstone import Backend, DeviceKind, OptionError, hookimpl
+
+# Device types that are another kind's to answer for, or that hold no values.
+_NOT_PLAIN = ("cpu", "meta", "cuda", "xpu", "npu", "mps", "xla")
+
+
+@hookimpl
+def select_device(device: str) -> Iterator[DeviceKind]:
+    yield _stand_in("cuda", "cuda", 39, lambda: _visible("cuda"))
+    yield _stand_in("xpu", "xpu", 29, lambda: _visible("xpu"))
+    yield _stand_in("intel-npu", "npu", 19, _intel_npus)
+    yield _stand_in("ascend", "npu", 19, lambda: _visible("npu"))
+    yield DeviceKind("mps", _find_mps, _mps)
+    yield DeviceKind("xla", functools.partial(_find_xla, device.startswith("xla")), _xla)
+    if other := _other_accelerator():
+        yield DeviceKind(other, functools.partial(_find, other), functools.partial(_plain, other))
+
+
+def _stand_in(name: str, plugin: str, priority: int, look: Callable[[], list[str]]) -> DeviceKind:
+    advice = (
+        f"It needs the plugin loadstone-{plugin}: run `pip install ./plugins/{plugin}` in a clone "
+        "of Loadstone."
+    )
+
+    def find() -> list[str]:
+        if found := look():
+            return found
+        raise OptionError(f"{advice} The plugin will say if anything else is missing.")
+
+    def refuse(index: int) -> Backend:
+        raise OptionError(advice)
+
+    aliases = [plugin] if plugin != name else []
+    return DeviceKind(name, find, refuse, priority=priority, aliases=aliases)
+
+
+def _module(name: str) -> Any:
+    import torch
+
+    return getattr(torch, name, None)
+
+
+def _visible(name: str) -> list[str]:
+    module = _module(name)
+    if module is None or not module.is_available():
+        return []
+    return [f"{name}:{index}" for index in range(module.device_count())]
+
+
+def _intel_npus(
+    nodes: Path = Path("/sys/class/accel"), dev: Path = Path("/dev/accel")
+) -> list[str]:
+    """Those that Linux has a driver for. A container sees its host's in sysfs, but not in /dev."""
+    return [
+        str(dev / node.name)
+        for node in sorted(nodes.glob("accel*"))
+        if (node / "device/driver").resolve().name == "intel_vpu" and (dev / node.name).exists()
+    ]
+
+
+def _other_accelerator() -> str | None:
+    """The one that this torch was built for, or that an extension has registered."""
+    import torch
+
+    device = torch.accelerator.current_accelerator()
+    return None if device is None or device.type in _NOT_PLAIN else device.type
+
+
+def _find(name: str) -> list[str]:
+    if found := _visible(name):
+        return found
+    raise OptionError(f"torch supports {name}, but finds no such device or no driver for it.")
+
+
+def _plain(name: str, index: int) -> Backend:
+    import torch
+
+    device = torch.device(name, index)
+    return Backend(
+        name,
+        device,
+        collective=torch.distributed.Backend.default_device_backend_map.get(name, "gloo")
+        if torch.distributed.is_available()
+        else "gloo",
+        synchronize=lambda: torch.accelerator.synchronize(device),
+        activate=lambda: torch.accelerator.set_device_index(index),
+        whole_tensors=True,
+    )
+
+
+def _find_mps() -> list[str]:
+    import torch
+
+    if not torch.backends.mps.is_built():
+        raise OptionError(f"torch {torch.__version__} was built without MPS, which is for macOS.")
+    if not torch.backends.mps.is_available():
+        raise OptionError(
+            "MPS needs a Mac with Apple silicon and a macOS that this torch supports."
+        )
+    return ["Apple GPU"]
+
+
+def _mps(index: int) -> Backend:
+    import torch
+
+    return Backend(
+        "mps",
+        torch.device("mps", 0),
+        dtypes=(torch.float32, torch.bfloat16, torch.float16),
+        synchronize=torch.mps.synchronize,
+        whole_tensors=True,
+    )
+
+
+def _find_xla(named: bool) -> list[str]:
+    if importlib.util.find_spec("torch_xla") is None:
+        raise OptionError("It needs the package torch_xla, of the same version as torch.")
+    torch_xla = importlib.import_module("torch_xla")
+    hardware = importlib.import_module("torch_xla.runtime").device_type()
+    if hardware in (None, "CPU") and not named:
+        raise OptionError("XLA has only the CPU here. To use it all the same, pass device='xla'.")
+    return [f"{device} ({hardware})" for device in torch_xla.devices()]
+
+
+def _xla(index: int) -> Backend:
+    torch_xla = importlib.import_module("torch_xla")
+    return Backend(
+        "xla",
+        torch_xla.devices()[index],
+        collective="xla",
+        synchronize=lambda: torch_xla.sync(wait=True),
+        activate=_register_xla_collectives,
+        whole_tensors=True,
+    )
+
+
+def _register_xla_collectives() -> None:
+    importlib.import_module("torch_xla.distributed.xla_backend")

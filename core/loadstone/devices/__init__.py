@@ -1,0 +1,1 @@
+"""Choosing a device, checking its kernels, and getting bytes onto it."""

@@ -1,0 +1,170 @@
+"""Trying a device's kernels and arithmetic on small generated matrices, once in a process.
+
+That happens while a load is planned, so a weight whose kernel fails is never packed for it, the
+report is true, and a forward pass has nothing to look up.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Hashable
+
+import torch
+
+from loadstone.backend import Backend
+from loadstone.errors import ResourceError, warn
+from loadstone.lowbit.encoding import Encoding, Fields, Packing
+from loadstone.lowbit.symmetric import SymmetricInt
+from loadstone.units import dtype_name
+
+_ROWS, _COLUMNS = 128, 512
+# Kernels often take one path for a single row, and another for a batch that fills no whole tile.
+_BATCHES = (1, 19)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# As a share of the outputs' root mean square. Rounding to bfloat16 costs up to 0.02, and dropping
+# one of the columns over 0.1.
+_TOLERANCE = 0.05
+
+_faults: dict[Hashable, str | None] = {}
+_alike: dict[Hashable, bool] = {}
+_lock = threading.RLock()
+
+
+def with_checked_kernels(backend: Backend) -> Backend:
+    """The same backend, but leaving a weight canonical, with a warning, if its kernel is wrong."""
+    warned = set()
+
+    def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
+        packing = backend.pack(encoding, rows, columns)
+        if packing is None or packing.kernel is None:
+            return packing
+        key = backend.name, backend.device, _kind(packing)
+        with _lock:
+            if key not in _faults:
+                _faults[key] = _fault(backend, packing)
+        if _faults[key] is None:
+            return packing
+        if key not in warned:
+            warned.add(key)
+            warn(
+                f"The kernel {packing.kernel} failed its check on {backend.device}: "
+                f"{_faults[key]}. {encoding.name} layers will dequantize their weights instead, "
+                "which is correct but slower."
+            )
+        return None
+
+    return dataclasses.replace(backend, pack=pack)
+
+
+def _kind(packing: Packing) -> Hashable:
+    return type(packing), packing.kernel, _identity(packing.encoding)
+
+
+def _identity(encoding: Encoding) -> Hashable:
+    # A plugin's encoding may hold what cannot be hashed.
+    return type(encoding), repr(encoding)
+
+
+def _columns_for(encoding: Encoding) -> int:
+    return -(-_COLUMNS // encoding.column_unit) * encoding.column_unit
+
+
+def _random(rows: int, columns: int) -> torch.Tensor:
+    """Values that bfloat16 holds exactly, and that leave torch's own generator alone."""
+    generator = torch.Generator().manual_seed(rows)
+    values = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu")
+    return values.bfloat16().float()
+
+
+def _fields(encoding: Encoding, rows: int, columns: int) -> Fields:
+    if not isinstance(encoding, SymmetricInt):
+        return encoding.encode(_random(rows, columns) / 16)
+    # Other tools' folders hold codes and scales that our rounding never gives, such as -128.
+    limit, generator = 1 << (encoding.bits - 1), torch.Generator().manual_seed(0)
+    codes = torch.empty(rows, columns, dtype=torch.int8, device="cpu")
+    noise = _random(rows, encoding.groups(columns))
+    return {
+        "codes": codes.random_(-limit, limit, generator=generator),
+        "scales": ((noise.sign() + noise / 4) / (9 * limit)).to(encoding.scale_dtype),
+    }
+
+
+def _small(backend: Backend, packing: Packing) -> Packing:
+    """A packing of the same kind for a small matrix, if the backend has one."""
+    for columns in (_columns_for(packing.encoding), packing.columns):
+        small = backend.pack(packing.encoding, _ROWS, columns)
+        if small is not None and _kind(small) == _kind(packing):
+            return small
+    return packing
+
+
+def _fault(backend: Backend, packing: Packing) -> str | None:
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return _compare(backend, _small(backend, packing))
+    except torch.OutOfMemoryError as error:
+        raise ResourceError(f"{backend.device} has no memory left: {error}") from error
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0].rstrip(".")
+        return f"{type(error).__name__}: {summary}"
+
+
+def _compare(backend: Backend, packing: Packing) -> str | None:
+    encoding, device = packing.encoding, backend.device
+    fields = _fields(encoding, packing.rows, packing.columns)
+    stored = {
+        key: torch.empty(shape, dtype=dtype, device=device)
+        if backend.allocate is None
+        else backend.allocate(shape, dtype)
+        for key, (shape, dtype) in packing.specs().items()
+    }
+    packing.write(stored, 0, {key: field.to(device) for key, field in fields.items()})
+    weight = encoding.decode(fields)
+    read = packing.read(stored, 0, packing.rows)
+    if not torch.equal(encoding.decode({key: part.cpu() for key, part in read.items()}), weight):
+        return "a packed weight reads back changed"
+    offered = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
+    for dtype in [packing.compute_dtype] if packing.compute_dtype else offered:
+        for batch in _BATCHES:
+            inputs = _random(batch, packing.columns)
+            outputs = packing.linear(stored, inputs.to(device, dtype, copy=True))
+            if outputs is None:
+                continue
+            expected = inputs @ weight.T
+            if outputs.shape != expected.shape:
+                return f"it gave the shape {list(outputs.shape)}, not {list(expected.shape)}"
+            error = (outputs.cpu().float() - expected).abs().max() / expected.square().mean().sqrt()
+            if not error <= _TOLERANCE:
+                return f"in {dtype_name(dtype)} it is off by {error:.0%} of a typical output"
+    return None
+
+
+def encodes_alike(encoding: Encoding, device: torch.device) -> bool:
+    """Whether a device quantizes to the CPU's bits. Not all divide exactly, or keep subnormals."""
+    key = device, _identity(encoding)
+    with _lock:
+        if key not in _alike:
+            _alike[key] = _encodes_alike(encoding, device)
+    return _alike[key]
+
+
+def _encodes_alike(encoding: Encoding, device: torch.device) -> bool:
+    # With eight bits of precision, hundreds of these fall exactly halfway between two codes, where
+    # a quotient that is off in its last bit rounds the other way.
+    values = _random(4 * _ROWS, _columns_for(encoding))
+    values[0], values[1, ::2], values[1, 1::2] = 0.0, 0.0, -0.0
+    values[2:4] *= 2.0**-124
+    values[4:_ROWS] *= 1.1  # These need all of float32.
+    try:
+        expected = encoding.encode(values)
+        return _bits(encoding.encode(values.to(device, copy=True))) == _bits(expected)
+    except (RuntimeError, TypeError, ValueError):  # Such as an operator that the device lacks.
+        return False
+
+
+def _bits(fields: Fields) -> dict[str, bytes]:
+    return {
+        key: field.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        for key, field in fields.items()
+    }
