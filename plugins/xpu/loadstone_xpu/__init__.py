@@ -1,0 +1,24 @@
+"""Loadstone's backend for Intel GPUs, on upstream ``torch.xpu``. Importing it imports no torch."""
+
+from types import ModuleType
+
+from loadstone import DeviceKind, LoadRequest, hookimpl
+
+
+@hookimpl
+def select_device(request: LoadRequest) -> DeviceKind:
+    return DeviceKind(
+        "xpu",
+        find=lambda: _devices().find(),
+        backend=lambda index: _devices().backend(index, request),
+        priority=30,
+        visibility="ZE_AFFINITY_MASK",
+        current=lambda: _devices().current(),
+        planned=lambda: _devices().planned(),
+    )
+
+
+def _devices() -> ModuleType:
+    from loadstone_xpu import devices
+
+    return devices

@@ -1,0 +1,89 @@
+"""Finding the GPUs, and what each can do."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from loadstone import Backend, LoadRequest, OptionError, format_bytes
+from loadstone_xpu.kernels import pack
+
+_VISIBILITY = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+_PCI = Path("/sys/bus/pci/devices")
+_INTEL, _DISPLAY_CLASS = "0x8086", "0x03"
+
+
+def find() -> list[str]:
+    if torch.version.xpu is None:
+        raise OptionError(
+            f"torch {torch.__version__} was built without XPU. Install an XPU build of torch."
+        )
+    if not torch.xpu.is_available():
+        raise OptionError(_why_none())
+    cards = map(torch.xpu.get_device_properties, range(torch.xpu.device_count()))
+    return [f"{card.name}, {format_bytes(card.total_memory)}" for card in cards]
+
+
+def _why_none() -> str:
+    for variable in _VISIBILITY:
+        if variable in os.environ:
+            return f"No Intel GPU is visible with {variable}={os.environ[variable]!r}."
+    if not _PCI.is_dir():
+        return "There is no Intel GPU, or its driver is not installed."
+    if not any(_is_intel_gpu(node) for node in _PCI.iterdir()):
+        return "This machine has no Intel GPU."
+    return (
+        "There is an Intel GPU, but no driver offers it. Install Intel's Level Zero driver, and "
+        "check that this user may open /dev/dri/renderD*. An old GPU may have no such driver."
+    )
+
+
+def _is_intel_gpu(node: Path) -> bool:
+    try:
+        vendor, kind = (node / "vendor").read_text(), (node / "class").read_text()
+    except OSError:  # A sandbox may list a device and hide its files.
+        return False
+    return vendor.strip() == _INTEL and kind.startswith(_DISPLAY_CLASS)
+
+
+def current() -> int:
+    return torch.xpu.current_device() if torch.xpu.is_initialized() else 0
+
+
+def backend(index: int, request: LoadRequest) -> Backend:
+    device, card = torch.device("xpu", index), torch.xpu.get_device_properties(index)
+    has_xccl = torch.distributed.is_available() and torch.distributed.is_xccl_available()
+    if request.strategies and not has_xccl and not request.headers_only:
+        raise OptionError(
+            f"strategy= on XPU needs XCCL, and torch {torch.__version__} was built without it. "
+            "The XPU builds for Linux have it."
+        )
+    optional = {torch.float16: card.has_fp16, torch.float64: card.has_fp64}
+    return Backend(
+        "xpu",
+        device,
+        collective="xccl" if has_xccl else "gloo",
+        dtypes=(torch.float32, torch.bfloat16, *(dtype for dtype, has in optional.items() if has)),
+        pack=pack,
+        free_memory=functools.partial(_free_memory, device, card.total_memory),
+        synchronize=functools.partial(torch.xpu.synchronize, device),
+        activate=functools.partial(torch.xpu.set_device, device),
+        runtime=torch.xpu,
+    )
+
+
+def planned() -> Backend:
+    return Backend("xpu", torch.device("xpu"), collective="xccl", pack=pack)
+
+
+def _free_memory(device: torch.device, total: int) -> int:
+    """Some drivers report all memory as free, so what this process holds also limits it."""
+    used = torch.xpu.memory_allocated(device)
+    try:
+        free = torch.xpu.mem_get_info(device)[0]
+    except RuntimeError:  # Integrated GPUs cannot be asked.
+        return total - used
+    return min(free + torch.xpu.memory_reserved(device), total) - used
