@@ -1,0 +1,45 @@
+"""The embedding and the head, each cut by its tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone import Param
+from loadstone_tp.inference.examples import outermost
+from loadstone_tp.inference.recording import Trace
+from loadstone_tp.inference.rules import is_pointwise
+from loadstone_tp.inference.single import owners
+
+
+def vocabulary_weights(model: nn.Module, params: Mapping[str, Param]) -> list[str]:
+    inner = outermost(model)
+    if not isinstance(inner, PreTrainedModel):
+        return []
+    try:
+        modules = [inner.get_input_embeddings(), inner.get_output_embeddings()]
+    except (NotImplementedError, AttributeError):
+        return []
+    tensors = [getattr(module, "weight", None) for module in modules]
+    return [
+        name
+        for name, param in params.items()
+        if len(param.shape) == 2
+        and any(getattr(param.module, param.attribute) is tensor for tensor in tensors)
+    ]
+
+
+def head_for_loss(model: nn.Module, trace: Trace, gathers: Mapping[str, str]) -> str | None:
+    """The head, if each logit comes from its own column of the head's result and from no weight."""
+    inner = outermost(model)
+    head = inner.get_output_embeddings() if isinstance(inner, PreTrainedModel) else None
+    for name, weight in gathers.items():
+        if owners(model, weight).get(name) is head and trace.users[weight]:
+            last = trace.users[weight][-1]
+            after = [op for op in trace.ops[last.call.stop :] if op.example is last.example]
+            reads = {ref.storage for op in after for ref in op.reads}
+            if all(map(is_pointwise, after)) and not reads & trace.carrying & trace.weights.keys():
+                return name
+    return None

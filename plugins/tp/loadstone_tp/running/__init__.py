@@ -1,0 +1,1 @@
+"""What makes a split model compute as the whole one: hooks around its own modules."""

@@ -1,0 +1,88 @@
+"""The hooks at the edges of modules."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from loadstone_tp.inference.recording import argument_names
+from loadstone_tp.running.collectives import Ranks, enter, gather, leave, scatter
+from loadstone_tp.running.stepping import realign_randomness
+
+_MAX_POSITIONAL = 32
+
+
+def sum_gradients_of(module: nn.Module, arguments: Collection[str], ranks: Ranks) -> None:
+    names = argument_names(module, _MAX_POSITIONAL)
+    places = [at for at, name in enumerate(names) if name in arguments]
+
+    def entered(value: Any) -> Any:
+        return enter(value, ranks) if isinstance(value, torch.Tensor) else value
+
+    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        args = tuple(entered(each) if at in places else each for at, each in enumerate(args))
+        return args, {key: entered(v) if key in arguments else v for key, v in kwargs.items()}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def sum_outputs(
+    module: nn.Module, places: Collection[int | None], ranks: Ranks, random: bool = False
+) -> None:
+    def hook(module: nn.Module, _: Any, output: Any) -> Any:
+        if random and module.training:
+            realign_randomness(ranks.device)
+        if isinstance(output, torch.Tensor):
+            return leave(output, ranks)
+        summed = [leave(each, ranks) if at in places else each for at, each in enumerate(output)]
+        return type(output)(summed)
+
+    # First, so that a hook of the user's, or one that records hidden states, sees the sum.
+    module.register_forward_hook(hook, prepend=True)
+
+
+def gather_outputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> None:
+    sum_gradients_of(module, argument_names(module, 1), ranks)
+    module.register_forward_hook(lambda _, __, part: gather(part, ranks, sizes), prepend=True)
+
+
+def scatter_inputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> None:
+    _map_first_argument(module, lambda whole: scatter(whole, ranks, sizes))
+    sum_outputs(module, [None], ranks)
+
+
+def _first_argument(module: nn.Module) -> str:
+    return argument_names(module, 1)[0]
+
+
+def _map_first_argument(module: nn.Module, function: Any) -> None:
+    name = _first_argument(module)
+
+    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (function(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, name: function(kwargs[name])}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def look_up_own_tokens(module: nn.Embedding, sizes: Sequence[int], ranks: Ranks) -> None:
+    """Each rank looks up the tokens that it holds, and has zeros for the others."""
+    start, count, total = sum(sizes[: ranks.rank]), sizes[ranks.rank], sum(sizes)
+    padding, name, forward = module.padding_idx, _first_argument(module), module.forward
+    own = padding is not None and start <= padding < start + count
+    module.padding_idx = padding - start if own and padding is not None else None
+
+    def look_up(*args: Any, **kwargs: Any) -> torch.Tensor:
+        ids = args[0] if args else kwargs.pop(name)
+        # An id outside the vocabulary stays outside the table, and fails as in one process.
+        foreign = ((ids < start) | (ids >= start + count)) & (ids >= 0) & (ids < total)
+        rows = forward((ids - start).masked_fill(foreign, 0), *args[1:], **kwargs)
+        return leave(rows.masked_fill(foreign.unsqueeze(-1), 0), ranks)
+
+    vars(module)["forward"] = look_up

@@ -1,0 +1,117 @@
+"""Making a model compute with its split."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from loadstone import LoadstoneError, Param, holding
+from loadstone_tp.inference.examples import outermost
+from loadstone_tp.running import edges
+from loadstone_tp.running.collectives import Ranks
+from loadstone_tp.running.gradients import Hook, Part, always, completing
+from loadstone_tp.running.loss import causal_loss
+from loadstone_tp.running.stepping import keep_in_step
+from loadstone_tp.split import Held, Split, set_sizes
+
+_HOOKED = "_tensor_parallel_hooked"
+
+
+class Installer:
+    """Made while the modules still have the names that the split knows them by."""
+
+    def __init__(self, model: nn.Module, params: Mapping[str, Param], split: Split):
+        self._split, self._params = split, params
+        self._modules: dict[str, Any] = dict(model.named_modules())
+        self._root = outermost(model)
+        self._layers: list[tuple[nn.Module, str, nn.Module]] = []
+
+    def _sizes(self, weight: str) -> list[int]:
+        held = self._split.held[weight]
+        return [held.size(rank) for rank in range(len(held.ranks))]
+
+    def before_loading(self, ranks: Ranks) -> None:
+        self._ranks, split, modules = ranks, self._split, self._modules
+        for name, sizes in split.attributes.items():
+            set_sizes(modules[name], sizes, ranks.rank)
+        for name, arguments in split.entries.items():
+            if arguments:
+                edges.sum_gradients_of(modules[name], arguments, ranks)
+        for name, places in split.exits.items():
+            edges.sum_outputs(modules[name], places, ranks, name in split.random)
+        for name, weight in split.gathers.items():
+            edges.gather_outputs(modules[name], self._sizes(weight), ranks)
+        for name, weight in split.scatters.items():
+            edges.scatter_inputs(modules[name], self._sizes(weight), ranks)
+        for name, weight in split.embeddings.items():
+            edges.look_up_own_tokens(modules[name], self._sizes(weight), ranks)
+        if split.head is not None and self._has_causal_loss():
+            self._root.loss_function = causal_loss(self._sizes(split.gathers[split.head]), ranks)
+        keep_in_step(self._root, ranks, self._check_unchanged)
+
+    def _has_causal_loss(self) -> bool:
+        # Asking a model that has no loss type for its function would log a warning.
+        return bool(getattr(self._root, "loss_type", None)) and (
+            self._root.loss_function is ForCausalLMLoss
+        )
+
+    def after_loading(self) -> None:
+        split = self._split
+        for name in sorted({*split.held, *split.summed}):
+            param, held = self._params[name], split.held.get(name)
+            tensor = param.module._parameters.get(param.attribute)
+            if tensor is None or not tensor.is_floating_point():
+                continue  # A buffer, or a low-bit weight.
+            if hook := completing(held, self._ranks):
+                _hook_gradient(param, hook)
+            if held is not None:
+                part = Part(self._ranks, self._counted(param, held))
+                always(tensor.register_post_accumulate_grad_hook, tensor, part.mark)
+        cut = {self._params[name].module for name in split.held}
+        self._layers = [
+            (parent, name, child)
+            for parent in self._root.modules()
+            for name, child in parent.named_children()
+            if child in cut
+        ]
+
+    def _counted(self, param: Param, held: Held) -> torch.Tensor | None:
+        if held.holders.max() == 1:
+            return None
+        first = torch.from_numpy(held.counted_by(self._ranks.rank))
+        pieces = holding(param.module, param.attribute).pieces
+        if not pieces:
+            return None
+        flags = torch.cat([first[whole.slices[held.dim]] for _, whole in pieces])
+        return flags.view(-1, *[1] * (len(param.shape) - 1 - held.dim))
+
+    def _check_unchanged(self) -> None:
+        for parent, name, child in self._layers:
+            now = parent._modules.get(name)
+            # A wrapper with no weights of its own, as for checkpointing, changes no result.
+            if now is not child and (
+                now is None or set(now.parameters()) != set(child.parameters())
+            ):
+                raise LoadstoneError(
+                    f"{type(parent).__name__}.{name} was replaced after tensor parallel had split "
+                    "it, and the new layer knows nothing of the other ranks. For an adapter, pass "
+                    "lora= to load, or call loadstone.distribute on the PeftModel."
+                )
+
+
+def _hook_gradient(param: Param, hook: Hook) -> None:
+    """FSDP shows a module another tensor while it computes, and that one gets the gradient."""
+
+    def ensure(module: nn.Module, *_: object) -> None:
+        tensor = module._parameters[param.attribute]
+        if tensor is not None and not hasattr(tensor, "to_local") and _HOOKED not in vars(tensor):
+            vars(tensor)[_HOOKED] = True
+            always(tensor.register_hook, tensor, hook)
+
+    ensure(param.module)
+    if hasattr(param.module._parameters[param.attribute], "to_local"):
+        param.module.register_forward_pre_hook(torch.compiler.disable(ensure))
