@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -37,6 +37,8 @@ _IMPLIED = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
 class _AutoClass:
     """A front on `loadstone.load` for the transformers Auto class of the same name."""
 
+    #: For a backend's subclass: the only names that ``device=`` may give. The first is the default.
+    devices: ClassVar[Sequence[str]] = ()
     _task: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
@@ -55,7 +57,9 @@ class _AutoClass:
         ``load_in_low_bit`` is ``"sym_int4"``, ``"sym_int8"``, ``"fp16"``, ``"bf16"`` or ``"fp32"``.
         `load`'s options pass through, and any other keyword overrides a field of the config.
         """
-        model = load(pretrained_model_name_or_path, model_class=cls._task, **_options(keywords))
+        options = _options(keywords)
+        options["device"] = _among(cls.devices, options["device"], cls._task)
+        model = load(pretrained_model_name_or_path, model_class=cls._task, **options)
         model.save_low_bit = functools.partial(save, model)
         return model
 
@@ -88,6 +92,16 @@ def _device(device_map: object) -> object:
     if device_map in ("balanced", "balanced_low_0", "sequential"):
         raise OptionError(f"device_map={device_map!r} needs several devices: use strategy=.")
     return device_map
+
+
+def _among(names: Sequence[str], device: str, task: str) -> str:
+    if not names or device.partition(":")[0] in names:
+        return device
+    if device == "auto" or device.isdigit():
+        return names[0] if device == "auto" else f"{names[0]}:{device}"
+    raise OptionError(
+        f"This class loads only on {' or '.join(names)}. For {device!r}, use loadstone.{task}."
+    )
 
 
 def _precision(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -119,15 +119,18 @@ class LowBit(nn.Module):
         twin = _blank(self._dense_class)
         twin.__dict__.update(self.__getstate__())  # type: ignore[no-untyped-call]
         twin.__dict__.update(_held=dict(self._held), _parameters=dict(self._parameters))
-        for name in self._held:
+        for name in self._machine_bound():
             twin.hold(name, self.packed(name).canonical())
         return _blank, (self._dense_class,), twin.__dict__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for name in list(self._held):
+        for name in self._machine_bound():
             packed = self.packed(name)
             self.hold(name, _for_device(packed, packed.device))
+
+    def _machine_bound(self) -> list[str]:
+        return [name for name, held in self._held.items() if not held.packing.portable]
 
 
 class _PlainLinear(LowBit):
@@ -182,3 +185,15 @@ def make_low_bit(module: nn.Module, name: str, held: Held) -> None:
     del module._parameters[name]
     module._held[name] = held
     module.hold(name, Packed.empty(held.packing, "meta", held.stack))
+
+
+def make_dense(module: LowBit) -> None:
+    """The inverse of `make_low_bit`: each packed weight becomes a dense one on the meta device."""
+    for name, held in module._held.items():
+        weight = getattr(module, name)
+        empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        module._parameters[name] = nn.Parameter(empty, requires_grad=False)
+        for key in held.keys:
+            del module._parameters[f"{name}_{key}"]
+    module.__class__ = module._dense_class  # type: ignore[assignment]
+    del vars(module)["_held"]
