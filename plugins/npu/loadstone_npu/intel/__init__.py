@@ -1,0 +1,100 @@
+"""Intel's NPUs, through OpenVINO. To torch the model is on the CPU, whose memory the NPU shares."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import TYPE_CHECKING
+
+from loadstone import Backend, DeviceKind, LoadRequest, Lora, OptionError
+from loadstone_npu.intel import probe
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import torch
+
+NAME = "intel-npu"
+
+_SIMULATE = "LOADSTONE_NPU_SIMULATE"
+_WITHOUT_ONE = f"To try the same graphs on the CPU, set {_SIMULATE}=1."
+_GROUP_SIZE = 128
+
+
+def kind(request: LoadRequest) -> DeviceKind:
+    backend = functools.partial(_backend, request)
+    return DeviceKind(
+        NAME, _find, lambda index: backend(), priority=20, aliases=["npu"], planned=backend
+    )
+
+
+def is_simulated() -> bool:
+    value = os.environ.get(_SIMULATE, "")
+    if value not in ("", "0", "1"):
+        raise OptionError(f"{_SIMULATE} must be 1 or 0, not {value!r}.")
+    return value == "1"
+
+
+def _find() -> list[str]:
+    simulated = is_simulated()
+    if not simulated and (obstacle := probe.obstacle()):
+        raise OptionError(f"{obstacle} {_WITHOUT_ONE}")
+    from loadstone_npu.intel.runtime import runtime
+
+    try:
+        name = runtime(simulated).device_name
+    except ImportError as error:
+        raise OptionError(
+            f"The Intel NPU needs the package openvino, which does not load: {error}. Install it "
+            "with `pip install openvino`."
+        ) from error
+    except RuntimeError as error:
+        raise OptionError(f"OpenVINO cannot start its NPU plugin: {error}") from error
+    if name is None:
+        raise OptionError(
+            "The NPU's driver is missing or too old: OpenVINO finds no device. Install Intel's "
+            f"current NPU driver, which on Linux is linux-npu-driver. {_WITHOUT_ONE}"
+        )
+    return [name]
+
+
+def _check(request: LoadRequest) -> None:
+    if request.strategies:
+        raise OptionError(
+            "The Intel NPU is one device for inference, so it takes no strategy=. Shard or train "
+            "on the CPU or on GPUs."
+        )
+    if any(not isinstance(lora, Lora) or lora.trainable for lora in request.loras):
+        raise OptionError(
+            "The Intel NPU cannot train, and lora= asks for an adapter to train. Train it on the "
+            "CPU or a GPU; a saved adapter then loads on the NPU."
+        )
+    signs = {"freeze=": request.freeze, "weights=False": not request.weights}
+    signs["a job of several ranks"] = request.world_size > 1
+    if request.device == "auto" and (sign := next(filter(signs.get, signs), None)):
+        raise OptionError(
+            f"The Intel NPU cannot train, which {sign} suggests. For inference, pass device='npu'."
+        )
+
+
+def _backend(request: LoadRequest) -> Backend:
+    import torch
+
+    from loadstone_npu.intel.packing import pack
+    from loadstone_npu.intel.runtime import runtime
+
+    _check(request)
+    simulated = is_simulated()
+
+    def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return runtime(simulated).allocate(shape, dtype)
+
+    return Backend(
+        NAME,
+        torch.device("cpu"),
+        dtypes=[torch.float16, torch.bfloat16, torch.float32],
+        group_size=_GROUP_SIZE,
+        pack=functools.partial(pack, simulated),
+        allocate=allocate,
+        offloads=True,
+    )

@@ -1,0 +1,161 @@
+"""Running a graph on any number of tokens, with the static shapes that the NPU needs."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from loadstone import LoadstoneWarning
+from loadstone_npu.intel.graph import Graph
+from loadstone_npu.intel.runtime import Runtime, runtime
+
+#: The token counts that graphs are compiled for. More tokens go in pieces of the last.
+BUCKETS = (1, 8, 32, 128, 512)
+
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+# Each token is scaled to a peak below 2**2, which leaves float16 room for small values and sums.
+_PEAK_EXPONENT = 2
+_LEAST_EXPONENT = -100
+# Ten times the rounding of bfloat16, and far below what a wrong layout gives.
+_TOLERANCE = 0.04
+
+#: The same product on the CPU, in float32.
+Reference = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Bucket:
+    """A compiled graph, and the buffers for its tokens."""
+
+    def __init__(self, device: Runtime, graph: Graph, tokens: int):
+        compiled = device.compile(graph.model(device.ov, tokens), low_bit=graph.groups > 0)
+        self._device, self._operands = device, graph.operands
+        self._request = compiled.create_infer_request()
+        with torch.inference_mode(False):
+            self._inputs = device.allocate((tokens, graph.columns), torch.float16).zero_()
+            self._outputs = device.allocate((tokens, graph.rows), torch.float16)
+        self._request.set_input_tensor(0, self._shared(self._inputs))
+        self._request.set_output_tensor(0, self._shared(self._outputs))
+        self._bound: list[Any] = []
+
+    def _shared(self, buffer: torch.Tensor) -> Any:
+        return self._device.share(buffer, (1, *buffer.shape), "f16")
+
+    def run(self, inputs: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The result lies in a buffer that the next run overwrites."""
+        bound = [
+            self._device.share(weight, *operand)
+            for weight, operand in zip(weights, self._operands, strict=True)
+        ]
+        for index, tensor in enumerate(bound, 1):
+            self._request.set_input_tensor(index, tensor)
+        # The request only borrows this memory, and its driver may keep it mapped.
+        self._bound = [*bound, *weights]
+        self._inputs[: len(inputs)] = inputs
+        self._request.infer(share_outputs=True)
+        return self._outputs[: len(inputs)]
+
+
+class Kernel:
+    """The compiled graphs for one shape of layer, shared by all such layers and freed with them."""
+
+    _live: ClassVar[MutableMapping[tuple[Graph, bool], Kernel]] = weakref.WeakValueDictionary()
+
+    def __init__(self, graph: Graph, simulated: bool):
+        self.graph, self.simulated = graph, simulated
+        self._buckets: dict[int, _Bucket] = {}
+        self._converted: torch.Tensor | None = None
+        self._failed = False
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, graph: Graph, simulated: bool) -> Kernel:
+        return cls._live.setdefault((graph, simulated), cls(graph, simulated))
+
+    def __reduce__(self) -> Any:
+        return Kernel.of, (self.graph, self.simulated)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self,
+        inputs: torch.Tensor,
+        weights: Sequence[torch.Tensor],
+        reference: Reference,
+        strict: bool = False,
+    ) -> torch.Tensor | None:
+        """The product in float32; or, after a warning, None to have the CPU compute it.
+
+        With `strict`, a graph that fails raises its error instead.
+        """
+        with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
+            if self._failed:
+                return None
+            # Powers of two, so that scaling rounds nothing.
+            exponents = torch.frexp(inputs.abs().amax(1, keepdim=True).float()).exponent
+            factors = torch.exp2(exponents.clamp_(min=_LEAST_EXPONENT).float() - _PEAK_EXPONENT)
+            scaled = inputs / factors
+            outputs = factors.new_empty(len(inputs), self.graph.rows)
+            try:
+                weights = self._without_bfloat16(weights)
+                for start in range(0, len(inputs), BUCKETS[-1]):
+                    piece = slice(start, start + BUCKETS[-1])
+                    bucket = self._bucket(len(scaled[piece]), weights, reference)
+                    outputs[piece] = bucket.run(scaled[piece], weights)
+            except RuntimeError as error:
+                if strict:
+                    raise
+                self._failed = True
+                _warn(f"The NPU failed on {self.graph}, which now run on the CPU: {error}")
+                return None
+            if _overflowed(outputs) and inputs.isfinite().all():
+                _warn(f"One of the {self.graph} overflowed the NPU's float16, and ran on the CPU.")
+                return None
+            return outputs.mul_(factors)
+
+    def _without_bfloat16(self, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The NPU has none, so such a weight passes through one float16 buffer for its shape."""
+        if weights[0].dtype != torch.bfloat16:
+            return weights
+        if self._converted is None:
+            with torch.inference_mode(False):
+                self._converted = runtime(self.simulated).allocate(weights[0].shape, torch.float16)
+        return [self._converted.copy_(weights[0])]
+
+    def _bucket(self, count: int, weights: Sequence[torch.Tensor], reference: Reference) -> _Bucket:
+        tokens = next(size for size in BUCKETS if size >= count)
+        if tokens not in self._buckets:
+            bucket = _Bucket(runtime(self.simulated), self.graph, tokens)
+            _check(bucket, tokens, self.graph, weights, reference)
+            self._buckets[tokens] = bucket
+        return self._buckets[tokens]
+
+
+def _check(
+    bucket: _Bucket,
+    tokens: int,
+    graph: Graph,
+    weights: Sequence[torch.Tensor],
+    reference: Reference,
+) -> None:
+    """The compiler makes other code for each shape, so each is compared with the CPU once."""
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.randn(tokens, graph.columns, generator=generator, device="cpu").half().float()
+    ends = sorted({0, tokens - 1})
+    found, expected = bucket.run(probe, weights)[ends].float(), reference(probe[ends])
+    # The floor is for a weight so small that float16 holds its products coarsely.
+    allowed = _TOLERANCE * expected.norm() + torch.finfo(torch.float16).tiny
+    if not _overflowed(expected) and not (found - expected).norm() <= allowed:
+        raise RuntimeError(f"its result for {tokens} tokens differs from the CPU's.")
+
+
+def _overflowed(values: torch.Tensor) -> bool:
+    """Hardware may stop at the largest number rather than give infinity."""
+    return not values.abs().amax() < _FLOAT16_MAX
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, LoadstoneWarning, stacklevel=1)
