@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from loadstone.api import adapt, load, load_into, open_checkpoint, plan, report
+    from loadstone.api import adapt, distribute, load, load_into, open_checkpoint, plan, report
     from loadstone.auto import (
         AutoModel,
         AutoModelForCausalLM,
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from loadstone.lazy.tensor import LazyTensor
     from loadstone.lowbit.encoding import Encoding, Packing
     from loadstone.lowbit.symmetric import SymmetricInt
+    from loadstone.model.bridge import mark_data_parallel
     from loadstone.model.conversions import apply_transformers_conversions
     from loadstone.param import Param
     from loadstone.planning.plan import Plan, PlanEntry, Report
@@ -55,7 +56,7 @@ if TYPE_CHECKING:
     from loadstone.units import SAFETENSORS_DTYPES, format_bytes
 
 _HOMES = {
-    "api": ("adapt", "load", "load_into", "open_checkpoint", "plan", "report"),
+    "api": ("adapt", "distribute", "load", "load_into", "open_checkpoint", "plan", "report"),
     "auto": (
         "AutoModel",
         "AutoModelForCausalLM",
@@ -88,6 +89,7 @@ _HOMES = {
     "lazy.tensor": ("LazyTensor",),
     "lowbit.encoding": ("Encoding", "Packing"),
     "lowbit.symmetric": ("SymmetricInt",),
+    "model.bridge": ("mark_data_parallel",),
     "model.conversions": ("apply_transformers_conversions",),
     "param": ("Param",),
     "planning.plan": ("Plan", "PlanEntry", "Report"),
@@ -155,12 +157,14 @@ __all__ = [
     "convert",
     "decode_blocks",
     "device_mesh",
+    "distribute",
     "format_bytes",
     "holding",
     "hookimpl",
     "init_distributed",
     "load",
     "load_into",
+    "mark_data_parallel",
     "open_checkpoint",
     "parse_json",
     "plan",

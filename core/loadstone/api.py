@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from loadstone.checkpoint import Checkpoint
+from loadstone.distributing import from_itself, staying_put
 from loadstone.errors import LoadstoneError, OptionError
 from loadstone.execution.assembly import assemble
 from loadstone.execution.running import Clock, attach_report, ready, report_of, timed
@@ -25,6 +28,7 @@ from loadstone.planning.planner import Work, make_plan
 from loadstone.planning.reading import Reading
 from loadstone.plugins.manager import PluginManager, manager_for
 from loadstone.ranks.agreement import agree, options_of
+from loadstone.ranks.drafting import from_the_source
 from loadstone.ranks.groups import members, on_this_rank, start_group
 from loadstone.ranks.holding import record_ranks
 from loadstone.ranks.team import Team, together
@@ -39,6 +43,7 @@ from loadstone.request import (
 from loadstone.saving.origin import remember
 
 M = TypeVar("M", bound=nn.Module)
+_Drafting = Callable[[LoadRequest, PluginManager, Team], AbstractContextManager[Draft]]
 
 
 @takes_options(LoadRequest, LOAD_OPTIONS)
@@ -80,7 +85,7 @@ def load(request: LoadRequest) -> Any:
         LoadstoneError: naming the file, tensor or option at fault.
     """
     with timed() as clock:
-        return _run(request, None, clock).eval()
+        return _run(request, partial(from_the_source, None), clock).eval()
 
 
 @takes_options(LoadRequest, PLAN_OPTIONS)
@@ -99,8 +104,28 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     Real parameters are filled in place, and with ``dtype="auto"`` each keeps its dtype. Those in
     ``allow_missing`` keep their values. Returns the module, or the wrapper that a plugin made.
     """
+    request = make_request(source, options=options)
     with timed() as clock:
-        return cast(M, _run(make_request(source, options=options), module, clock))
+        return cast(M, _run(request, partial(from_the_source, module), clock))
+
+
+def distribute(model: M, strategy: object, **options: Any) -> M:
+    """Apply a strategy, as `load` takes it, to a model that is already built. Call it on every rank.
+
+    The model is changed in place, and keeps its training mode and what is frozen. Its parameters
+    are new objects, so make the optimizer afterwards. Where ranks differ, the first one's values
+    count, and the others may have theirs on the meta device.
+
+    It takes `load`'s ``device``, ``staging_bytes``, ``check_memory``, ``progress`` and ``plugins``.
+    """
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"distribute needs a torch.nn.Module, not {type(model).__name__}.")
+    known = ("strategy", "device", "staging_bytes", "check_memory", "progress", "plugins")
+    request = make_request("the model", known=known, options={"strategy": strategy, **options})
+    if not request.strategies:
+        raise OptionError("distribute needs a strategy, such as 'fsdp'.")
+    with timed() as clock:
+        return cast(M, _run(staying_put(request, model), partial(from_itself, model), clock))
 
 
 def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoint:
@@ -157,37 +182,27 @@ def _checked_plan(draft: Draft) -> Work:
     work = make_plan(draft)
     if draft.request.check_memory:
         held = sum(job.entry.memory_bytes for job in work.jobs if job.target is not None)
-        check_memory(work.plan, draft.backend, held)
+        offloaded = sum(job.entry.memory_bytes for job in work.jobs if job.share.offloaded)
+        check_memory(work.plan, draft.backend, held, offloaded)
     return work
 
 
-def _run(request: LoadRequest, module: nn.Module | None, clock: Clock) -> nn.Module:
+def _run(request: LoadRequest, drafting: _Drafting, clock: Clock) -> nn.Module:
     request = on_this_rank(request)
     plugins, ranks = manager_for(request.plugins), members(request)
     if len(ranks) > 1:
         start_group(plugins.select_device(request))
     with together(ranks, "loading") as team:
         agree(team, lambda: options_of(request, plugins))
-        drafted = _of_one_commit(request, module, plugins, team)
-        work = ready(drafted, _checked_plan, clock, team)
-        model = assemble(drafted, work, team)
-    attach_report(drafted.model, clock.report(work.plan))
-    remember(drafted)
+        with drafting(request, plugins, team) as drafted:
+            work = ready(drafted, _checked_plan, clock, team)
+            model = assemble(drafted, work, team)
+    ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
+    attach_report(drafted.model, clock.report(ran))
+    if not drafted.own_values:
+        remember(drafted)
     if request.strategies:
         record_ranks(drafted.model, ranks)
     if any(job.share.shards for job in work.jobs):
         bridge.mark_split(model)
     return model
-
-
-def _of_one_commit(
-    request: LoadRequest, module: nn.Module | None, plugins: PluginManager, team: Team
-) -> Draft:
-    """A branch may move between two ranks' looks at it. All then take the leader's commit."""
-    drafted = draft(request, module, plugins=plugins)
-    folder = drafted.checkpoint.folder
-    told = team.exchange([request.source, request.revision, folder and folder.revision])
-    (*asked, own), (*leader_asked, commit) = told[team.rank], told[team.leader]
-    if asked != leader_asked or own == commit or drafted.request.source != request.source:
-        return drafted
-    return draft(dataclasses.replace(request, revision=commit), module, plugins=plugins)

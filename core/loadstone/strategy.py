@@ -31,6 +31,7 @@ class Shard:
         place: given the loaded values and the empty tensor that the changes left in their place,
             returns what the module is to hold, such as a ``DTensor``. For a low-bit weight it is
             called for each stored tensor.
+        offloaded: whether the part is loaded into the CPU's memory, whatever the device.
         note: what the plan shows beside the parameter.
     """
 
@@ -40,6 +41,7 @@ class Shard:
     spans: Sequence[range | int] | None = None
     gathered: bool = False
     place: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    offloaded: bool = False
     note: str | None = None
 
     @property

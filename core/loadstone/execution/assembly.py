@@ -123,6 +123,8 @@ def _destination(
 
 def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     try:
+        if job.share.offloaded and backend.device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device="cpu")
         if backend.allocate is not None:
             return backend.allocate(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=backend.device)

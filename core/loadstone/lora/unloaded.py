@@ -63,8 +63,7 @@ class Attachment:
             if not any(slot.place in of_base for slot in slots):
                 added.append((slots, _source(slots[0], model)))
                 fill(slots, torch.empty_like(slots[0].get(), device="meta"))
-        for method in ("merge_and_unload", "merge_adapter", "unload"):
-            vars(model.base_model)[method] = _refuse_change
+        refuse_merging(model)
         return Attached(model, added, replaced)
 
     def _is_written(self, slots: tuple[Slot, ...]) -> bool:
@@ -93,6 +92,11 @@ def _source(slot: Slot, model: nn.Module) -> Node | Slot:
         )
     path = ".".join([wrapper, "original_module", *within.split(".")[1:-1]])
     return Slot(f"{path}.{slot.attribute}", model.get_submodule(path), slot.attribute)
+
+
+def refuse_merging(model: Any) -> None:
+    for method in ("merge_and_unload", "merge_adapter", "unload"):
+        vars(model.base_model)[method] = _refuse_change
 
 
 def _refuse_change(*args: object, **options: object) -> NoReturn:

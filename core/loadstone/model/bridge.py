@@ -7,11 +7,13 @@ module reads them. It patches nothing: it only sets attributes on models that Lo
 from __future__ import annotations
 
 import copy
+import functools
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -22,6 +24,10 @@ from transformers.models.auto import auto_factory
 from transformers.quantizers.base import HfQuantizer
 
 from loadstone.errors import LoadstoneError
+from loadstone.ranks.holding import is_dtensor, is_split
+
+# Newer releases of Trainer leave the placing and the gradients of such a model to the model.
+_SHARDED = "is_distributed_loading_by_transformers"
 
 # Buffers that older checkpoints saved and that models now compute.
 _ONCE_SAVED = (
@@ -171,7 +177,56 @@ def mark_split(model: nn.Module) -> None:
     """Keep transformers and peft from saving one rank's part as if it were the whole."""
     for part in model.modules():
         if hasattr(type(part), "save_pretrained"):
-            vars(part)["save_pretrained"] = _refuse_saving
+            vars(part).setdefault("save_pretrained", _refuse_saving)
+    _refuse_ddp(model)
+
+
+class _NoSecondWrap:
+    """Stands for the names that ``DistributedDataParallel`` is to ignore, which it reads first."""
+
+    def __iter__(self) -> NoReturn:
+        raise LoadstoneError(
+            "This model has a strategy already, and DistributedDataParallel would wrap it a second "
+            "time. Train it as it is, or with loadstone_fsdp.Trainer. For several copies of a "
+            "tensor-parallel model, add 'ddp' to its strategies."
+        )
+
+
+def _refuse_ddp(model: nn.Module) -> None:
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = _NoSecondWrap()
+
+
+def _save_together(model: nn.Module, folder: str, *args: object, **options: object) -> None:
+    """``Trainer`` calls ``save_pretrained`` on every rank, and tells each whether it is first."""
+    from loadstone.saving.api import save
+
+    if "is_main_process" not in options or options.get("state_dict") is not None:
+        _refuse_saving()
+    save(model, folder, progress=False)
+
+
+def mark_data_parallel(model: nn.Module) -> None:
+    """Say that a loaded model averages its own gradients across ranks. For strategies.
+
+    ``DistributedDataParallel`` then refuses it. transformers' ``Trainer`` neither moves nor wraps
+    it, unless it is tensor parallel too: that ``Trainer`` would give each rank another batch.
+    """
+    _refuse_ddp(model)
+    if any(map(is_split, model.modules())) or not hasattr(PreTrainedModel, _SHARDED):
+        return
+    # The private name is what a transformers model's property reads.
+    vars(model).update({_SHARDED: True, f"_{_SHARDED}": True})
+    for parameter in model.parameters():
+        parameter._replicated_grad_hook_registered = True  # type: ignore[attr-defined]
+    shard: Any = next(filter(is_dtensor, model.parameters()), None)
+    if shard is not None and hasattr(type(model), "save_pretrained"):
+        vars(model)["save_pretrained"] = functools.partial(_save_together, model)
+    if shard is not None and isinstance(config := getattr(model, "config", None), PreTrainedConfig):
+        from transformers.distributed import DistributedConfig
+
+        *copies, shards = shard.device_mesh.shape
+        sizes = {"fsdp_size": shards, "dp_replicate_size": math.prod(copies)}
+        config.distributed_config = DistributedConfig(**sizes)  # type: ignore[arg-type]
 
 
 def tie_targets(model: nn.Module) -> Mapping[str, str]:

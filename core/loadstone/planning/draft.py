@@ -28,6 +28,7 @@ from loadstone.planning.reading import Adapted, Reading
 from loadstone.plugins.claims import Claim, blaming
 from loadstone.plugins.manager import PluginManager, manager_for
 from loadstone.quantizer import Quantizer
+from loadstone.ranks.holding import is_distributed
 from loadstone.request import LoadRequest
 from loadstone.units import dtype_name
 
@@ -40,6 +41,8 @@ class Draft:
         slots: the model's, under the names that they had before any adapter was attached.
         initial_values: the values for slots that the checkpoint does not fill.
         given: whether the caller built the model, so that its real tensors are filled in place.
+        own_values: whether the checkpoint is that very model's tensors.
+        notes: sentences for the report on how this rank got at the values.
     """
 
     request: LoadRequest
@@ -55,6 +58,8 @@ class Draft:
     initial_values: Callable[[Sequence[Slot]], Mapping[str, Node]]
     given: bool
     lora: LoraPlan
+    own_values: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -158,16 +163,29 @@ def _for_module(request: LoadRequest, module: nn.Module) -> LoadRequest:
             raise OptionError(f"{option}= is for building a model, and this one is built already.")
     if not request.weights:
         raise OptionError("With weights=False, load_into would have nothing to load.")
-    tensors = {slots[0].name: slots[0].get() for slots in slot_groups(module)}
-    for name, tensor in tensors.items():
-        if nn.parameter.is_lazy(tensor) or type(tensor.data) is not torch.Tensor:
-            raise OptionError(
-                f"{name} is a {type(tensor).__name__}, and load_into fills only ordinary tensors. "
-                "Load before wrapping the module, and after any lazy layer knows its shape."
-            )
+    check_can_be_filled(module, request, "load_into")
     devices = {str(p.device) for p in module.parameters() if not p.is_meta}
     if request.device != "auto" or not devices:
         return request
     if len(devices) > 1:
         raise OptionError(f"The module is on {' and '.join(sorted(devices))}. Pass device=.")
     return dataclasses.replace(request, device=devices.pop())
+
+
+def check_can_be_filled(module: nn.Module, request: LoadRequest, function: str) -> None:
+    wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+    is_wrapped = is_distributed(module) or any(
+        kind.__name__ in wrappers for each in module.modules() for kind in type(each).__mro__
+    )
+    if request.strategies and is_wrapped:
+        raise OptionError(
+            f"This {type(module).__name__} is distributed already, and {function} would wrap it a "
+            "second time. Give the plain model all its strategies at once, as a list."
+        )
+    for slot, *_ in slot_groups(module):
+        tensor = slot.get()
+        if nn.parameter.is_lazy(tensor) or type(tensor.data) is not torch.Tensor:
+            raise OptionError(
+                f"{slot.name} is a {type(tensor).__name__}, and {function} fills only ordinary "
+                "tensors. Load before wrapping the module, and after any lazy layer knows its shape."
+            )

@@ -94,7 +94,8 @@ def match(draft: Draft) -> Matching:
             f"{type(model).__name__} does not use these tensors of {draft.checkpoint.name}: "
             f"{listing(unused)}."
         )
-    return Matching(results, unused, warnings + (doubts(model) if draft.given else []))
+    warnings += doubts(model) if draft.given and not draft.own_values else []
+    return Matching(results, unused, warnings)
 
 
 def check_nothing_is_left_empty(model: nn.Module, filled: Iterable[Slot]) -> None:

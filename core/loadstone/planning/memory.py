@@ -20,13 +20,15 @@ _CGROUP_FILES = {
 }
 
 
-def check_memory(plan: Plan, backend: Backend, held: int = 0) -> None:
-    """`held` is the part of the weights for which there is memory already."""
+def check_memory(plan: Plan, backend: Backend, held: int = 0, offloaded: int = 0) -> None:
+    """Of the weights, `held` bytes have memory already, and `offloaded` ones stay on the CPU."""
     owned = plan.weight_bytes - plan.mapped_bytes - held
     copied = owned + sum(entry.read_bytes for entry in plan.entries if not entry.mapped)
     on_host = min(plan.staging_bytes, 2 * copied) + plan.unsplit_bytes
     if backend.device.type == "cpu":
         on_host += owned
+    else:
+        on_host, owned = on_host + offloaded, owned - offloaded
     free = backend.free_memory()
     if free is not None and owned > free:
         raise _refusal(plan, f"{format_bytes(owned)} on {plan.device}", free, "")

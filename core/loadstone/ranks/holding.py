@@ -65,6 +65,11 @@ def recorded(module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Holdi
     return found or Holding.of(shape)
 
 
+def is_split(module: nn.Module) -> bool:
+    """Whether a module computes with only a part of one of its own tensors."""
+    return _SHARDS in vars(module)
+
+
 def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "placements") and hasattr(tensor, "to_local")
 
@@ -99,6 +104,10 @@ def holding(module: nn.Module, attribute: str) -> Holding:
 
 def record_ranks(model: nn.Module, ranks: tuple[int, ...]) -> None:
     vars(model)[_RANKS] = ranks
+
+
+def is_distributed(model: nn.Module) -> bool:
+    return any(_RANKS in vars(module) for module in model.modules())
 
 
 def ranks_of(model: nn.Module) -> tuple[int, ...]:

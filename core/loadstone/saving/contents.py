@@ -36,13 +36,16 @@ def _turned(node: Node, transposed: bool) -> Node:
     return columns_last(node, len(node.shape) - 2) if transposed else node
 
 
-def parts_of(model: nn.Module) -> dict[str, Part]:
-    """This rank's part of each tensor. A low-bit weight has one for each field, as ``name/key``."""
+def parts_of(model: nn.Module, empty: bool = False) -> dict[str, Part]:
+    """This rank's part of each tensor. A low-bit weight has one for each field, as ``name/key``.
+
+    `empty` allows tensors on the meta device, which the caller must not read.
+    """
     parts = {}
     for slots in slot_groups(model):
         slot = slots[0]
         values, _ = local_part(slot.get())
-        if values.is_meta or type(values) is not torch.Tensor:
+        if (values.is_meta and not empty) or type(values) is not torch.Tensor:
             state = "on the meta device" if values.is_meta else f"a {type(values).__name__}"
             raise LoadstoneError(f"Cannot save {slot.name}: it is {state}.")
         if (weight := _weight_behind(slot)) is None:
@@ -85,7 +88,7 @@ def _by_rows(module: LowBit, weight: str) -> Holding:
 
 @functools.lru_cache(maxsize=64)
 def _blank_row(encoding: Encoding, columns: int) -> Fields:
-    return encoding.encode(torch.zeros(1, columns, device="cpu"))
+    return Packed.empty(encoding.canonical(1, columns), "cpu").fields(0, 1)
 
 
 def _field_region(encoding: Encoding, key: str, columns: int, region: Region) -> Region:
@@ -144,11 +147,19 @@ def _cast(job: Job) -> Node:
     return job.source if job.source.dtype == job.param.dtype else Elementwise(cast, [job.source])
 
 
+def _own_class(module: nn.Module) -> type[nn.Module]:
+    """``fully_shard`` gives a module a subclass, whose name must not reach a saved config."""
+    if isinstance(module, LowBit):
+        return module._dense_class
+    first, *others = type(module).__bases__
+    return others[0] if first.__name__ == "FSDPModule" else type(module)
+
+
 def dense_outline(module: nn.Module) -> nn.Module:
     """The module tree as it was before quantizing and sharding, where it has changed on the meta
     device. transformers' conversions look parameters up by their dense names. Nothing is copied.
     """
-    twin = object.__new__(module._dense_class if isinstance(module, LowBit) else type(module))
+    twin = object.__new__(_own_class(module))
     children = {n: c if c is None else dense_outline(c) for n, c in module._modules.items()}
     own = dict(module._parameters)
     shapes = {name: tuple(p.shape) for name, p in own.items() if p is not None}

@@ -27,7 +27,7 @@ def origin_of(draft: Draft) -> LoadRequest:
         for each in request.loras
         if isinstance(each, Lora)
     ]
-    request = dataclasses.replace(request, model_kwargs=None, lora=loras)
+    request = dataclasses.replace(request, model_kwargs=None, strategy=None, lora=loras)
     if isinstance(request.config, str | os.PathLike):
         request = dataclasses.replace(request, config=_anchored(request.config))
     if folder is not None and folder.revision is not None:
