@@ -1,0 +1,280 @@
+"""Checkpoints of a model and its optimizer, which resume under any layout of ranks."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+import loadstone
+from loadstone import CheckpointError, LoadstoneError, OptionError, RankError
+from loadstone_fsdp.grid import host_group
+from loadstone_fsdp.pieces import Loading, Part, Saving
+from loadstone_fsdp.sharding import reshard
+from loadstone_fsdp.storage import Reader, Writer
+
+_VERSION = 1
+_RECORD = "loadstone"
+
+
+def save_state(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    folder: str | os.PathLike[str],
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Write what training needs to resume. Call it on every rank, with a folder that all share.
+
+    Each rank writes its own part. Whenever this stops, the folder holds the state that it held
+    before or this one. Low-bit weights, and the frozen base of a ``PeftModel``, are left out.
+
+    Args:
+        extra: plain values and tensors, such as the step and a scheduler's ``state_dict()``.
+            `load_state` returns those of the first rank.
+    """
+    group, path = _group_of(model), Path(folder).expanduser()
+    with _together(group):
+        tensors = _tensors(model)
+        parts = {f"model.{name}": part for name, (_, part) in tensors.items()}
+        record: dict[str, Any] = {"version": _VERSION, "extra": dict(extra or {})}
+        if optimizer is not None:
+            record["optimizer"] = _describe(optimizer, tensors, parts)
+        data = _as_bytes(record)
+        if group is None or group.rank() == 0:
+            parts[_RECORD] = Part.whole(data)
+    with _plain_failures(f"Cannot save to {path}"):
+        options = {"process_group": group, "no_dist": group is None}
+        dcp.save({}, storage_writer=Writer(path), planner=Saving(parts), **options)
+
+
+def load_state(
+    model: nn.Module, optimizer: Optimizer | None, folder: str | os.PathLike[str]
+) -> dict[str, Any]:
+    """Put what `save_state` wrote into a model and its optimizer, and return its ``extra``.
+
+    Call it on every rank. Their number and the strategy may differ from those that saved.
+    """
+    group, path = _group_of(model), Path(folder).expanduser()
+    with _together(group):
+        reader, tensors = Reader(path), _tensors(model)
+        record = _record_in(reader, path)
+        parts = {f"model.{name}": part for name, (_, part) in tensors.items()}
+        _check_fits(parts, reader.metadata.state_dict_metadata, path)
+        state = optimizer and _blank_state(optimizer, record, tensors, parts, reader, path)
+    with _together(group):
+        _read(parts, reader, path)
+        if optimizer is not None and state is not None:
+            optimizer.load_state_dict(state)
+    extra: dict[str, Any] = record["extra"]
+    return extra
+
+
+_Tensors = dict[str, tuple[torch.Tensor, Part]]
+
+
+def _group_of(model: nn.Module) -> dist.ProcessGroup | None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"The first argument is the model, not a {type(model).__name__}.")
+    return host_group(model)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def _tensors(model: nn.Module) -> _Tensors:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    reshard(model)
+    has_adapters, found, seen = hasattr(model, "peft_config"), {}, set()
+    for path, module in model.named_modules():
+        own: dict[str, torch.Tensor] = {
+            name: parameter
+            for name, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad or (parameter.is_floating_point() and not has_adapters)
+        }
+        buffers = module.named_buffers(recurse=False)
+        own |= {n: b for n, b in buffers if n not in module._non_persistent_buffers_set}
+        for name, tensor in own.items():
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                part = Part(_local(tensor), loadstone.holding(module, name))
+                found[f"{path}.{name}".lstrip(".")] = tensor, part
+    return found
+
+
+def _names(optimizer: Optimizer, tensors: _Tensors) -> list[list[str | None]]:
+    """The name of each parameter in each group; None for a frozen one that is not saved."""
+    names = {id(tensor): name for name, (tensor, _) in tensors.items()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    if any(each.requires_grad and id(each) not in names for group in groups for each in group):
+        raise OptionError(
+            "The optimizer has parameters that are not this model's. Make it from "
+            "model.parameters(), after loading or distributing the model."
+        )
+    return [[names.get(id(each)) for each in group] for group in groups]
+
+
+def _describe(optimizer: Optimizer, tensors: _Tensors, parts: dict[str, Part]) -> dict[str, Any]:
+    """Adds the optimizer's large tensors to `parts`, and returns the rest."""
+    groups, states = [], {}
+    for group, names in zip(optimizer.param_groups, _names(optimizer, tensors), strict=True):
+        groups.append({**group, "params": [name for name in names if name is not None]})
+        for name in groups[-1]["params"]:
+            parameter, part = tensors[name]
+            small, large = {}, []
+            for key, value in optimizer.state.get(parameter, {}).items():
+                is_plain = not isinstance(value, DTensor)
+                if not torch.is_tensor(value) or (is_plain and value.ndim == 0):
+                    small[key] = value
+                elif value.shape == parameter.shape and _local(value).shape == part.values.shape:
+                    parts[f"optimizer.{name}.{key}"] = Part(_local(value), part.holding)
+                    large.append(key)
+                elif is_plain and part.holding.shape == part.values.shape:
+                    small[key] = value
+                else:
+                    raise OptionError(
+                        f"The optimizer's {key} for {name} has neither one value nor one for each "
+                        "element, so it cannot be cut anew. Use an optimizer such as AdamW or SGD."
+                    )
+            if small or large:
+                states[name] = small, large
+    return {"kind": _kind(optimizer), "groups": groups, "states": states}
+
+
+def _kind(optimizer: Optimizer) -> str:
+    return type(getattr(optimizer, "optimizer", optimizer)).__name__  # accelerate wraps it.
+
+
+def _blank_state(
+    optimizer: Optimizer,
+    record: Mapping[str, Any],
+    tensors: _Tensors,
+    parts: dict[str, Part],
+    reader: Reader,
+    path: Path,
+) -> dict[str, Any]:
+    """A ``state_dict`` for the optimizer, whose large tensors are added to `parts` to be read."""
+    saved = record.get("optimizer")
+    if saved is None or saved["kind"] != _kind(optimizer):
+        held = f"that of {saved['kind']}" if saved else "none"
+        raise CheckpointError(f"{path} has no state for {_kind(optimizer)}: it holds {held}.")
+    homes = {name: at for at, group in enumerate(saved["groups"]) for name in group["params"]}
+    names = _names(optimizer, tensors)
+    if odd := sorted(homes.keys() ^ {name for group in names for name in group if name}):
+        raise CheckpointError(f"Only one of this optimizer and that in {path} has {odd[0]}.")
+    groups, states, count = [], {}, 0
+    for group, own in zip(optimizer.param_groups, names, strict=True):
+        origins = {homes[name] for name in own if name}
+        if len(origins) > 1:
+            raise CheckpointError(f"The optimizer in {path} groups its parameters in another way.")
+        settings = saved["groups"][origins.pop()] if origins else group
+        settings = {key: value for key, value in settings.items() if key != "param_names"}
+        groups.append({**settings, "params": list(range(count, count + len(own)))})
+        for index, name in enumerate(own, count):
+            if name in saved["states"]:
+                (small, large), (parameter, part) = saved["states"][name], tensors[name]
+                states[index] = dict(small)
+                for key in large:
+                    stored: Any = reader.metadata.state_dict_metadata[f"optimizer.{name}.{key}"]
+                    blank = torch.zeros_like(parameter.detach(), dtype=stored.properties.dtype)
+                    parts[f"optimizer.{name}.{key}"] = Part(_local(blank), part.holding)
+                    states[index][key] = blank
+        count += len(own)
+    return {"state": states, "param_groups": groups}
+
+
+def _as_bytes(record: Mapping[str, Any]) -> torch.Tensor:
+    buffer = io.BytesIO()
+    try:
+        torch.save(record, buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise OptionError(
+            "extra=, and the optimizer's settings, may hold only plain values and tensors, so that "
+            "reading them runs no code. Pass an object's state_dict()."
+        ) from error
+    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+
+def _record_in(reader: Reader, path: Path) -> dict[str, Any]:
+    stored: Any = reader.metadata.state_dict_metadata.get(_RECORD)
+    if stored is None:
+        raise CheckpointError(
+            f"{path} was not written by save_state. Its weights may load with loadstone.load."
+        )
+    data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
+    _read({_RECORD: Part.whole(data)}, reader, path)
+    try:
+        record: dict[str, Any] = torch.load(io.BytesIO(data.numpy()), "cpu", weights_only=True)
+    except (pickle.PickleError, RuntimeError) as error:
+        raise CheckpointError(f"The record in {path} is damaged, or would run code.") from error
+    if record["version"] > _VERSION:
+        raise CheckpointError(f"{path} was saved by a later loadstone-fsdp. Upgrade it.")
+    return record
+
+
+def _check_fits(parts: Mapping[str, Part], stored: Mapping[str, Any], path: Path) -> None:
+    advice = "Load the model as it was loaded for saving, with the same quantize= and lora=."
+    for key in sorted({*parts, *(key for key in stored if key.startswith("model."))}):
+        name = key.removeprefix("model.")
+        if key not in stored or key not in parts:
+            lacks = "no values for" if key in parts else "values that the model cannot take for"
+            raise CheckpointError(f"{path} has {lacks} {name}. {advice}")
+        if tuple(stored[key].size) != (shape := parts[key].holding.shape):
+            raise CheckpointError(
+                f"{name} has shape {list(stored[key].size)} in {path}, and {list(shape)} in the "
+                f"model. {advice}"
+            )
+
+
+def _read(parts: Mapping[str, Part], reader: Reader, path: Path) -> None:
+    with _plain_failures(f"Cannot read {path}"):
+        dcp.load({}, storage_reader=reader, planner=Loading(parts, reader.metadata), no_dist=True)
+
+
+@contextmanager
+def _plain_failures(what: str) -> Iterator[None]:
+    """torch's exception is no ``Exception``, and its message is every rank's traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:
+        cause, _ = error.failures[min(error.failures)]
+        if not isinstance(cause, Exception):
+            raise cause from None
+        raise CheckpointError(f"{what}: {cause}") from cause
+    except OSError as error:
+        raise CheckpointError(f"{what}: {error}") from error
+
+
+@contextmanager
+def _together(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Every rank leaves this block with an exception, or none does."""
+
+    def exchange(failure: str | None) -> list[str]:
+        told: list[Any] = [None] * (group.size() if group else 0)
+        if group is not None:
+            dist.all_gather_object(told, failure and f"Rank {dist.get_rank()}: {failure}", group)
+        return [each for each in told if each]
+
+    try:
+        yield
+    except Exception as error:
+        exchange(str(error) if isinstance(error, LoadstoneError) else repr(error))
+        raise
+    if failures := exchange(None):
+        raise RankError(failures[0])

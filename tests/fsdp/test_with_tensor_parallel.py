@@ -1,0 +1,76 @@
+"""Tensor parallel within FSDP, on two by two ranks."""
+
+import loadstone_fsdp
+import pytest
+import torch.distributed as dist
+import transformers
+from loadstone_fsdp import FSDP, HSDP
+from loadstone_tp import TensorParallel
+
+import loadstone
+from tests.fsdp.test_state import begin, resume, unbroken
+from tests.fsdp.test_trainer import alone, fit, trainer
+from tests.fsdp.training import assert_same, batch, sharded, train
+from tests.models import reference, saved
+
+PAIRS = TensorParallel(size=2)
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """Two ranks divide neither its heads nor its vocabulary, and both hold one key head."""
+    sizes = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+    return saved(tmp_path / "uneven", vocab_size=131, tie_word_embeddings=True, **sizes)
+
+
+@pytest.mark.parametrize(
+    "data",
+    ["fsdp", FSDP(unsharded="self_attn", activation_checkpointing=True), HSDP(shard_size=1), "ddp"],
+    ids=["fsdp", "unsharded", "hsdp", "ddp"],
+)
+def test_three_steps_equal_one_process(ranks, uneven, tmp_path, data):
+    def run():
+        model = loadstone.load(uneven, strategy=[PAIRS, data])
+        result = train(model, 2)
+        loadstone.save(model, tmp_path / "tuned")
+        return result, model.model.layers[0].mlp.up_proj.weight.shape, bool(sharded(model))
+
+    results, shapes, cut = zip(*ranks(4).run(run), strict=True)
+    assert (shapes[0], cut[0]) == ((48, 72), data != "ddp")
+    expected = train(reference(uneven))
+    assert_same(results, expected)
+    assert_same([reference(tmp_path / "tuned")(**batch(99)).logits], expected["logits"])
+
+
+def test_a_built_model_is_distributed_on_the_users_mesh(ranks, llama):
+    def run():
+        loadstone.init_distributed()
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        strategy = [TensorParallel(mesh=mesh), FSDP(mesh=mesh)]
+        return train(loadstone.distribute(reference(llama), strategy), 2)
+
+    assert_same(ranks(4).run(run), train(reference(llama)))
+
+
+def test_a_state_resumes_at_another_tensor_parallel_size(ranks, uneven, tmp_path):
+    state = tmp_path / "state"
+    ranks(4).run(begin, lambda: loadstone.load(uneven, strategy=[PAIRS, "fsdp"]), state, 2)
+    expected = unbroken(reference(uneven))
+    for size in (2, 3):
+        load = lambda: loadstone.load(uneven, strategy="tp")  # noqa: E731
+        assert_same(ranks(size).run(resume, load, state, size), expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "strategy"), [(2, "tp"), (4, [PAIRS, "fsdp"])], ids=["tp", "both"]
+)
+def test_trainer_gives_a_group_one_batch_and_counts_it_once(
+    ranks, uneven, tmp_path, size, strategy
+):
+    def run():
+        model = loadstone.load(uneven, strategy=strategy)
+        with pytest.raises(loadstone.LoadstoneError, match="loadstone_fsdp.Trainer"):
+            trainer(model, tmp_path, size // 2, transformers.Trainer).train()
+        return fit(trainer(model, tmp_path, size // 2, loadstone_fsdp.Trainer))
+
+    assert_same(ranks(size).run(run), alone(reference(uneven), tmp_path))
