@@ -110,11 +110,11 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
 
 
 def distribute(model: M, strategy: object, **options: Any) -> M:
-    """Apply a strategy, as `load` takes it, to a model that is already built. Call it on every rank.
+    """Apply a strategy, as `load` takes it, to a model that is already built.
 
-    The model is changed in place, and keeps its training mode and what is frozen. Its parameters
-    are new objects, so make the optimizer afterwards. Where ranks differ, the first one's values
-    count, and the others may have theirs on the meta device.
+    Call it on every rank. The model is changed in place, and keeps its training mode and what is
+    frozen. Its parameters are new objects, so make the optimizer afterwards. Where ranks differ,
+    the first one's values count, and the others may have theirs on the meta device.
 
     It takes `load`'s ``device``, ``staging_bytes``, ``check_memory``, ``progress`` and ``plugins``.
     """

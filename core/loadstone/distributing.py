@@ -113,7 +113,8 @@ def _checksum(node: Node, team: Team) -> int:
     total = 0
     for region in blocks(node.shape, BLOCK_ELEMENTS):
         values = node.read(region).contiguous()
-        total = zlib.crc32(values.as_strided([region.numel], [1]).view(torch.uint8).numpy(), total)
+        data = values.as_strided([region.numel], [1]).view(torch.uint8)
+        total = zlib.crc32(data.numpy().data, total)
         team.check()
     return total
 

@@ -124,7 +124,10 @@ def test_bad_input_is_refused():
 
 def test_one_process_needs_no_launcher(llama):
     def run():
-        return [train(loadstone.load(llama, strategy=name)) for name in ("fsdp", "hsdp", "ddp")]
+        models = [loadstone.load(llama, strategy=name) for name in ("fsdp", "hsdp", "ddp")]
+        with torch.inference_mode():
+            outputs(models[0])
+        return list(map(train, models))
 
     with Ranks(1, lambda *_: {}) as alone:
         assert_same(alone.run(run)[0], train(reference(llama)))

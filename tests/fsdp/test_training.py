@@ -269,7 +269,7 @@ def test_activation_checkpointing_runs_blocks_twice(ranks, llama):
     ("family", "strategy", "adapted"),
     [
         ("llama", FSDP(reshard_after_forward=False), False),
-        ("llama", "fsdp", True),
+        ("llama", FSDP(prefetch=1), True),
         ("bart", FSDP(unsharded="encoder_attn"), False),
         ("bart", "fsdp", True),
     ],
@@ -289,7 +289,8 @@ def test_generate_and_inner_models_work_before_and_after_training(
 
     def run():
         model = loadstone.load(folder, strategy=strategy, lora=lora)
-        before, cut = use(model, dist.get_rank()), sharded(model)
+        with torch.inference_mode():
+            before, cut = use(model, dist.get_rank()), sharded(model)
         return before, train(model, 1), use(model, dist.get_rank()), cut == sharded(model) and cut
 
     expected = loadstone.load(folder, lora=lora) if adapted else reference(folder)

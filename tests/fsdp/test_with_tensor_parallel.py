@@ -74,3 +74,13 @@ def test_trainer_gives_a_group_one_batch_and_counts_it_once(
         return fit(trainer(model, tmp_path, size // 2, loadstone_fsdp.Trainer))
 
     assert_same(ranks(size).run(run), alone(reference(uneven), tmp_path))
+
+
+def test_trainer_refuses_copies_that_nothing_averages(ranks, llama, tmp_path):
+    def run():
+        with pytest.raises(
+            loadstone.OptionError, match="2 copies of this model, which would drift"
+        ):
+            trainer(loadstone.load(llama, strategy=PAIRS), tmp_path, 2)
+
+    ranks(4).run(run)

@@ -222,11 +222,11 @@ def mark_data_parallel(model: nn.Module) -> None:
     if shard is not None and hasattr(type(model), "save_pretrained"):
         vars(model)["save_pretrained"] = functools.partial(_save_together, model)
     if shard is not None and isinstance(config := getattr(model, "config", None), PreTrainedConfig):
-        from transformers.distributed import DistributedConfig
+        from transformers.distributed.configuration_utils import DistributedConfig
 
         *copies, shards = shard.device_mesh.shape
         sizes = {"fsdp_size": shards, "dp_replicate_size": math.prod(copies)}
-        config.distributed_config = DistributedConfig(**sizes)  # type: ignore[arg-type]
+        config.distributed_config = DistributedConfig(**sizes)
 
 
 def tie_targets(model: nn.Module) -> Mapping[str, str]:

@@ -80,11 +80,13 @@ def draft(
     quantizer = plugins.quantize(request)
     asked = classes.named_class(request.model_class) if module is None else type(module)
     if checkpoint is None:
-        request, checkpoint = _open(request, plugins)
+        with plugins._explaining():
+            request, checkpoint = _open(request, plugins)
     adapters = open_adapters(request, plugins)
     if asked is None and (task := task_class(adapters)):
         request, asked = dataclasses.replace(request, model_class=task), classes.named_class(task)
-    reading = Reading(checkpoint, request, plugins, configuring.given_config(request, plugins))
+    with plugins._explaining():
+        reading = Reading(checkpoint, request, plugins, configuring.given_config(request, plugins))
     remote = configuring.remote_code(request, reading, plugins)
 
     config = None
@@ -187,5 +189,5 @@ def check_can_be_filled(module: nn.Module, request: LoadRequest, function: str) 
         if nn.parameter.is_lazy(tensor) or type(tensor.data) is not torch.Tensor:
             raise OptionError(
                 f"{slot.name} is a {type(tensor).__name__}, and {function} fills only ordinary "
-                "tensors. Load before wrapping the module, and after any lazy layer knows its shape."
+                "tensors. Load before wrapping the module, and after lazy layers have shapes."
             )

@@ -33,9 +33,16 @@ def wrap_model(
 ) -> list[ModelChange] | None:
     if not request.strategies:
         return None
+    from loadstone_fsdp.grid import lay_out, record
+
+    options = options_in(request)
+    grid = lay_out(request, backend, options)
+    record(model, grid)  # With tensor parallel alone too, for `save_state` and `Trainer`.
+    if options is None:
+        return None
     from loadstone_fsdp.strategy import changes
 
-    return changes(model, params, backend, request, options_in(request))
+    return changes(model, params, request, options, grid)
 
 
 @hookimpl

@@ -16,14 +16,14 @@ import loadstone
 from loadstone_fsdp.grid import Grid
 
 
-def on_device(args: TrainingArguments, device: torch.device) -> TrainingArguments:
-    """A copy of the arguments for this device.
+def on_grid(args: TrainingArguments, grid: Grid) -> TrainingArguments:
+    """A copy of the arguments for the model's ranks and device.
 
-    accelerate picks one by the local rank alone, and sees no ranks on a CPU unless it is told.
+    accelerate picks a device by the local rank alone, and sees no ranks on a CPU unless it is told.
     """
-    args = copy.copy(args)
+    args, device = copy.copy(args), grid.backend.device
     args.accelerator_config = copy.copy(args.accelerator_config)
-    if args.use_cpu != (device.type == "cpu") or args.device.type != device.type:
+    if args.use_cpu != (device.type == "cpu") or args.world_size != len(grid.ranks):
         args.use_cpu = device.type == "cpu"
         args.dataloader_pin_memory = args.dataloader_pin_memory and not args.use_cpu
         vars(args).pop("_setup_devices", None)

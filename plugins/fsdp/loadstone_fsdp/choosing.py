@@ -143,6 +143,6 @@ def unsharded_in(model: nn.Module, options: FSDP) -> set[nn.Parameter]:
         else:
             raise OptionError(
                 f"{origin} has a {type(wish).__name__} that is no part of this model. Give a glob "
-                "or a class instead, or pass the model that it belongs to into loadstone.distribute."
+                "or a class instead, or build the model yourself and use loadstone.distribute."
             )
     return whole

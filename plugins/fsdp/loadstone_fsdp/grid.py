@@ -26,7 +26,7 @@ class Grid:
 
     Attributes:
         ranks: all that hold the model, with those of each tensor-parallel group side by side.
-        axes: the sizes of the axes over which batches differ. FSDP shards over the last.
+        axes: the sizes of those over which gradients are averaged. FSDP shards over the last.
         index: this rank's place along the last of them.
         given: those axes of the user's mesh.
     """
@@ -85,7 +85,6 @@ def lay_out(request: LoadRequest, backend: Backend, options: DataParallel | None
     parallel = next((s for s in request.strategies if getattr(s, "name", s) == "tp"), None)
     theirs = getattr(parallel, "mesh", None)
     tp = 1 if parallel is None else _tp_size(parallel, request.world_size)
-    dtype = options and options.param_dtype
     mesh = options.mesh if options else None
     if mesh is None and len(getattr(theirs, "mesh_dim_names", None) or ()) > 1 and options:
         mesh = theirs
@@ -93,7 +92,7 @@ def lay_out(request: LoadRequest, backend: Backend, options: DataParallel | None
         return _on_mesh(mesh, backend, options, tp)
     if options is None:
         ranks = _ranks_in(theirs) if theirs is not None else tuple(range(request.world_size))
-        return Grid(backend, ranks, {"data": max(len(ranks) // tp, 1)}, 0, tp)
+        return Grid(backend, ranks, {}, 0, tp)
     first = request.rank // tp * tp
     if theirs is not None and _ranks_in(theirs) != tuple(range(first, first + tp)):
         raise OptionError(
@@ -112,7 +111,9 @@ def lay_out(request: LoadRequest, backend: Backend, options: DataParallel | None
             )
         axes = {"replicate": size // shards, "shard": shards}
     index = request.rank // tp % list(axes.values())[-1]
-    return Grid(backend, tuple(range(request.world_size)), axes, index, tp, None, dtype)
+    return Grid(
+        backend, tuple(range(request.world_size)), axes, index, tp, None, options.param_dtype
+    )
 
 
 def _ranks_in(mesh: Any) -> tuple[int, ...]:

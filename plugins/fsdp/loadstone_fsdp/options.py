@@ -155,12 +155,12 @@ class HSDP(FSDP):
                 raise OptionError("HSDP takes shard_size or mesh, not both.")
 
 
-_BY_NAME = {kind.name: kind for kind in (FSDP, HSDP, DDP)}
+_BY_NAME: dict[str, type[DataParallel]] = {kind.name: kind for kind in (FSDP, HSDP, DDP)}
 
 
 def options_in(request: LoadRequest) -> DataParallel | None:
     """The one strategy of this plugin that is asked for, if any."""
-    asked = []
+    asked: list[DataParallel] = []
     for each in request.strategies:
         if isinstance(each, type) and issubclass(each, DataParallel):
             raise OptionError(f"strategy= takes an instance: write {each.__name__}().")

@@ -8,6 +8,7 @@ dtype, has an ordinary twin that takes its place during the forward and the back
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_map_only
 
 from loadstone_fsdp.averaging import Averager
+from loadstone_fsdp.sharding import local
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -29,10 +31,6 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(each)
     elif hasattr(value, "__dataclass_fields__"):
         yield from _tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 class Replica:
@@ -48,10 +46,11 @@ class Replica:
         for module, name in self._slots:
             module._parameters[name] = parameter
 
+    @torch.inference_mode(False)
     def use_twin(self, device: torch.device) -> None:
         self.in_use = True
         if self.twin is not self.own:
-            self.twin.data = _local(self.own).to(device, self._dtype)
+            self.twin.data = local(self.own).to(device, self._dtype)
             self.twin.requires_grad_(self.own.requires_grad)
             self._put(self.twin)
 
@@ -68,7 +67,7 @@ class Replica:
         grad = average.to(own.device, own.dtype, copy=True)
         self.twin.grad = None
         if own.grad is not None:
-            _local(own.grad).add_(grad)
+            local(own.grad).add_(grad)
         else:
             own.grad = (
                 DTensor(grad, own._spec, requires_grad=False) if isinstance(own, DTensor) else grad
@@ -132,7 +131,7 @@ class Replicas:
         for replica in replicas:
             if replica.twin.requires_grad and not replica.watched:
                 replica.watched = True
-                hook = functools.partial(self._accumulated, replica)
+                hook = functools.partial(_tell, weakref.ref(self), weakref.ref(replica))
                 replica.twin.register_post_accumulate_grad_hook(hook)
 
     def _enter(self, inside: list[Replica], module: nn.Module, *inputs: Any) -> Any:
@@ -172,7 +171,7 @@ class Replicas:
         self._averager.begin([each for each in self._all if each.own.requires_grad and self._syncs])
         torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
-    def _accumulated(self, replica: Replica, _: torch.Tensor) -> None:
+    def accumulated(self, replica: Replica) -> None:
         if replica.twin.grad is not None and not self._averager.finishing:
             self._begin_backward()
             self._averager.ready(replica)
@@ -188,6 +187,12 @@ class Replicas:
         for replica in self._held:
             replica.use_own()
         self._held, self._in_backward = [], False
+
+
+def _tell(owner: weakref.ref[Replicas], replica: weakref.ref[Replica], _: torch.Tensor) -> None:
+    """The references are weak because a cycle through a tensor's hook is never collected."""
+    if (replicas := owner()) is not None and (member := replica()) is not None:
+        replicas.accumulated(member)
 
 
 def _beside(shard: DTensor, parameter: nn.Parameter) -> nn.Parameter:

@@ -50,6 +50,12 @@ def _disguise_integers(model: nn.Module, owners: Owners) -> None:
                 module._parameters[name] = stand_ins.setdefault(each, empty)
 
 
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's values, in the tensor's own memory."""
+    values: torch.Tensor = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    return values.detach()
+
+
 def reshard(model: nn.Module) -> None:
     """Put the shards back in the place of any parameters that are gathered."""
     for module in model.modules():
@@ -84,12 +90,20 @@ def shard_units(model: nn.Module, grid: Grid, options: Any, owners: Owners) -> N
             offload_policy=CPUOffloadPolicy(pinned) if options.cpu_offload else OffloadPolicy(),
             ignored_params=others,
         )
+        unit.register_forward_pre_hook(_gather_as_ordinary_tensors, prepend=True)
     units: list[Any] = [each for each in model.modules() if id(each) in wanted]
     for at, unit in enumerate(units) if options.prefetch else ():
         unit.set_modules_to_forward_prefetch(units[at + 1 : at + 1 + options.prefetch])
         if at > 1:
             unit.set_modules_to_backward_prefetch(units[max(at - options.prefetch, 1) : at][::-1])
     _Root(model, options.reshard_after_forward).guard_entrances(owners)
+
+
+def _gather_as_ordinary_tensors(unit: Any, *_: object) -> None:
+    """A unit reuses the tensors of its first gathering, and inference tensors cannot train."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            unit.unshard()
 
 
 def _call(root: nn.Module, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -135,6 +149,7 @@ class _Root:
             self._enter()
             self._model.set_reshard_after_forward(False, recurse=False)
             try:
+                _gather_as_ordinary_tensors(self._model)
                 return self._model._as_root_unit(method, *args, **options)
             finally:
                 self._model.set_reshard_after_forward(self._reshards, recurse=False)

@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneError, OptionError, RankError
 from loadstone_fsdp.grid import host_group
+from loadstone_fsdp.optimizers import Tensors, blank_state, describe
 from loadstone_fsdp.pieces import Loading, Part, Saving
-from loadstone_fsdp.sharding import reshard
+from loadstone_fsdp.sharding import local, reshard
 from loadstone_fsdp.storage import Reader, Writer
 
 _VERSION = 1
@@ -51,13 +52,13 @@ def save_state(
         parts = {f"model.{name}": part for name, (_, part) in tensors.items()}
         record: dict[str, Any] = {"version": _VERSION, "extra": dict(extra or {})}
         if optimizer is not None:
-            record["optimizer"] = _describe(optimizer, tensors, parts)
+            record["optimizer"] = describe(optimizer, tensors, parts)
         data = _as_bytes(record)
         if group is None or group.rank() == 0:
             parts[_RECORD] = Part.whole(data)
     with _plain_failures(f"Cannot save to {path}"):
         options = {"process_group": group, "no_dist": group is None}
-        dcp.save({}, storage_writer=Writer(path), planner=Saving(parts), **options)
+        state_dict_saver.save({}, storage_writer=Writer(path), planner=Saving(parts), **options)
 
 
 def load_state(
@@ -73,16 +74,14 @@ def load_state(
         record = _record_in(reader, path)
         parts = {f"model.{name}": part for name, (_, part) in tensors.items()}
         _check_fits(parts, reader.metadata.state_dict_metadata, path)
-        state = optimizer and _blank_state(optimizer, record, tensors, parts, reader, path)
+        if optimizer is not None:
+            state = blank_state(optimizer, record, tensors, parts, reader, path)
     with _together(group):
         _read(parts, reader, path)
-        if optimizer is not None and state is not None:
+        if optimizer is not None:
             optimizer.load_state_dict(state)
     extra: dict[str, Any] = record["extra"]
     return extra
-
-
-_Tensors = dict[str, tuple[torch.Tensor, Part]]
 
 
 def _group_of(model: nn.Module) -> dist.ProcessGroup | None:
@@ -91,11 +90,7 @@ def _group_of(model: nn.Module) -> dist.ProcessGroup | None:
     return host_group(model)
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
-
-
-def _tensors(model: nn.Module) -> _Tensors:
+def _tensors(model: nn.Module) -> Tensors:
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     reshard(model)
     has_adapters, found, seen = hasattr(model, "peft_config"), {}, set()
@@ -110,90 +105,9 @@ def _tensors(model: nn.Module) -> _Tensors:
         for name, tensor in own.items():
             if id(tensor) not in seen:
                 seen.add(id(tensor))
-                part = Part(_local(tensor), loadstone.holding(module, name))
+                part = Part(local(tensor), loadstone.holding(module, name))
                 found[f"{path}.{name}".lstrip(".")] = tensor, part
     return found
-
-
-def _names(optimizer: Optimizer, tensors: _Tensors) -> list[list[str | None]]:
-    """The name of each parameter in each group; None for a frozen one that is not saved."""
-    names = {id(tensor): name for name, (tensor, _) in tensors.items()}
-    groups = [group["params"] for group in optimizer.param_groups]
-    if any(each.requires_grad and id(each) not in names for group in groups for each in group):
-        raise OptionError(
-            "The optimizer has parameters that are not this model's. Make it from "
-            "model.parameters(), after loading or distributing the model."
-        )
-    return [[names.get(id(each)) for each in group] for group in groups]
-
-
-def _describe(optimizer: Optimizer, tensors: _Tensors, parts: dict[str, Part]) -> dict[str, Any]:
-    """Adds the optimizer's large tensors to `parts`, and returns the rest."""
-    groups, states = [], {}
-    for group, names in zip(optimizer.param_groups, _names(optimizer, tensors), strict=True):
-        groups.append({**group, "params": [name for name in names if name is not None]})
-        for name in groups[-1]["params"]:
-            parameter, part = tensors[name]
-            small, large = {}, []
-            for key, value in optimizer.state.get(parameter, {}).items():
-                is_plain = not isinstance(value, DTensor)
-                if not torch.is_tensor(value) or (is_plain and value.ndim == 0):
-                    small[key] = value
-                elif value.shape == parameter.shape and _local(value).shape == part.values.shape:
-                    parts[f"optimizer.{name}.{key}"] = Part(_local(value), part.holding)
-                    large.append(key)
-                elif is_plain and part.holding.shape == part.values.shape:
-                    small[key] = value
-                else:
-                    raise OptionError(
-                        f"The optimizer's {key} for {name} has neither one value nor one for each "
-                        "element, so it cannot be cut anew. Use an optimizer such as AdamW or SGD."
-                    )
-            if small or large:
-                states[name] = small, large
-    return {"kind": _kind(optimizer), "groups": groups, "states": states}
-
-
-def _kind(optimizer: Optimizer) -> str:
-    return type(getattr(optimizer, "optimizer", optimizer)).__name__  # accelerate wraps it.
-
-
-def _blank_state(
-    optimizer: Optimizer,
-    record: Mapping[str, Any],
-    tensors: _Tensors,
-    parts: dict[str, Part],
-    reader: Reader,
-    path: Path,
-) -> dict[str, Any]:
-    """A ``state_dict`` for the optimizer, whose large tensors are added to `parts` to be read."""
-    saved = record.get("optimizer")
-    if saved is None or saved["kind"] != _kind(optimizer):
-        held = f"that of {saved['kind']}" if saved else "none"
-        raise CheckpointError(f"{path} has no state for {_kind(optimizer)}: it holds {held}.")
-    homes = {name: at for at, group in enumerate(saved["groups"]) for name in group["params"]}
-    names = _names(optimizer, tensors)
-    if odd := sorted(homes.keys() ^ {name for group in names for name in group if name}):
-        raise CheckpointError(f"Only one of this optimizer and that in {path} has {odd[0]}.")
-    groups, states, count = [], {}, 0
-    for group, own in zip(optimizer.param_groups, names, strict=True):
-        origins = {homes[name] for name in own if name}
-        if len(origins) > 1:
-            raise CheckpointError(f"The optimizer in {path} groups its parameters in another way.")
-        settings = saved["groups"][origins.pop()] if origins else group
-        settings = {key: value for key, value in settings.items() if key != "param_names"}
-        groups.append({**settings, "params": list(range(count, count + len(own)))})
-        for index, name in enumerate(own, count):
-            if name in saved["states"]:
-                (small, large), (parameter, part) = saved["states"][name], tensors[name]
-                states[index] = dict(small)
-                for key in large:
-                    stored: Any = reader.metadata.state_dict_metadata[f"optimizer.{name}.{key}"]
-                    blank = torch.zeros_like(parameter.detach(), dtype=stored.properties.dtype)
-                    parts[f"optimizer.{name}.{key}"] = Part(_local(blank), part.holding)
-                    states[index][key] = blank
-        count += len(own)
-    return {"state": states, "param_groups": groups}
 
 
 def _as_bytes(record: Mapping[str, Any]) -> torch.Tensor:
@@ -218,7 +132,7 @@ def _record_in(reader: Reader, path: Path) -> dict[str, Any]:
     data = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
     _read({_RECORD: Part.whole(data)}, reader, path)
     try:
-        record: dict[str, Any] = torch.load(io.BytesIO(data.numpy()), "cpu", weights_only=True)
+        record: dict[str, Any] = torch.load(io.BytesIO(data.numpy().data), "cpu", weights_only=True)
     except (pickle.PickleError, RuntimeError) as error:
         raise CheckpointError(f"The record in {path} is damaged, or would run code.") from error
     if record["version"] > _VERSION:
@@ -242,7 +156,9 @@ def _check_fits(parts: Mapping[str, Part], stored: Mapping[str, Any], path: Path
 
 def _read(parts: Mapping[str, Part], reader: Reader, path: Path) -> None:
     with _plain_failures(f"Cannot read {path}"):
-        dcp.load({}, storage_reader=reader, planner=Loading(parts, reader.metadata), no_dist=True)
+        state_dict_loader.load(
+            {}, storage_reader=reader, planner=Loading(parts, reader.metadata), no_dist=True
+        )
 
 
 @contextmanager
@@ -252,7 +168,7 @@ def _plain_failures(what: str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
-    except dcp.CheckpointException as error:
+    except CheckpointException as error:
         cause, _ = error.failures[min(error.failures)]
         if not isinstance(cause, Exception):
             raise cause from None

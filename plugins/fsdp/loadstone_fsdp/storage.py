@@ -11,12 +11,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import (
-    FileSystemReader,
-    FileSystemWriter,
-    Metadata,
-    SavePlan,
-)
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan
 
 from loadstone import CheckpointError
 

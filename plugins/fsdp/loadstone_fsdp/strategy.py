@@ -12,10 +12,10 @@ from typing import Any
 from torch import nn
 
 import loadstone
-from loadstone import Backend, LoadRequest, ModelChange, OptionError, Param, Region, Shard
+from loadstone import LoadRequest, ModelChange, OptionError, Param, Region, Shard
 from loadstone_fsdp import sharding
 from loadstone_fsdp.checkpointing import checkpoint_blocks, require_blocks
-from loadstone_fsdp.grid import Grid, lay_out, record
+from loadstone_fsdp.grid import Grid
 from loadstone_fsdp.options import FSDP, DataParallel
 from loadstone_fsdp.owners import Owners, assign
 from loadstone_fsdp.replicas import Replicas
@@ -34,14 +34,11 @@ _PLANNED: weakref.WeakKeyDictionary[nn.Module, _Planned] = weakref.WeakKeyDictio
 def changes(
     model: nn.Module,
     params: Sequence[Param],
-    backend: Backend,
     request: LoadRequest,
-    options: DataParallel | None,
+    options: DataParallel,
+    grid: Grid,
 ) -> list[ModelChange]:
-    grid = lay_out(request, backend, options)
-    record(model, grid)  # With tensor parallel alone too, for `save_state` and `Trainer`.
-    if options is None:
-        return []
+    backend = grid.backend
     if backend.offloads:
         raise OptionError(
             f"{options.name} needs a device that torch computes on, and {backend.name} is not one."

@@ -16,7 +16,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 
 import loadstone
 from loadstone import CheckpointError, OptionError
-from loadstone_fsdp.accelerator import GridAccelerator, on_device
+from loadstone_fsdp.accelerator import GridAccelerator, on_grid
 from loadstone_fsdp.grid import Grid, grid_of
 from loadstone_fsdp.scaling import GradScaler
 from loadstone_fsdp.sharding import reshard
@@ -37,7 +37,7 @@ class Trainer(transformers.Trainer):
         self, model: Any = None, args: TrainingArguments | None = None, *rest: Any, **options: Any
     ):
         self._grid = _grid_for(model)
-        args = on_device(args or TrainingArguments("tmp_trainer"), self._grid.backend.device)
+        args = on_grid(args or TrainingArguments("tmp_trainer"), self._grid)
         self._grid.backend.activate()
         _refuse_second_wrap(args, self._grid)
         if self._grid.tp > 1:
@@ -155,6 +155,11 @@ def _grid_for(model: object) -> Grid:
             "loadstone_fsdp.Trainer needs a model that was loaded with strategy=, or passed to "
             "loadstone.distribute. For any other, and for model_init, use transformers.Trainer."
         )
+    if not grid.axes and len(grid.ranks) > grid.tp:
+        raise OptionError(
+            f"The ranks hold {len(grid.ranks) // grid.tp} copies of this model, which would drift "
+            "apart in training. Add 'fsdp' or 'ddp' to its strategies."
+        )
     if torch.distributed.is_initialized():
         if grid.ranks != tuple(range(torch.distributed.get_world_size())):
             raise OptionError(
@@ -175,7 +180,7 @@ def _refuse_second_wrap(args: TrainingArguments, grid: Grid) -> None:
     if args.world_size != len(grid.ranks):
         raise OptionError(
             f"accelerate sees {args.world_size} ranks, and the model has {len(grid.ranks)}. "
-            "Set LOCAL_RANK on each, or load the model before making TrainingArguments."
+            "Set LOCAL_RANK on each, as torchrun does."
         )
 
 
