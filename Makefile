@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint sweep bench
+PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
+
+.PHONY: demo test test-gpu lint sweep sweep-tp bench bench-ranks bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --prompt "Why is the sky blue?"
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	LOADSTONE_DEVICE=cpu $(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest -rs tests/devices/test_hardware.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,13 +24,23 @@ lint: $(VENV)/.dev
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
 
+sweep-tp: $(VENV)/.dev
+	$(BIN)/python -m tests.tp.sweep $(ARGS)
+
 # The peers get an environment of their own: transformers imports torchao wherever it finds it.
 bench: $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python -m benchmarks.load $(ARGS)
 
-$(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml constraints.txt
+bench-ranks: $(VENV)-bench/.bench
+	$(VENV)-bench/bin/python -m benchmarks.ranks $(ARGS)
+
+bench-gpu: $(VENV)-bench/.bench
+	$(VENV)-bench/bin/python -m benchmarks.gpu $(ARGS)
+
+$(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml constraints.txt $(PLUGINS:%=%pyproject.toml)
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(subst .,,$(@F))]"
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[$(subst .,,$(@F))]" $(PLUGINS:%=--editable %)
 	@# The reference for the Meta and FMS layouts. Its own pins would replace torch.
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --no-deps ibm-fms
 	touch $@

@@ -29,6 +29,20 @@ _ENCODER_DECODER = {
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _DECODER),
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4}),
+    "mistral": ("MistralForCausalLM", _DECODER),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER),
+    "qwen3": ("Qwen3ForCausalLM", _DECODER),
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        _DECODER
+        | {"num_experts": 4, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+        | {"shared_expert_intermediate_size": 96},
+    ),
+    "phi3": ("Phi3ForCausalLM", _DECODER),
+    "opt": (
+        "OPTForCausalLM",
+        {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4},
+    ),
     "falcon": (
         "FalconForCausalLM",
         {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4},

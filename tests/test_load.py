@@ -152,7 +152,7 @@ def test_initial_weights_follow_the_class_and_the_seed(tmp_path, monkeypatch):
         ({"quantize": True}, "quantize must be"),
         ({"dtype": "int8"}, "dtype must be.*quantize="),
         ({"device": "tpu"}, "device 'tpu'"),
-        ({"strategy": "tp"}, "strategy 'tp'"),
+        ({"strategy": "pipeline"}, "strategy 'pipeline'.*provide tp, fsdp"),
         ({"layout": "hg"}, "'hg'.*hf"),
         ({"freeze": ["nothing"]}, "'nothing'.*matches no parameter"),
         ({"config": {"hiden_size": 1}}, "'hiden_size'.*'hidden_size'"),

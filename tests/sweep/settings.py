@@ -10,10 +10,12 @@ _NGRAMS = {"ple_layer_ids": [2], "split_ngram_parts": 16, "eos_token_id": 2}
 
 SETTINGS = {
     "bamba": {**_MAMBA_HEADS, "attn_layer_indices": [1]},
+    "blenderbot": {"encoder_layers": 4, "decoder_layers": 4},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {**_ROPE, "mrope_section": [1, 1, 2]}}
     },
-    "dbrx": {"attn_config": {"rope_theta": 10000.0}},
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
     "doge": {"is_moe": True},
     "dots1": {"n_routed_experts": 12, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {
@@ -37,6 +39,8 @@ SETTINGS = {
     "granitemoehybrid": {**_MAMBA_HEADS, "layer_types": ["linear_attention", "full_attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8, "num_experts": 12},
+    "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "head_dim": 16,
         "index_num_heads": 2,
@@ -44,6 +48,7 @@ SETTINGS = {
         "kv_source_layers": None,
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"qk_head_dim": None},
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
@@ -65,4 +70,6 @@ SETTINGS = {
     "ReformerModelWithLMHead": {"is_decoder": True},
     "vibevoice_acoustic_tokenizer_encoder": _FEW_FILTERS,
     "xlnet": {"d_head": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": None, "attention_head_dim": None},
 }

@@ -99,6 +99,10 @@ def _shrunk(config, layers):
             fields[key] = [_limited(key, each) for each in _one_of_each(value, layers)]
         else:
             fields[key] = _limited(key, value)
+    if fields.get("kv_lora_rank") and "num_key_value_heads" in fields:
+        fields["num_key_value_heads"] = fields[
+            "num_attention_heads"
+        ]  # Latent attention has no groups.
     return _with_settings(fields, config.model_type)
 
 

@@ -20,11 +20,15 @@ def batch_for(model):
     return {"input_ids": tokens, "attention_mask": MASK, "labels": labels}
 
 
-def close(actual, expected, what, tolerance=2e-4):
+def close(actual, expected, what, tolerance=2e-4, floor=0.0):
     """Within rounding of float32 sums in another order, as a share of the largest value."""
     scale = max(float(expected.detach().abs().max()), 1e-3) if expected.numel() else 1
     torch.testing.assert_close(
-        actual, expected, rtol=0, atol=tolerance * scale, msg=lambda text: f"{what}: {text}"
+        actual,
+        expected,
+        rtol=0,
+        atol=max(tolerance * scale, floor),
+        msg=lambda text: f"{what}: {text}",
     )
 
 
@@ -37,30 +41,35 @@ def own_part(model, name, whole):
     return expected
 
 
-def assert_same_gradients(model, whole):
+def assert_same_gradients(model, whole, nudged=None):
+    """`nudged` is the whole model with other roundings. Some deep tiny models magnify those past
+    the usual tolerance, and a gradient may then be off by as much as that one's is, ten times."""
+    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 1e9) for each in (model, whole)]
+    ours = dict(model.named_parameters())
     for name, expected in whole.named_parameters():
-        if name not in dict(model.named_parameters()):
+        if name not in ours:
             assert not expected.requires_grad, name  # It is low-bit.
             continue
-        gradient = model.get_parameter(name).grad
-        assert (gradient is None) == (expected.grad is None), name
-        if gradient is not None:
-            close(gradient.detach(), own_part(model, name, expected.grad), f"gradient of {name}")
-    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, whole)]
+        assert (ours[name].grad is None) == (expected.grad is None), name
+        if expected.grad is not None:
+            other = expected.grad if nudged is None else nudged.get_parameter(name).grad
+            floor = 10 * float((other - expected.grad).abs().max())
+            part = own_part(model, name, expected.grad)
+            close(ours[name].grad.detach(), part, f"gradient of {name}", floor=floor)
     close(*norms, "the norm")
 
 
-def assert_same_pass(model, whole, batch=None):
+def assert_same_pass(model, whole, batch=None, nudged=None):
     """The logits, the loss, every gradient and their norm."""
     batch = batch or batch_for(whole)
-    ours, theirs = model(**batch), whole(**batch)
+    ours, theirs, *others = (each(**batch) for each in (model, whole, nudged) if each is not None)
     close(ours.logits, theirs.logits, "logits")
-    for each in (ours, theirs):
+    for each in (ours, theirs, *others):
         if getattr(each, "loss", None) is None:
             each.loss = each.logits.square().mean()
         each.loss.backward()
     close(ours.loss, theirs.loss, "loss")
-    assert_same_gradients(model, whole)
+    assert_same_gradients(model, whole, nudged)
 
 
 def generated(model, **options):

@@ -41,13 +41,42 @@ def _shares(model, whole):
     return {kind: cut[kind] / total for kind, total in totals.items()}
 
 
+def _batch_that_runs(whole):
+    """Some classes take no labels of the usual shape, no padding, or no cache in training."""
+    from tests.tp.checks import batch_for
+
+    full = batch_for(whole)
+    batches = [full, full | {"use_cache": False}, {"input_ids": full["input_ids"]}]
+    for batch in batches:
+        try:
+            whole(**batch).logits.square().mean().backward()
+        except Exception:
+            if batch is batches[-1]:
+                raise
+        else:
+            whole.zero_grad()
+            return batch
+    return None
+
+
+def _nudged(model):
+    """Each weight moved by one rounding, to measure how far rounding alone moves a gradient."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        signs = torch.randint(2, parameter.shape, generator=generator) * 2 - 1
+        parameter.data = torch.nextafter(parameter.data, signs * torch.inf)
+    return model
+
+
 def _on_rank(class_name, folder):
     import torch
     import transformers
 
     import loadstone
     from tests.sweep.shrink import tiny_model
-    from tests.tp.checks import assert_same_pass, batch_for, close
+    from tests.tp.checks import assert_same_pass, close
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
@@ -56,17 +85,15 @@ def _on_rank(class_name, folder):
         whole = tiny_model(getattr(transformers, class_name))
         loadstone.save(whole, path := f"{folder}/{torch.distributed.get_rank()}")
         whole = loadstone.load(path, model_class=class_name)
-        batch = batch_for(whole)
-        output = whole(**batch)
-        output.logits.square().mean().backward()
-        whole.zero_grad()
+        batch = _batch_that_runs(whole)
     except Exception as error:
         return "left out", {}, f"it does not run tiny in one process: {error!r}"
     try:
         model = loadstone.load(path, model_class=class_name, strategy="tp")
     except loadstone.OptionError as error:
         return "refused", {}, str(error)
-    assert_same_pass(model, whole, batch)
+    nudged = _nudged(loadstone.load(path, model_class=class_name, mmap=False))
+    assert_same_pass(model, whole, batch, nudged)
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     try:

@@ -2,13 +2,12 @@
 
 import os
 import sys
-import warnings
 
 import typer
 
-from loadstone.cli import convert, inspect, plan, plugins, run, verify
-from loadstone.cli.output import say
-from loadstone.errors import LoadstoneError, LoadstoneWarning
+from loadstone.cli import convert, inspect, new_plugin, plan, plugins, run, verify
+from loadstone.cli.output import say, show_warnings_plainly
+from loadstone.errors import LoadstoneError
 
 _INTERRUPTED = 130
 
@@ -25,20 +24,13 @@ for command in (
     convert.convert,
     verify.verify,
     plugins.plugins,
+    new_plugin.new_plugin,
 ):
     app.command()(command)
 
 
 def main() -> None:
-    show_others = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *args: object) -> None:
-        if issubclass(category, LoadstoneWarning):
-            say(f"Warning: {message}", "yellow")
-        else:
-            show_others(message, category, *args)  # type: ignore[arg-type]
-
-    warnings.showwarning = show  # type: ignore[assignment]
+    show_warnings_plainly()
     try:
         app(prog_name="loadstone")
     except LoadstoneError as error:

@@ -15,6 +15,7 @@ Source = Annotated[
     str, typer.Argument(help="A Hub id, folder, file, glob or URL.", show_default=False)
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Tp = Annotated[int | None, typer.Option(min=1, help="Split the model over this many ranks.")]
 Options = dict[str, Any]
 
 Flags = dict[str, tuple[Any, str]]

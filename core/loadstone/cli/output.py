@@ -1,6 +1,7 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -8,12 +9,25 @@ from rich.console import Console
 from rich.text import Text
 
 from loadstone.display import printable
+from loadstone.errors import LoadstoneWarning
 
 _PIPE_WIDTH = 200
 
 
 def say(message: str, style: str = "") -> None:
     Console(stderr=True, soft_wrap=True).print(Text(printable(message), style))
+
+
+def show_warnings_plainly() -> None:
+    show_others = warnings.showwarning
+
+    def show_one(message: Warning | str, category: type[Warning], *args: object) -> None:
+        if issubclass(category, LoadstoneWarning):
+            say(f"Warning: {message}", "yellow")
+        else:
+            show_others(message, category, *args)  # type: ignore[arg-type]
+
+    warnings.showwarning = show_one  # type: ignore[assignment]
 
 
 def show(*renderables: object) -> None:

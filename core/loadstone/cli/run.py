@@ -1,5 +1,8 @@
 """``loadstone run``"""
 
+import contextlib
+import functools
+import io
 import sys
 from typing import Annotated
 
@@ -14,10 +17,12 @@ from loadstone.cli.options import (
     SOURCE_FLAGS,
     Options,
     Source,
+    Tp,
     with_options,
 )
 from loadstone.cli.output import say
 from loadstone.errors import OptionError
+from loadstone.ranks.launchers import place
 from loadstone.units import format_bytes
 
 
@@ -32,25 +37,46 @@ def run(
     ] = None,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
     check_memory: Annotated[bool, typer.Option(help="Refuse a model that cannot fit.")] = True,
+    tp: Tp = None,
 ) -> None:
     """Load a model and stream its answer to a prompt."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip():
         raise OptionError("--prompt is empty.")
+    options = options | {"check_memory": check_memory} | ({"strategy": "tp"} if tp else {})
+    work = functools.partial(_answer, source, options, prompt, chat, max_new_tokens, temperature)
+    launched = place().world_size
+    if tp and launched not in (1, tp):
+        raise OptionError(f"--tp is {tp}, but the launcher started {launched} ranks.")
+    if tp and launched < tp:
+        from loadstone.cli.launching import launch
+
+        launch(tp, work)
+    else:
+        work()
+
+
+def _answer(
+    source: str, options: Options, prompt: str, chat: bool, limit: int, temperature: float | None
+) -> None:
     from loadstone.cli import generation
 
     reader = generation.PromptReader(prompt, chat)
-    model = loadstone.load(
-        source, progress=True, check_memory=check_memory, plugins=[reader], **options
-    )
-    speed = generation.stream(model, reader, max_new_tokens, temperature)
+    model = loadstone.load(source, progress=True, plugins=[reader], **options)
+    ranks = place().world_size if "strategy" in options else 1
+    if ranks > 1 and place().rank:
+        with contextlib.redirect_stdout(io.StringIO()):
+            generation.stream(model, reader, limit, temperature)
+        return
+    speed = generation.stream(model, reader, limit, temperature)
 
     report = loadstone.report(model)
     seconds, download = report.timings["total"] - reader.seconds, report.timings["download"]
     loaded = f"Loaded in {seconds - download:.1f} s"
     loaded += f" after a download of {download:.1f} s" if download >= 0.1 else ""
     peak, weights = format_bytes(_peak_memory()), format_bytes(report.weight_bytes)
-    say(f"{loaded}; peak memory {peak} ({weights} of weights); {speed}.")
+    where = f" on the first of {ranks} ranks" * (ranks > 1)
+    say(f"{loaded}; peak memory {peak} ({weights} of weights){where}; {speed}.")
 
 
 def _peak_memory() -> int:

@@ -80,8 +80,9 @@ def plan_of(draft: Draft, work: Work) -> dict[str, object]:
 
 def samples_of(work: Work) -> dict[str, object]:
     """A few values, which tell apart two checkpoints of one architecture, or two adapters."""
-    cheap = [j for j in work.jobs if j.match.source.nbytes and not j.entry.unsplit_bytes]
-    changed = [job for job in cheap if job.entry.steps or not job.entry.sources]
+    cheap = [job for job in work.jobs if not job.match.source.unsplit_bytes()]
+    cheap = [job for job in cheap if job.match.source.nbytes]
+    changed = [job for job in cheap if job.entry.steps or job.entry.origin == "adapter"]
     facts: dict[str, object] = {}
     for jobs in (cheap, changed):
         for job in jobs[:: len(jobs) // _SAMPLED_TENSORS + 1]:
@@ -89,5 +90,5 @@ def samples_of(work: Work) -> dict[str, object]:
             values = source.read(next(blocks(source.shape, _SAMPLED_ELEMENTS)))
             # Rounded, since a merged adapter's last bits may depend on the processor.
             total = values.to(torch.complex128).abs().nansum().item()
-            facts[f"the values of {job.param.name}"] = f"a sample sums to {total:.6g}"
+            facts[f"the values of {job.param.name}"] = f"a sample sums to {total:.5g}"
     return facts

@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from loadstone import Backend, LoadRequest, ModelChange, Param, Region, Shard, device_mesh
 from loadstone_tp.options import TensorParallel
 from loadstone_tp.running.collectives import Ranks
 from loadstone_tp.running.installing import Installer
+from loadstone_tp.split import Split
 from loadstone_tp.splitting import split_of
+
+_LAST_PLANNED: dict[object, Split] = {}
+
+
+def _split(
+    model: nn.Module,
+    params: Mapping[str, Param],
+    options: TensorParallel,
+    size: int,
+    request: LoadRequest,
+) -> Split:
+    """`loadstone.plan` is often asked about each rank in turn, and one trace serves them all."""
+    custom = options.example_inputs is not None or request.model_kwargs or request.loras
+    if not request.headers_only or custom or not isinstance(model, PreTrainedModel):
+        return split_of(model, params, options, size)
+    weights = tuple((name, param.shape, repr(param.encoding)) for name, param in params.items())
+    key = type(model), model.config.to_json_string(), weights, repr(options), size
+    if (split := _LAST_PLANNED.get(key)) is None:
+        split = split_of(model, params, options, size)
+        _LAST_PLANNED.clear()
+        _LAST_PLANNED[key] = split
+    return split
 
 
 def answers(
@@ -30,7 +54,7 @@ def answers(
 
     names = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
     named = {names[id(getattr(param.module, param.attribute))]: param for param in params}
-    split = split_of(model, named, options, size)
+    split = _split(model, named, options, size, request)
     installer = Installer(model, named, split)
 
     def connect(_: nn.Module) -> None:

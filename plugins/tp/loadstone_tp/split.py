@@ -8,7 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from loadstone_tp.arguments import map_arguments
 
 Indices = NDArray[np.int64]
 
@@ -70,6 +73,23 @@ class Held:
         return first
 
 
+@dataclass(frozen=True)
+class Table:
+    """An argument whose `dim` runs through all `heads`, once or for each row of a batch."""
+
+    dim: int
+    heads: int
+    ranks: Sequence[tuple[int, int]]
+
+    def cut(self, rank: int, whole: torch.Tensor) -> torch.Tensor:
+        if whole.shape[self.dim] == 1:
+            return whole
+        start, stop = self.ranks[rank]
+        own = whole.unflatten(self.dim, (-1, self.heads)).narrow(self.dim + 1, start, stop - start)
+        result: torch.Tensor = own.flatten(self.dim, self.dim + 1)
+        return result
+
+
 @dataclass
 class Split:
     """Parameters and modules go by their names in the model.
@@ -82,6 +102,7 @@ class Split:
             for an output that is no tuple.
         random: the exits before which ranks draw different amounts of random numbers.
         attributes: for each module, the sizes that its code must see, on each rank.
+        tables: for each module, the whole arguments of which it must get only its own heads.
         gathers: the linear layers whose outputs are joined, each with the name of its weight.
         scatters: likewise, those that take their own part of a whole input.
         embeddings: likewise, the embeddings that are cut by rows.
@@ -95,6 +116,7 @@ class Split:
     exits: dict[str, set[int | None]] = field(default_factory=dict)
     random: set[str] = field(default_factory=set)
     attributes: dict[str, dict[str, Sequence[int]]] = field(default_factory=dict)
+    tables: dict[str, dict[str, Table]] = field(default_factory=dict)
     gathers: dict[str, str] = field(default_factory=dict)
     scatters: dict[str, str] = field(default_factory=dict)
     embeddings: dict[str, str] = field(default_factory=dict)
@@ -118,6 +140,10 @@ class LocalConfig:
         if "_whole" not in vars(self):  # While it is being copied.
             raise AttributeError(name)
         return getattr(self._whole, name)
+
+
+def cut_tables(module: torch.nn.Module, tables: Mapping[str, Table], rank: int) -> None:
+    map_arguments(module, {name: functools.partial(t.cut, rank) for name, t in tables.items()})
 
 
 def set_sizes(module: object, sizes: Mapping[str, Sequence[int]], rank: int) -> None:

@@ -125,6 +125,7 @@ class _Splitter:
     def _add(self, block: Block) -> None:
         split = self.split
         split.summed |= block.summed
+        split.tables |= {name: each for cut in block.cuts for name, each in cut.tables.items()}
         for name, held in (item for cut in block.cuts for item in cut.held.items()):
             if held.everywhere:
                 split.summed.add(name)
@@ -145,11 +146,12 @@ class _Splitter:
         return "it is in no column-then-row pair: something between them needs every feature"
 
     def _whole(self) -> list[str]:
-        split = self.split
+        split, named = self.split, {*self.vocabulary, *self.styles}
+        named.update(self.reasons if self.trace else ())
         return [
             name
             for name, param in self.params.items()
-            if param.input_dim is not None or name in self.vocabulary or name in self.styles
+            if param.input_dim is not None or name in named
             if name not in split.held and name not in split.summed and not _ADAPTER.search(name)
         ]
 

@@ -28,12 +28,14 @@ class Block:
     """Cuts whose results are summed together.
 
     Attributes:
+        parts: the blocks that this one was joined from.
         exits: as in `Split`, and so are `entries` and `summed`.
         tail: the operators from the rows to the exits, which compute on one rank's summand.
         once: the biases that are added to a summand, and so must be on one rank only.
     """
 
     cuts: Sequence[Cut]
+    parts: Sequence[Block] = ()
     exits: dict[str, set[int | None]] = field(default_factory=dict)
     tail: set[Op] = field(default_factory=set)
     once: set[str] = field(default_factory=set)
@@ -83,15 +85,20 @@ class Blocks:
                     merged = self.of([cut for block in group for cut in block.cuts], module)
                 except Unsplittable:
                     continue
+                merged.parts = group
                 result = [merged, *(block for block in result if block not in group)]
         return result
 
     def _exit_call(self, op: Op, rows: Sequence[Op], exit_module: str | None) -> Call:
         if wanted := [call for call in op.call.outwards() if call.module == exit_module]:
             return wanted[0]
-        # A layer and the adapter beside it read the same inputs, and one module adds them up.
         for call in list(op.call.outwards())[1:2]:
-            if sum(call.start <= row.index < call.stop for row in rows) > 1:
+            # A layer and the adapter beside it read the same inputs, and one module adds them up.
+            several = len({row.call for row in rows if call.start <= row.index < call.stop}) > 1
+            # On a GPU, a mixer may hand its last weight to a fused kernel and never call the layer.
+            if several or any(
+                op.name == "convolution" for op in self.trace.ops[call.start : call.stop]
+            ):
                 return call
         return op.call
 
@@ -102,7 +109,8 @@ class Blocks:
             return {trace.weights[storage]}
         found: set[str] = set()
         for op in trace.writers[storage]:
-            reads = [r.storage for r in op.reads if r.storage in trace.carrying - {storage}]
+            reads = [r.storage for r in op.reads if r.storage in trace.carrying]
+            reads = [each for each in reads if each != storage]
             parts = [] if op.weight else [self._is_only_weights(each) for each in reads[:2]]
             if len(parts) != 1 or parts[0] is None:
                 return None
@@ -124,7 +132,8 @@ class Blocks:
                 if op in rows and inputs[0] in partial:
                     raise Unsplittable("its products follow each other with no sum between")
                 for storage in inputs[1:] if op.weight else others:
-                    if (weights := self._is_only_weights(storage)) is None:
+                    weights = self._is_only_weights(storage)
+                    if weights is None or call.names_of(storage):
                         raise Unsplittable(f"{call.module or 'the model'} adds more to its result")
                     block.once |= weights
                     block.tail.update(trace.writers[storage])
@@ -196,7 +205,7 @@ class Blocks:
             writers = [op for op in trace.writers[storage] if op.index in inside]
             if storage in trace.weights:
                 zone.weights.add(trace.weights[storage])
-            elif names := [name for name, s in call.arguments.items() if s == storage]:
+            elif names := call.names_of(storage):
                 zone.arguments.update(names)
                 users += [op for op in trace.readers[storage] if op.index in inside]
                 if writers or storage in call.outputs.values():

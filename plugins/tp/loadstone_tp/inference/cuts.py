@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loadstone_tp.inference.demand import Demand, is_cut, unpacked
-from loadstone_tp.inference.recording import Op, Trace
+from loadstone_tp.inference.demand import Demand, is_cut, unpacked, viewed
+from loadstone_tp.inference.recording import Op, Ref, Trace
 from loadstone_tp.inference.rules import Need, joined
 from loadstone_tp.inference.runner import Axis
-from loadstone_tp.split import Held, even_edges
+from loadstone_tp.split import Held, Table, even_edges
 
 
 class Unsplittable(Exception):
@@ -34,6 +34,7 @@ class Cut:
             heads that share their keys down to one head.
         bounds: the inputs that each rank computes.
         held: what that makes each rank hold.
+        tables: as in `Split`.
     """
 
     columns: list[Op] = field(default_factory=list)
@@ -44,8 +45,9 @@ class Cut:
     levels: Sequence[int] = ()
     bounds: Sequence[tuple[int, int]] = ()
     held: dict[str, Held] = field(default_factory=dict)
+    tables: dict[str, dict[str, Table]] = field(default_factory=dict)
 
-    @functools.cached_property
+    @property
     def ops(self) -> list[Op]:
         return sorted({*self.columns, *self.between, *self.rows}, key=lambda op: op.index)
 
@@ -92,6 +94,7 @@ def _does_work(cut: Cut) -> bool:
 
 def share_out(cut: Cut, trace: Trace, demand: Demand, size: int, unit: int) -> None:
     """Fill in what each of `size` ranks holds, if rows may be cut at the multiples of `unit`."""
+    tables = _take_out_tables(cut, trace)
     if lost := [op for op in cut.between if op in demand.lost]:
         raise Unsplittable(f"nothing is known of how the operator {lost[0].name} mixes its inputs")
     widths = {op.reads[0].layout.shape[-1] for op in cut.rows}
@@ -112,6 +115,34 @@ def share_out(cut: Cut, trace: Trace, demand: Demand, size: int, unit: int) -> N
         idle = [role == "row" and b in cut.bounds[:at] for at, b in enumerate(cut.bounds)]
         kept = [len(own) if zeros else own for own, zeros in zip(ranks, idle, strict=True)]
         cut.held[name] = Held(role, dim, len(need), kept)
+    head = cut.levels[-1]
+    heads = [(start // head, stop // head) for start, stop in cut.bounds]
+    for (module, name), ref in tables.items():
+        need = viewed(unpacked(demand.patterns[ref.storage]), ref.layout).min(-2)
+        table = Table(_of_elements(name, need)[0], cut.width // head, heads)
+        cut.tables.setdefault(module, {})[name] = table
+
+
+def _take_out_tables(cut: Cut, trace: Trace) -> dict[tuple[str, str], Ref]:
+    """Values for each head that come from no weight, such as ALiBi's, and that a module is given.
+
+    They are computed whole, since each depends on the number of all heads, and cut on arrival.
+    """
+    working = [op for op in cut.between if op.writes[0].storage in trace.carrying]
+    modules, tables = {op.call.module for op in working}, {}
+    pending: list[int] = []
+    for op, ref in [(each, read) for each in working for read in each.reads]:
+        if ref.storage in cut.storages and ref.storage not in trace.carrying:
+            outside = all(each.call.module not in modules for each in trace.writers[ref.storage])
+            for name in op.call.names_of(ref.storage) if outside else ():
+                tables[op.call.module, name] = op.call.arguments[name]
+                pending.append(ref.storage)
+    while pending:
+        if (storage := pending.pop()) in cut.storages:
+            cut.storages.remove(storage)
+            pending += [ref.storage for op in trace.writers[storage] for ref in op.reads]
+    cut.between = [op for op in cut.between if op.writes[0].storage in cut.storages]
+    return tables
 
 
 def _stretches(need: Need, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -135,8 +166,9 @@ def _needs(cut: Cut, trace: Trace, demand: Demand) -> Iterator[tuple[str, tuple[
                 else ("row", op.contracted, own)
             )
             uses[op.weight].append(use)
+    ops = set(cut.ops)
     for name, each in uses.items():
-        if not set(trace.users[name]) & demand.live <= set(cut.ops):
+        if not set(trace.users[name]) & demand.live <= ops:
             raise Unsplittable(f"{name} is used whole elsewhere")
         yield name, (each[0][0], *_of_matrix(name, trace.shapes[name], each))
     passed = (s for op in cut.ops for s in demand.cut.get(op, ()) if op not in cut.rows)

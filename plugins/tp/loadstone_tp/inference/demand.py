@@ -32,7 +32,7 @@ def unpacked(pattern: Pattern) -> Need:
     return np.frombuffer(bytearray(zlib.decompress(pattern)), np.float32).reshape(-1, 2)
 
 
-def _view(storage: Need, layout: Layout) -> Need:
+def viewed(storage: Need, layout: Layout) -> Need:
     """With a dim before the last for the halves of a complex number."""
     width = 1 + layout.pair
     strides = (*(8 * width * stride for stride in layout.strides), 8, 4)
@@ -45,7 +45,7 @@ def _marked(layout: Layout, need: Need) -> Pattern:
     if math.prod(layout.shape):
         repeated = [dim for dim, stride in enumerate(layout.strides) if not stride]
         need = joined(np.broadcast_to(need, (*layout.shape, 2)), repeated) if repeated else need
-        _view(storage, layout)[...] = need[..., None, :]
+        viewed(storage, layout)[...] = need[..., None, :]
     return _packed(storage)
 
 
@@ -114,7 +114,7 @@ class _Pass:
         used = [
             bool(p or self._whole.get(r.storage)) for p, r in zip(patterns, op.writes, strict=True)
         ]
-        if op.writes and not any(used):
+        if op.writes and not (any(used) and math.prod(op.writes[0].layout.shape)):
             return
         self.demand.live.add(op)
         step = None
@@ -141,9 +141,7 @@ class _Pass:
 
 
 def _step(op: Op, pattern: Pattern) -> _Step | None:
-    if not math.prod(op.writes[0].layout.shape):
-        return None
-    need = _view(unpacked(pattern), op.writes[0].layout).min(-2)
+    need = viewed(unpacked(pattern), op.writes[0].layout).min(-2)
     if not is_cut(need):
         return None
     columns, rule = None, rule_for(op)

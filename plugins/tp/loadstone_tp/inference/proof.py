@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from loadstone_tp.inference.cuts import Cut
 from loadstone_tp.inference.recording import Trace
 from loadstone_tp.inference.runner import Product, Runner, digest, results_in
 from loadstone_tp.inference.twin import Weight
-from loadstone_tp.split import Held, set_sizes
+from loadstone_tp.split import Held, cut_tables, set_sizes
 
 _FACTOR = -0.5
 _TOLERANCE = 2e-3
@@ -61,6 +61,8 @@ class _Rank(Runner):
         self.modules = dict(self.twin.named_modules())
         for name, places in (item for block in blocks for item in block.exits.items()):
             self.modules[name].register_forward_hook(functools.partial(_undo, places))
+        for name, tables in (i for b in blocks for cut in b.cuts for i in cut.tables.items()):
+            cut_tables(self.modules[name], tables, rank)
 
     def weight(self, name: str, shape: tuple[int, ...]) -> Weight:
         if name not in self._cuts:
@@ -127,11 +129,34 @@ class Prover:
 
     def prove(self) -> None:
         while failed := next(((r, f) for r in self._ranks() if (f := self._check(r))), None):
-            if not self._search(*failed):
-                kind = self._kinds[failed[1].cut]
-                doomed = [b for b in self.blocks if kind in map(self._kinds.get, b.cuts)]
-                self.dropped += [(block, f"on one rank, {failed[1].reason}") for block in doomed]
-                self.blocks = [block for block in self.blocks if block not in doomed]
+            rank, failure = failed
+            if self._search(rank, failure):
+                continue
+            culprit = self._culprit(rank, failure)
+            if culprit is not failure.cut and self._search(rank, replace(failure, cut=culprit)):
+                continue
+            doomed = self._like(culprit)
+            reason = f"on one rank, {failure.reason}"
+            self.dropped += [(block, reason) for block in doomed if not block.parts]
+            self.blocks = [block for block in self.blocks if block not in doomed]
+            self.blocks += [part for block in doomed for part in block.parts]
+
+    def _like(self, cut: Cut) -> list[Block]:
+        return [b for b in self.blocks if self._kinds[cut] in map(self._kinds.get, b.cuts)]
+
+    def _culprit(self, rank: int, failure: _Failure) -> Cut:
+        """A cut without whose kind this failure does not happen. Mostly it is the last that ran."""
+        blocks = self.blocks
+        kinds = {self._kinds[cut]: cut for block in blocks for cut in block.cuts}
+        del kinds[self._kinds[failure.cut]]
+        for cut in (failure.cut, *kinds.values()):
+            doomed = self._like(cut)
+            self.blocks = [block for block in blocks if block not in doomed]
+            again = self._check(rank) if self.blocks else None
+            self.blocks = blocks
+            if again is None or again.reason != failure.reason:
+                return cut
+        return failure.cut
 
     def _ranks(self) -> list[int]:
         """Of the ranks whose shapes are all alike, the last: it is furthest from the start."""
@@ -148,6 +173,7 @@ class Prover:
             self._resizings[kind] = trial
             if (again := self._check(rank)) is None or again.progress > failure.progress:
                 return True
+        self._resizings[kind] = known
         return False
 
     def _check(self, rank: int) -> _Failure | None:

@@ -7,7 +7,6 @@ no rules of their own.
 from __future__ import annotations
 
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from loadstone_tp.arguments import argument_names
 from loadstone_tp.inference.examples import Example
 from loadstone_tp.inference.runner import ATTENTION, Axis, Product, Runner, digest, results_in
 from loadstone_tp.inference.twin import Ghost, Weight
@@ -43,9 +43,12 @@ class Call:
     module: str
     parent: Call | None
     start: int
-    arguments: dict[str, int]
+    arguments: dict[str, Ref]
     stop: int = 0
     outputs: dict[int | None, int] = field(default_factory=dict)
+
+    def names_of(self, storage: int) -> list[str]:
+        return [name for name, ref in self.arguments.items() if ref.storage == storage]
 
     def outwards(self) -> Iterator[Call]:
         call: Call | None = self
@@ -135,18 +138,6 @@ class Trace:
         return ops
 
 
-@functools.cache
-def parameter_names(function: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)[1:]
-
-
-def argument_names(module: nn.Module, count: int) -> list[str]:
-    """The names of a module's positional arguments, or their places if its code gives none."""
-    names = parameter_names(type(module).forward)
-    known = next((at for at, name in enumerate(names) if name in ("args", "kwargs")), len(names))
-    return [names[at] if at < known else str(at) for at in range(count)]
-
-
 class _Recorder(Runner):
     def __init__(self, model: nn.Module, eager: bool):
         self.trace, self._storages = Trace(eager), 0
@@ -183,13 +174,13 @@ class _Recorder(Runner):
             self.trace.carrying.add(storage)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        named = dict(zip(argument_names(module, len(args)), args, strict=True)) | kwargs
+        named = dict(zip(argument_names(type(module)), args, strict=False)) | kwargs
         tensors = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
         if self.call is self.root:
             floats = (tensor for tensor in tensors.values() if tensor.is_floating_point())
             self.trace.carrying.update(map(self._storage, floats))
-        storages = {key: self._storage(tensor) for key, tensor in tensors.items()}
-        self.call = Call(name, self.call, len(self.trace.ops), storages)
+        refs = {key: self.ref(t) for key, t in tensors.items() if t.layout == torch.strided}
+        self.call = Call(name, self.call, len(self.trace.ops), refs)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         places = enumerate(output) if type(output) in (tuple, list) else [(None, output)]

@@ -109,6 +109,19 @@ def _matmul(op: Op, need: Need) -> list[Need]:
     return [*added, joined(need, [-1]), joined(need, [-2])]
 
 
+def _convolution(op: Op, need: Need) -> list[Need]:
+    """Only the kind that keeps each channel to itself."""
+    inputs, weight, *bias = _shapes(op)
+    if not inputs[1] == weight[0] == _argument(op, "groups"):
+        raise LookupError(op.name)
+    channels = joined(need, [0, *range(2, len(inputs))])
+    return [channels, channels.swapaxes(0, 1), *[channels.reshape(-1, 2)] * len(bias)]
+
+
+def _solve(op: Op, need: Need) -> list[Need]:
+    return _pointwise(op, joined(need, [-1, -2]))
+
+
 def _attention(op: Op, need: Need) -> list[Need]:
     query, key, _, *masks = _shapes(op)
 
@@ -136,6 +149,8 @@ _NAMED: dict[Rule, str] = {
     _index: "index",
     _embedding: "embedding",
     _matmul: "mm bmm addmm baddbmm",
+    _convolution: "convolution",
+    _solve: "linalg_solve_triangular",
     _attention: ATTENTION,
 }
 _RULES = {name: rule for rule, names in _NAMED.items() for name in names.split()}

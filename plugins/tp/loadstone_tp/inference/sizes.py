@@ -16,8 +16,13 @@ from transformers.pytorch_utils import Conv1D
 from loadstone_tp.inference.cuts import Cut
 
 _MAX_CHANGES = 4
-# This only orders the trials. The proof decides, whatever an attribute is called.
+_FIRST_TRIALS = 12
+_SIZELESS = (nn.Linear.forward, nn.Embedding.forward, Conv1D.forward)
+# These only order the trials. The proof decides, whatever an attribute is called.
 _LIKELY = re.compile(r"heads|n_head|groups|split|hidden|embed|inner|inter|ffn|all_head|size_per")
+_UNLIKELY = re.compile(
+    r"head_(\w_)?(dim|size)|layer|window|position|chunk|block|kernel|rank|rot|rope|value_groups"
+)
 
 
 class Size(NamedTuple):
@@ -68,13 +73,14 @@ def _names_read(kind: type) -> frozenset[str]:
 
 
 def _sizes_of(module: nn.Module) -> Iterator[Size]:
-    config = vars(module).get("config")
-    fields = {*getattr(config, "__dict__", ()), *getattr(config, "attribute_map", ())}
-    for name in sorted(_names_read(type(module))):
-        if type(value := vars(module).get(name)) is int:
-            yield Size(type(module), name, value)
-        if name in fields and type(value := getattr(config, name, None)) is int:
-            yield Size(type(module), f"config.{name}", value)
+    """All its own, which functions outside its class may read, and those read from its config."""
+    kind, config = type(module), vars(module).get("config")
+    if kind.forward not in _SIZELESS:
+        yield from (Size(kind, name, v) for name, v in vars(module).items() if type(v) is int)
+    fields, aliases = getattr(config, "__dict__", {}), getattr(config, "attribute_map", {})
+    for name in sorted(_names_read(kind)) if fields else ():
+        if type(value := fields.get(aliases.get(name, name))) is int:
+            yield Size(kind, f"config.{name}", value)
 
 
 def modules_of(cut: Cut) -> list[str]:
@@ -103,8 +109,7 @@ def resized(
 def trials(cut: Cut, known: Resizing, modules: Mapping[str, nn.Module]) -> Iterator[Resizing]:
     """Ways to go on from what is known, the likeliest first."""
     shares, options = ratios(cut), {}
-    plain = (modules[name] for name in modules_of(cut) if not isinstance(modules[name], Conv1D))
-    for size in dict.fromkeys(size for module in plain for size in _sizes_of(module)):
+    for size in dict.fromkeys(s for name in modules_of(cut) for s in _sizes_of(modules[name])):
         distinct = {}
         for kind in sorted(shares, key=lambda kind: not _counts(size, kind, cut)):
             values = tuple(size.value * share for share in shares[kind])
@@ -114,17 +119,23 @@ def trials(cut: Cut, known: Resizing, modules: Mapping[str, nn.Module]) -> Itera
             options[size] = kinds
 
     def cost(changes: Sequence[tuple[Size, str]]) -> int:
-        return sum(
-            1 + 2 * (not _LIKELY.search(size.name)) + 2 * options[size].index(kind)
-            for size, kind in changes
-        )
+        return sum(1 + _doubt(size) + 2 * options[size].index(kind) for size, kind in changes)
 
     pairs = sorted(((s, kind) for s in options for kind in options[s]), key=lambda p: cost([p]))
     counts = range(1, _MAX_CHANGES + 1)
     combined = [each for count in counts for each in itertools.combinations(pairs[:16], count)]
-    for changes in sorted(combined, key=cost):
-        if len(dict(changes)) == len(changes):
-            yield {**known, **dict(changes)}
+    few = [dict(each) for each in sorted(combined, key=cost) if len(dict(each)) == len(each)]
+    # Some code keeps more counts than a search could go through: then all, or all but one.
+    many = {s: kinds[0] for s, kinds in options.items() if not _UNLIKELY.search(s.name)}
+    most = [{s: kind for s, kind in many.items() if s != spared} for spared in (None, *many)]
+    for changes in (*few[:_FIRST_TRIALS], *most, *few[_FIRST_TRIALS:]):
+        yield {**known, **changes}
+
+
+def _doubt(size: Size) -> int:
+    """Functions for attention read the count of heads that share keys, outside any class."""
+    read = size.name.removeprefix("config.") in _names_read(size.owner) or "groups" in size.name
+    return 2 * (not _LIKELY.search(size.name)) + 3 * (not read)
 
 
 def _counts(size: Size, kind: str, cut: Cut) -> bool:

@@ -8,27 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from loadstone_tp.inference.recording import argument_names
+from loadstone_tp.arguments import argument_names, map_arguments
 from loadstone_tp.running.collectives import Ranks, enter, gather, leave, scatter
 from loadstone_tp.running.stepping import realign_randomness
 
-_MAX_POSITIONAL = 32
-
 
 def sum_gradients_of(module: nn.Module, arguments: Collection[str], ranks: Ranks) -> None:
-    names = argument_names(module, _MAX_POSITIONAL)
-    places = [at for at, name in enumerate(names) if name in arguments]
-
-    def entered(value: Any) -> Any:
-        return enter(value, ranks) if isinstance(value, torch.Tensor) else value
-
-    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():
-            return None
-        args = tuple(entered(each) if at in places else each for at, each in enumerate(args))
-        return args, {key: entered(v) if key in arguments else v for key, v in kwargs.items()}
-
-    module.register_forward_pre_hook(hook, with_kwargs=True)
+    map_arguments(module, dict.fromkeys(arguments, lambda whole: enter(whole, ranks)))
 
 
 def sum_outputs(
@@ -47,28 +33,17 @@ def sum_outputs(
 
 
 def gather_outputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> None:
-    sum_gradients_of(module, argument_names(module, 1), ranks)
+    sum_gradients_of(module, [_first_argument(module)], ranks)
     module.register_forward_hook(lambda _, __, part: gather(part, ranks, sizes), prepend=True)
 
 
 def scatter_inputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> None:
-    _map_first_argument(module, lambda whole: scatter(whole, ranks, sizes))
+    map_arguments(module, {_first_argument(module): lambda whole: scatter(whole, ranks, sizes)})
     sum_outputs(module, [None], ranks)
 
 
 def _first_argument(module: nn.Module) -> str:
-    return argument_names(module, 1)[0]
-
-
-def _map_first_argument(module: nn.Module, function: Any) -> None:
-    name = _first_argument(module)
-
-    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (function(args[0]), *args[1:]), kwargs
-        return args, {**kwargs, name: function(kwargs[name])}
-
-    module.register_forward_pre_hook(hook, with_kwargs=True)
+    return argument_names(type(module))[0]
 
 
 def look_up_own_tokens(module: nn.Embedding, sizes: Sequence[int], ranks: Ranks) -> None:

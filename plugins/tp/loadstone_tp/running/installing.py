@@ -16,7 +16,7 @@ from loadstone_tp.running.collectives import Ranks
 from loadstone_tp.running.gradients import Hook, Part, always, completing
 from loadstone_tp.running.loss import causal_loss
 from loadstone_tp.running.stepping import keep_in_step
-from loadstone_tp.split import Held, Split, set_sizes
+from loadstone_tp.split import Held, Split, cut_tables, set_sizes
 
 _HOOKED = "_tensor_parallel_hooked"
 
@@ -38,6 +38,8 @@ class Installer:
         self._ranks, split, modules = ranks, self._split, self._modules
         for name, sizes in split.attributes.items():
             set_sizes(modules[name], sizes, ranks.rank)
+        for name, tables in split.tables.items():
+            cut_tables(modules[name], tables, ranks.rank)
         for name, arguments in split.entries.items():
             if arguments:
                 edges.sum_gradients_of(modules[name], arguments, ranks)

@@ -1,0 +1,37 @@
+"""A module's arguments by name, whether they are passed by place or by keyword."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+_MAX_POSITIONAL = 32
+
+
+@functools.cache
+def argument_names(kind: type[nn.Module]) -> tuple[str, ...]:
+    """The name of each positional argument, or its place if the code gives it none."""
+    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return *named, *map(str, range(len(named), _MAX_POSITIONAL))
+
+
+def map_arguments(
+    module: nn.Module, functions: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
+) -> None:
+    """Have the module get each of these tensors through its function."""
+    names = argument_names(type(module))
+
+    def mapped(name: str, value: Any) -> Any:
+        return functions[name](value) if name in functions and torch.is_tensor(value) else value
+
+    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        args = tuple(mapped(names[at], each) for at, each in enumerate(args))
+        return args, {name: mapped(name, value) for name, value in kwargs.items()}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
