@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from loadstone.lowbit import native
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 
-_BITS_OF = {2: torch.int16, 4: torch.int32}
+_NOT_FINITE = "it holds NaN or infinity"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,38 @@ class SymmetricInt(Encoding):
         return values.view(len(rows), self.groups(rows.shape[1]), -1)
 
     def encode(self, rows: torch.Tensor) -> Fields:
+        if not self._is_native(rows):
+            return self._encode_in_torch(rows)
+        columns = rows.shape[1]
+        if short := -columns % native.COLUMN_UNIT:
+            rows = F.pad(rows, (0, short))
+        codes = rows.new_empty(rows.shape, dtype=torch.int8)
+        scales = rows.new_empty((len(rows), self.groups(columns)), dtype=self.scale_dtype)
+        if not native.quantize(rows, self.bits, self.group_size, codes, scales, packed=False):
+            raise ValueError(_NOT_FINITE)
+        return {"codes": codes[:, :columns], "scales": scales}
+
+    def encode_canonical(self, rows: torch.Tensor, stored: Fields) -> None:
+        count, columns = rows.shape
+        fused = (
+            # A subclass may round or pack in its own way.
+            type(self) is SymmetricInt
+            and self._is_native(rows)
+            and columns % native.COLUMN_UNIT == 0
+            and native.fills(codes := stored["packed"], count, columns * self.bits // 8)
+            and native.fills(scales := stored["scale"], count, self.groups(columns) * 2)
+        )
+        if not fused:
+            super().encode_canonical(rows, stored)
+        elif not native.quantize(rows, self.bits, self.group_size, codes, scales, packed=True):
+            raise ValueError(_NOT_FINITE)
+
+    def _is_native(self, rows: torch.Tensor) -> bool:
+        whole = (self.group_size or 0) % native.COLUMN_UNIT == 0
+        return whole and self.scale_dtype == torch.bfloat16 and native.takes(rows)
+
+    def _encode_in_torch(self, rows: torch.Tensor) -> Fields:
+        """The rule itself, which native code follows to the bit."""
         values = self._grouped(rows)
         high, low = values.amax(-1), values.amin(-1)
         limit = 1 << (self.bits - 1)
@@ -65,7 +98,7 @@ class SymmetricInt(Encoding):
         scales = scales.to(self.scale_dtype)
         divisor = scales.float()
         if not math.isfinite(divisor.abs().max()):
-            raise ValueError("it holds NaN or infinity")
+            raise ValueError(_NOT_FINITE)
         zero = divisor == 0
         # The sign of a zero scale would depend on the order of a device's reductions.
         scales.masked_fill_(zero, 0)
@@ -96,10 +129,11 @@ class _PackQuantized(Packing):
 
     def specs(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]:
         words = -(-self.columns * self.encoding.bits // 32)
-        scale_bits = _BITS_OF[self.encoding.scale_dtype.itemsize]
+        scale_bytes = self.encoding.groups(self.columns) * self.encoding.scale_dtype.itemsize
         return {
             "packed": ((self.rows, words), torch.int32),
-            "scale": ((self.rows, self.encoding.groups(self.columns)), scale_bits),
+            # As bytes, since neither gloo nor NCCL can send 16-bit integers.
+            "scale": ((self.rows, scale_bytes), torch.uint8),
         }
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
@@ -128,4 +162,4 @@ class _PackQuantized(Packing):
 
     def imported(self, tensors: Fields) -> Fields:
         scales = tensors["scale"].to(self.encoding.scale_dtype)
-        return {**tensors, "scale": scales.view(self.specs()["scale"][1])}
+        return {**tensors, "scale": scales.contiguous().view(torch.uint8)}

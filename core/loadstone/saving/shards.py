@@ -16,12 +16,12 @@ import torch
 
 from loadstone.errors import LoadstoneError
 from loadstone.execution.executor import Transfer
-from loadstone.execution.sinks import FieldSink, Sink
+from loadstone.execution.sinks import Block, FieldSink, Sink
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
 from loadstone.lazy.stored import bytes_of
-from loadstone.lowbit.encoding import Encoding, Fields
+from loadstone.lowbit.encoding import Encoding
 from loadstone.lowbit.packed import Packed, Specs
 from loadstone.units import SAFETENSORS_DTYPES, dtype_name
 
@@ -57,12 +57,11 @@ class _PackedFileSink(FieldSink):
     columns: int
     places: Mapping[str, _Place]
 
-    def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
-        rows = len(next(iter(fields.values())))
-        block = Packed.empty(self.encoding.canonical(rows, self.columns), "cpu")
-        block.packing.write(block.stored, 0, fields)
-        for key, place in self.places.items():
-            place.write((*matrix, start, 0), block.stored[key])
+    def write(self, matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
+        packed = Packed.empty(self.encoding.canonical(len(block[0]), self.columns), "cpu")
+        source.store(block, packed.packing, packed.stored, 0)
+        for key, part in packed.packing.exported(packed.stored).items():
+            self.places[key].write((*matrix, start, 0), part)
 
 
 def _canonical_specs(weight: Encoded) -> Specs:

@@ -50,9 +50,8 @@ class _WeightOnly(Packing):
         """The operator wants inputs and scales in one 16-bit dtype."""
         return torch.float16 if self.encoding.scale_dtype == torch.float16 else torch.bfloat16
 
-    @property
-    def _scale_bits(self) -> torch.dtype:
-        return self.encoding.canonical(self.rows, self.columns).specs()["scale"][1]
+    def _scales_spec(self, *shape: int) -> tuple[tuple[int, ...], torch.dtype]:
+        return (*shape[:-1], shape[-1] * self.encoding.scale_dtype.itemsize), torch.uint8
 
     def _codes_spec(self, outer: int, inner: int) -> tuple[tuple[int, ...], torch.dtype]:
         if self.encoding.bits == 4:
@@ -89,7 +88,7 @@ class ByRow(_WeightOnly):
     def specs(self) -> Specs:
         return {
             "packed": self._codes_spec(self.rows, self.columns),
-            "scale": ((self.rows,), self._scale_bits),
+            "scale": self._scales_spec(self.rows),
         }
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
@@ -117,7 +116,7 @@ class ByGroup(_WeightOnly):
         groups = self.encoding.groups(self.columns)
         return {
             "packed": self._codes_spec(self.columns, self.rows),
-            "scale": ((groups, _padded(self.rows)), self._scale_bits),
+            "scale": self._scales_spec(groups, _padded(self.rows)),
         }
 
     def _words(self, start: int, stop: int) -> slice:
