@@ -102,6 +102,12 @@ class Blocks:
                 return call
         return op.call
 
+    def _carries(self, storage: int, until: Op) -> bool:
+        """Zeros that results are added into do not, before the first of them."""
+        trace = self.trace
+        earlier = [op for op in trace.writers[storage] if op.index < until.index]
+        return storage in trace.carrying and not (earlier and not any(op.reads for op in earlier))
+
     def _is_only_weights(self, storage: int) -> set[str] | None:
         """The weights that a storage's gradient would go to, unless it has passed through more."""
         trace = self.trace
@@ -126,7 +132,7 @@ class Blocks:
             inputs = [ref.storage for ref in op.reads]
             if op not in self.demand.live or not (op in rows or partial.intersection(inputs)):
                 continue
-            others = [s for s in inputs if s in trace.carrying and s not in partial]
+            others = [s for s in inputs if s not in partial and self._carries(s, op)]
             name = op.name.removesuffix("_")
             if op.weight is not None or name in _SUMS:
                 if op in rows and inputs[0] in partial:

@@ -1,0 +1,137 @@
+"""Loadstone and its peers on several ranks of this machine, in turns, under torchrun. Linux only.
+
+Times are the slowest rank's, and memory the largest rank's.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.trial import PROMPT_TOKENS, _status_mib, _tokens_per_second
+
+#: Does its imports, and returns the function that loads a folder.
+Contender = Callable[[], Callable[[str], Any]]
+
+
+def _loadstone(**options: Any) -> Contender:
+    def prepare() -> Callable[[str], Any]:
+        import loadstone_tp.answers  # noqa: F401
+
+        from loadstone import load
+
+        return lambda folder: load(folder, progress=False, **options)
+
+    return prepare
+
+
+def _transformers(int8: bool = False) -> Contender:
+    def prepare() -> Callable[[str], Any]:
+        from transformers import TorchAoConfig
+        from transformers.distributed import DistributedConfig
+
+        options: dict[str, Any] = {}
+        if int8:
+            from torchao.quantization import Int8WeightOnlyConfig
+
+            options["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig())
+        options["distributed_config"] = DistributedConfig(tp_size=dist.get_world_size())
+        return lambda folder: AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    return prepare
+
+
+SCENARIOS: dict[str, dict[str, Contender]] = {
+    "tp": {"loadstone": _loadstone(strategy="tp"), "transformers": _transformers()},
+    "tp-int8": {
+        "loadstone": _loadstone(strategy="tp", quantize="int8"),
+        "transformers + torchao": _transformers(int8=True),
+    },
+}
+#: The scenarios that end with a loaded model, not with its first forward pass.
+LOAD_ONLY: tuple[str, ...] = ()
+
+
+def _on_rank(scenario: str, contender: str, folder: str, tokens: int) -> None:
+    load = SCENARIOS[scenario][contender]()
+    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]
+    dist.init_process_group("gloo")
+    dist.barrier()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, started = _status_mib("VmRSS"), time.perf_counter()
+    model = load(folder)
+    with torch.no_grad():
+        runs = scenario not in LOAD_ONLY
+        output = model(torch.arange(PROMPT_TOKENS)[None], use_cache=True) if runs else None
+        figures = torch.tensor([time.perf_counter() - started, _status_mib("VmHWM") - before])
+        speed = [_tokens_per_second(model, output, tokens)] if runs else []
+    dist.all_reduce(figures, dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        print(json.dumps([*figures.tolist(), *speed]))
+    dist.destroy_process_group()
+
+
+def _trial(scenario: str, contender: str, options: argparse.Namespace) -> list[float]:
+    for path in Path(options.model).glob("*.safetensors"):
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 24):
+                pass
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, *launcher, "--nproc-per-node", options.ranks, "-m", __spec__.name]
+    command += [scenario, "--contender", contender, "--model", options.model]
+    command += ["--tokens", options.tokens]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(f"{contender} failed in {scenario}:\n{result.stderr}")
+    figures: list[float] = json.loads(result.stdout.splitlines()[-1])
+    print(scenario, contender, figures, file=sys.stderr)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=16, help="how many to decode")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.scenarios) - set(SCENARIOS):
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    if options.contender:
+        _on_rank(options.scenarios[0], options.contender, options.model, options.tokens)
+        return
+    if not Path(options.model).is_dir():
+        patterns = ["*.json", "model*.safetensors"]
+        options.model = snapshot_download(options.model, allow_patterns=patterns)
+
+    print("| Scenario | Contender | Seconds | Peak RSS growth of a rank, MiB | Tokens/s |")
+    print("|---|---|---|---|---|")
+    for scenario in options.scenarios or SCENARIOS:
+        names = list(SCENARIOS[scenario])
+        turns = [[_trial(scenario, name, options) for name in names] for _ in range(options.runs)]
+        for name, runs in zip(names, zip(*turns, strict=True), strict=True):
+            seconds, mib, *speed = map(statistics.median, zip(*runs, strict=True))
+            cells = (
+                scenario,
+                name,
+                f"{seconds:.2f}",
+                f"{mib:,.0f}",
+                f"{speed[0]:.2f}" if speed else "",
+            )
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
