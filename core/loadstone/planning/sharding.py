@@ -12,7 +12,7 @@ from loadstone.lazy.region import Region
 from loadstone.lazy.views import Concatenate, Crop, Expand
 from loadstone.param import Param
 from loadstone.planning.draft import Draft
-from loadstone.plugins.claims import Claim, blaming
+from loadstone.plugins.claims import blaming
 from loadstone.ranks.holding import Holding
 from loadstone.strategy import Shard
 
@@ -54,15 +54,16 @@ class Share:
 
 
 def share_of(draft: Draft, model: torch.nn.Module, param: Param, source: Node) -> Share:
-    def ask(about: Param, gathered: bool) -> Claim[Shard] | None:
-        return draft.plugins.shard_param(about, about.encoding, model, draft.request, gathered)
-
     share = Share(source, Region.whole(param.shape), param.shape)
-    claim = ask(param, gathered=False)
-    if claim is not None and not claim.answer.gathered:
-        with blaming(claim.plugin, f"sharding {param.name}"):
-            share = _split(param, source, claim.answer)
-        claim = ask(dataclasses.replace(param, shape=share.shape), gathered=True)
+    split, claim = draft.plugins._shards(param, param.encoding, model, draft.request)
+    if split is not None:
+        with blaming(split.plugin, f"sharding {param.name}"):
+            share = _split(param, source, split.answer)
+        if claim is not None:
+            left = dataclasses.replace(param, shape=share.shape)
+            _, claim = draft.plugins._shards(
+                left, left.encoding, model, draft.request, claim.plugin
+            )
     if claim is None:
         return share
     with blaming(claim.plugin, f"sharding {param.name}"):

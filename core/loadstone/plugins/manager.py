@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
@@ -15,11 +14,19 @@ import pluggy
 from loadstone.backend import Backend, DeviceKind
 from loadstone.checkpoint import Checkpoint, FileFormat
 from loadstone.devices import listing, selection
-from loadstone.errors import LoadstoneError, OptionError, PluginError, suggestion, warn
+from loadstone.errors import (
+    CheckpointError,
+    LoadstoneError,
+    OptionError,
+    PluginError,
+    suggestion,
+    warn,
+)
 from loadstone.files.folder import Folder
 from loadstone.layout import Layout, Step
 from loadstone.plugins import hookspecs
 from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.plugins.installed import DISABLING, installed
 from loadstone.quantizer import Quantizer
 from loadstone.request import LoadRequest
 from loadstone.strategy import ModelChange, Shard
@@ -61,15 +68,17 @@ class PluginManager:
     Args:
         discover: whether to start with the installed plugins: the entry points in the group
             ``loadstone``, less those named in ``LOADSTONE_DISABLE_PLUGINS``. One that fails to
-            load is skipped with a warning, and `plugins` gives the reason.
+            import, is malformed or needs another version of Loadstone is skipped with a warning,
+            and `plugins` gives the reason.
+        strict: whether such a plugin raises `PluginError` instead.
     """
 
-    def __init__(self, *, discover: bool = True):
+    def __init__(self, *, discover: bool = True, strict: bool = False):
         self._pluggy = pluggy.PluginManager(hookspecs.PROJECT)
         self._pluggy.add_hookspecs(hookspecs)
         self._known: dict[str, PluginInfo] = {}
         if discover:
-            self._discover()
+            self._discover(strict)
 
     @property
     def plugins(self) -> tuple[PluginInfo, ...]:
@@ -80,33 +89,49 @@ class PluginManager:
         name = name or getattr(plugin, "__name__", type(plugin).__name__)
         self._register(plugin, PluginInfo(str(name), None, None))
 
-    def _discover(self) -> None:
-        disabled = os.environ.get("LOADSTONE_DISABLE_PLUGINS", "").replace(",", " ").split()
-        found = metadata.entry_points(group=hookspecs.PROJECT)
-        for entry in sorted(found, key=lambda entry: (entry.name, entry.value)):
-            package, version = (entry.dist.name, entry.dist.version) if entry.dist else (None, None)
-            info = PluginInfo(entry.name, package, version)
-            if entry.name in disabled or package in disabled:
-                reason = "named in LOADSTONE_DISABLE_PLUGINS"
-                self._known[str(info)] = PluginInfo(
-                    entry.name, package, version, (), "disabled", reason
-                )
+    def _discover(self, strict: bool) -> None:
+        for found in installed():
+            info = PluginInfo(found.entry.name, found.package, found.version)
+            if found.disabled:
+                self._set_aside(info, "disabled", f"named in {DISABLING}")
                 continue
-            try:
-                self._register(entry.load(), info)
-            except Exception as error:
-                reason = f"{type(error).__name__}: {error}"
-                self._known[str(info)] = PluginInfo(
-                    entry.name, package, version, (), "failed", reason
-                )
-                warn(f"Plugin {info} was skipped. {reason}")
+            reason, cause = found.misfit, None
+            if reason is None:
+                try:
+                    self._register(found.entry.load(), info)
+                    continue
+                except PluginError as error:
+                    reason = str(error).removeprefix(f"Plugin {info}").lstrip(": ")
+                # Some drivers' packages end the process if they find no hardware.
+                except (Exception, SystemExit) as error:
+                    reason, cause = f"{type(error).__name__}: {error}", error
+            reason = reason.rstrip(".")
+            if strict:
+                raise PluginError(f"Plugin {info} cannot be used: {reason}.") from cause
+            self._set_aside(info, "failed", reason)
+            warn(
+                f"Plugin {info} was skipped: {reason}. To leave it out without this warning, set "
+                f"{DISABLING}={info.name}."
+            )
+
+    def _set_aside(
+        self, info: PluginInfo, status: Literal["disabled", "failed"], reason: str
+    ) -> None:
+        self._known[str(info)] = dataclasses.replace(info, status=status, reason=reason)
 
     def _register(self, plugin: object, info: PluginInfo) -> None:
         label = str(info)
         if inspect.isclass(plugin):
             raise PluginError(f"Plugin {label} is a class. Register an instance of it.")
-        if self._pluggy.has_plugin(label) or self._pluggy.is_registered(plugin):
-            raise PluginError(f"Plugin {label} is registered already.")
+        if isinstance(plugin, str):
+            raise PluginError(
+                f"A plugin is a module or an object, not the name {plugin!r}. Installed plugins "
+                "are used without being named."
+            )
+        if self._pluggy.has_plugin(label):
+            raise PluginError(f"Plugin {label} is registered already. Give this one another name.")
+        if earlier := self._pluggy.get_name(plugin):
+            raise PluginError(f"Plugin {label} is registered already, as {earlier}.")
         hooks = self._checked_hooks(plugin, label)
         try:
             self._pluggy.register(plugin, label)
@@ -167,6 +192,16 @@ class PluginManager:
         """A sentence on the plugins that are not active, for when something asked for is absent."""
         idle = [info for info in self._known.values() if info.status != "active"]
         return "".join(f" Plugin {info} is not active: {info.reason}." for info in idle)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """A source or a layout that is refused may be one that a plugin not active would read."""
+        try:
+            yield
+        except (CheckpointError, OptionError) as error:
+            if self.failures() not in str(error):
+                error.args = (f"{error}{self.failures()}",)
+            raise
 
     def select_device(self, request: LoadRequest) -> Backend:
         """The backend for ``request.device``, or for ``LOADSTONE_DEVICE`` if that is "auto"."""
@@ -229,13 +264,27 @@ class PluginManager:
 
         A gathered shard is returned only if there is no other, or if `gathered` asks for it.
         """
+        split, gathering = self._shards(param, encoding, model, request)
+        return gathering if gathered else split or gathering
+
+    def _shards(
+        self,
+        param: Param,
+        encoding: Encoding | None,
+        model: torch.nn.Module,
+        request: LoadRequest,
+        only: str | None = None,
+    ) -> tuple[Claim[Shard] | None, Claim[Shard] | None]:
+        """The shard that is computed with, and the one that is gathered."""
         answers = self._call(
-            "shard_param", param=param, encoding=encoding, model=model, request=request
+            "shard_param", only, param=param, encoding=encoding, model=model, request=request
         )
-        for kind in (True,) if gathered else (False, True):
-            if claims := [claim for claim in answers if claim.answer.gathered == kind]:
-                return strongest(claims, lambda _: 0, f"a shard of {param.name}")
-        return None
+
+        def one(gathered: bool) -> Claim[Shard] | None:
+            claims = [claim for claim in answers if claim.answer.gathered == gathered]
+            return strongest(claims, lambda _: 0, f"a shard of {param.name}") if claims else None
+
+        return one(False), one(True)
 
     def wrap_model(
         self,
