@@ -171,12 +171,15 @@ class Blocks:
             if covered or not self._whole_inputs([op], own, settled):
                 continue
             calls = [call for call in op.call.outwards() if call.stop][:_MAX_DEPTH]
-            fitting = [z for c in calls if (z := self._zone(c, paths, local, own, settled))]
+            fitting: list[_Zone] = []
+            for depth, call in enumerate(calls):
+                if depth < 2 or not fitting:
+                    fitting += filter(None, [self._zone(call, paths, local, own, settled)])
             lean = [zone for zone in fitting if not any(each.weight for each in zone.ops)]
             if not (lean if strict else fitting):
                 raise Unsplittable(f"a gradient enters {op.call.module} at no module's edge")
             # One sum for a whole attention is cheaper than one for each of its projections.
-            zone = lean[:2][-1] if lean else fitting[0]
+            zone = lean[-1] if lean else fitting[0]
             zones = [z for z in zones if zone.call not in z.call.outwards()] + [zone]
         for zone in zones:
             block.entries.setdefault(zone.call.module, set()).update(zone.arguments)
