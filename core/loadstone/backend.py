@@ -30,7 +30,8 @@ class Backend:
             takes it; or None, and the weight stays canonical and computes by dequantizing.
             The core tries each kind of kernel on a small matrix before it relies on it.
         free_memory: the bytes that this rank may still take on the device; None if unknown.
-        allocate: uninitialised memory for a weight; by default ``torch.empty`` on the device.
+        allocate: uninitialised memory for a weight; by default ``torch.empty`` on the device, or
+            huge pages on the CPU.
         upload: moves a block that has been read to where it is converted. It is called from
             several threads, and by default the block stays on the CPU until it is written.
         synchronize: waits until every write to the device has landed.

@@ -81,6 +81,12 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     def __repr__(self) -> str:
         return f"Checkpoint({self.name!r}, format={self.format!r}, {len(self)} tensors)"
 
+    def read(self) -> dict[str, torch.Tensor]:
+        """Every tensor, read in parallel into CPU memory of its own."""
+        from loadstone.execution.reading import read_all
+
+        return read_all(self)
+
     def json(self, name: str) -> dict[str, Any] | None:
         """The JSON object in a file beside the weights, or None if there is no such file."""
         if name in self.embedded:

@@ -128,6 +128,7 @@ def test_the_probe_finds_arithmetic_that_is_not_the_cpus(monkeypatch, encoding, 
             return (divide if odd else func)(*args, **(kwargs or {}))
 
     monkeypatch.setattr(probes, "_alike", {})
+    monkeypatch.setenv("LOADSTONE_NATIVE", "0")  # This device is the CPU, dividing in torch.
     with Device():
         assert probes.encodes_alike(encoding, CPU) == (divide is None)
 

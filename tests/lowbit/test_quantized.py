@@ -20,6 +20,11 @@ from tests.models import FAMILIES, TOKENS, edit_weights, outputs, randomised, re
 from tests.rounding import assert_close, dequantized, rounded
 
 
+@pytest.fixture
+def torch_only(monkeypatch):
+    monkeypatch.setenv("LOADSTONE_NATIVE", "0")
+
+
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     st.integers(1, 150),
@@ -64,7 +69,8 @@ def test_a_model_equals_the_dense_one_with_rounded_weights(tmp_path, family, sch
 @pytest.mark.parametrize("family", ["llama", "gpt2", "falcon"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(("scheme", "kernel"), [("int4", "int4pack_mm"), ("int8", "int8pack_mm")])
-def test_the_vector_kernel_runs_whatever_the_dtype(tmp_path, family, dtype, scheme, kernel):
+@pytest.mark.usefixtures("torch_only")
+def test_torchs_vector_kernel_runs_whatever_the_dtype(tmp_path, family, dtype, scheme, kernel):
     model = loadstone.load(saved(tmp_path, family), quantize=scheme, dtype=dtype)
     low_bit = [entry for entry in loadstone.report(model).entries if entry.encoding]
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -81,7 +87,9 @@ def test_one_packed_copy_is_all_that_is_held(llama):
     held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     assert held == loadstone.report(model).weight_bytes
     layer = model.model.layers[0].self_attn.q_proj
-    assert sum(p.nbytes for p in layer.parameters()) == 64 * 64 // 2 + 64 * 2 * 4
+    # torch's kernel takes a zero point beside each scale.
+    scale_bytes = 2 if layer.packed("weight").packing.is_canonical else 4
+    assert sum(p.nbytes for p in layer.parameters()) == 64 * 64 // 2 + 64 * 2 * scale_bytes
     assert not any(torch.is_tensor(value) for value in vars(layer).values())
 
 
@@ -110,7 +118,11 @@ def test_values_do_not_depend_on_blocks_or_on_the_models_dtype(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_gradients_pass_through_without_a_dense_copy_being_kept(tmp_path, family):
+@pytest.mark.parametrize("native", ["1", "0"])
+def test_gradients_pass_through_without_a_dense_copy_being_kept(
+    tmp_path, monkeypatch, family, native
+):
+    monkeypatch.setenv("LOADSTONE_NATIVE", native)
     model = loadstone.load(saved(tmp_path, family), quantize="int4")
     expected = dequantized(reference(tmp_path), loadstone.report(model))
     shapes = {frozenset(e.shape) for e in loadstone.report(model).entries if e.encoding}
@@ -185,7 +197,7 @@ def test_a_pickle_computes_alike_on_another_instruction_set(llama, tmp_path):
         "held = model.model.layers[0].mlp.up_proj._held['weight']; "
         "torch.save((model(tokens).logits, held.packing.kernel), 'out.pt')"
     )
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default", "LOADSTONE_NATIVE": "0"}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     logits, kernel = torch.load(tmp_path / "out.pt")
     assert "int4pack" in kernel
@@ -208,7 +220,9 @@ def test_integer_inputs_are_refused_and_the_keyword_is_linears_own(llama):
         layer(torch.ones(64, dtype=torch.int8))
 
 
-def test_a_layer_compiles_whole(llama):
+@pytest.mark.parametrize("native", ["1", "0"])
+def test_a_layer_compiles_whole(llama, monkeypatch, native):
+    monkeypatch.setenv("LOADSTONE_NATIVE", native)
     layer = loadstone.load(llama, quantize="int4").model.layers[0].mlp.up_proj
     inputs = torch.randn(2, 64)
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(inputs), layer(inputs))

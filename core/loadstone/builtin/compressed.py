@@ -162,5 +162,5 @@ def _weight(
         raise CheckpointError(f"{where}: {name} fits several schemes. Name it in one's targets.")
     encoding = loadstone.SymmetricInt(fitting[0].bits, fitting[0].group_size, scale.dtype)
     packing = encoding.canonical(rows[-1], columns)
-    fields = packing.read(packing.imported({"packed": packed, "scale": scale}), 0, rows[-1])
-    return loadstone.LazyTensor.from_encoded(encoding, fields, shape, torch.float32)
+    stored = packing.imported({"packed": packed, "scale": scale})
+    return loadstone.LazyTensor.from_canonical(encoding, stored, shape, torch.float32)

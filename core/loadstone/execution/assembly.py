@@ -9,10 +9,12 @@ from torch import nn
 
 from loadstone.backend import Backend
 from loadstone.errors import ResourceError
-from loadstone.execution.executor import Transfer, execute
+from loadstone.execution import pages
+from loadstone.execution.executor import Transfer, execute, spans_of
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import DenseSink, PackedSink
 from loadstone.files.mapping import Mappings
+from loadstone.files.readahead import ReadAhead
 from loadstone.lazy.region import Region
 from loadstone.lowbit.module import make_low_bit
 from loadstone.lowbit.packed import Packed, stored_specs
@@ -46,6 +48,8 @@ def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
         tensors, transfer = _destination(job, backend, mappings)
         results.append(tensors)
         transfers += [transfer] if transfer else []
+    # This one outlives the load, so that the first forward computes while the disk still reads.
+    ReadAhead(span for job in work.jobs if job.entry.mapped for span in spans_of(job.source))
     total = sum(job.source.nbytes for job in work.jobs)
     with progress_bar("Loading", total, request.progress, team) as advance:
         advance(total - sum(transfer.source.nbytes for transfer in transfers))
@@ -124,9 +128,11 @@ def _destination(
 def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     try:
         if job.share.offloaded and backend.device.type != "cpu":
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return pages.allocate(shape, dtype)
         if backend.allocate is not None:
             return backend.allocate(shape, dtype)
+        if backend.device.type == "cpu":
+            return pages.allocate(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=backend.device)
     except (MemoryError, RuntimeError) as error:
         raise ResourceError(

@@ -15,6 +15,7 @@ from loadstone.backend import Backend
 from loadstone.devices.upload import Lanes
 from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink
 from loadstone.files.file import File
+from loadstone.files.readahead import ReadAhead, Span
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, blocks
@@ -64,6 +65,32 @@ def execute(
 
     Those that end on `backend`'s device get there in the way that it asks for.
     """
+    ahead = ReadAhead(span for transfer in transfers for span in spans_of(transfer.source))
+    try:
+        _execute(transfers, staging_bytes, advance, backend)
+    finally:
+        ahead.stop()
+
+
+def spans_of(source: Node) -> Iterator[Span]:
+    """The runs of files that a source takes whole. What it cuts into pieces is left out."""
+    whole = Region.whole(source.shape)
+    pending = [(source, whole)] if whole.numel else []
+    while pending:
+        node, region = pending.pop()
+        if isinstance(node, Stored):
+            if extent := node.extent(region):
+                yield *extent, region.numel * node.dtype.itemsize
+        else:
+            pending += [part for part in reversed(node.parts(region)) if part[1].numel]
+
+
+def _execute(
+    transfers: Sequence[Transfer],
+    staging_bytes: int,
+    advance: Callable[[int], None],
+    backend: Backend | None,
+) -> None:
     threads = min(torch.get_num_threads(), _MAX_THREADS)
     if any(_is_remote(transfer.source) for transfer in transfers):
         threads = max(threads, _REMOTE_THREADS)

@@ -25,6 +25,9 @@ from loadstone.units import dtype_name
 BLOCK_ELEMENTS = 1 << 20
 
 Upload = Callable[[torch.Tensor], torch.Tensor]
+#: The same rows of each input of an `Encoded`.
+Block = Sequence[torch.Tensor]
+Write = Callable[[tuple[int, ...], int, Encoded, Block], None]
 
 
 class Sink(ABC):
@@ -116,7 +119,7 @@ class DenseSink(MemorySink):
 
 @dataclass(frozen=True)
 class FieldSink(Sink):
-    """Takes an `Encoded` source as fields, a cache-sized block of one matrix at a time."""
+    """Takes an `Encoded` source, a cache-sized block of one matrix at a time."""
 
     name: str
     upload: Upload
@@ -126,7 +129,7 @@ class FieldSink(Sink):
         return 1
 
     @abstractmethod
-    def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None: ...
+    def write(self, matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None: ...
 
     def move(self, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
@@ -139,7 +142,7 @@ class FieldSink(Sink):
         region: Region,
         parts: list[torch.Tensor],
         elements: int,
-        write: Callable[[tuple[int, ...], int, Fields], None],
+        write: Write,
     ) -> None:
         *stack, (first, last), _ = region.bounds
         step = max(1, elements // (source.shape[-1] * self.row_unit)) * self.row_unit
@@ -149,10 +152,9 @@ class FieldSink(Sink):
             within = tuple(index - low for index, (low, _) in zip(matrix, stack, strict=True))
             rows = slice(start - first, start - first + step)
             try:
-                fields = source.fields_from([part[within][rows] for part in parts])
+                write(tuple(matrix), start, source, [part[*within, rows] for part in parts])
             except ValueError as error:
                 raise CheckpointError(f"Cannot quantize {self.name}: {error}.") from error
-            write(tuple(matrix), start, fields)
 
 
 @dataclass(frozen=True)
@@ -184,13 +186,21 @@ class PackedSink(FieldSink, MemorySink):
             self._encode(source, region, parts, region.numel * self.row_unit, self.write)
             return
 
-        def write(matrix: tuple[int, ...], start: int, fields: Fields) -> None:
-            self.write(matrix, start, {key: lane.upload(field) for key, field in fields.items()})
+        def write(matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
+            fields = source.fields_from(block).items()
+            self._write_fields(matrix, start, {key: lane.upload(field) for key, field in fields})
 
         parts = [node.read(part) for node, part in source.parts(region)]
         self._encode(source, region, parts, BLOCK_ELEMENTS, write)
 
-    def write(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
+    def write(self, matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
+        packed = self.packed.matrix(matrix) if matrix else self.packed
+        if self.cut is None:
+            source.store(block, packed.packing, packed.stored, start)
+        else:
+            self._write_fields(matrix, start, source.fields_from(block))
+
+    def _write_fields(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
         packing = self.packed.packing
         fields = fields if self.cut is None else packing.encoding.cut(fields, *self.cut)
         packing.write(self.packed.matrix(matrix).stored, start, fields)

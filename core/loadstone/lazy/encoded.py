@@ -12,10 +12,12 @@ from loadstone.lazy.node import Node, Parts
 from loadstone.lazy.region import Region
 from loadstone.lazy.reshape import Reshape
 from loadstone.lazy.views import Concatenate, Crop, Permute, Take
-from loadstone.lowbit.encoding import Encoding, Fields
+from loadstone.lowbit.encoding import Encoding, Fields, Packing
 
 # The only field of a weight that has yet to be encoded: its dense values.
 _DENSE = ""
+# Marks the tensors of the canonical packing, which stand in for the fields that they hold.
+_CANONICAL = "/"
 
 
 class Encoded(Node):
@@ -36,6 +38,16 @@ class Encoded(Node):
     def of_dense(cls, encoding: Encoding, values: Node) -> Encoded:
         return cls(encoding, {_DENSE: values}, values.shape, values.dtype)
 
+    @classmethod
+    def of_canonical(
+        cls,
+        encoding: Encoding,
+        stored: Mapping[str, Node],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> Encoded:
+        return cls(encoding, {_CANONICAL + key: node for key, node in stored.items()}, shape, dtype)
+
     @property
     def is_pending(self) -> bool:
         """Whether its input is dense values that have yet to be encoded."""
@@ -50,8 +62,30 @@ class Encoded(Node):
 
     def fields_from(self, parts: Sequence[torch.Tensor]) -> Fields:
         """The fields of some rows, from the same rows of each input."""
-        given = dict(zip(self.fields, parts, strict=True))
-        return self.encoding.encode(given[_DENSE]) if _DENSE in given else given
+        if self.is_pending:
+            return self.encoding.encode(parts[0])
+        if stored := self._canonical(parts):
+            rows = len(parts[0])
+            return self.encoding.canonical(rows, self.shape[-1]).read(stored, 0, rows)
+        return dict(zip(self.fields, parts, strict=True))
+
+    def store(
+        self, parts: Sequence[torch.Tensor], packing: Packing, stored: Fields, start: int
+    ) -> None:
+        """Write the rows of `parts` to a packing's tensors, by way of fields only if it must."""
+        given = self._canonical(parts)
+        if not (packing.is_canonical and (given or self.is_pending)):
+            packing.write(stored, start, self.fields_from(parts))
+            return
+        rows = {key: whole[start : start + len(parts[0])] for key, whole in stored.items()}
+        if self.is_pending:
+            self.encoding.encode_canonical(parts[0], rows)
+        for key, part in given.items():
+            rows[key].copy_(part)
+
+    def _canonical(self, parts: Sequence[torch.Tensor]) -> Fields:
+        pairs = zip(self.fields, parts, strict=True)
+        return {key[1:]: part.contiguous() for key, part in pairs if key.startswith(_CANONICAL)}
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
         rows = math.prod(region.shape[:-1])

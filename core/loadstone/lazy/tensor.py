@@ -105,6 +105,25 @@ class LazyTensor(ReadOnlyTensor):
             raise ValueError(f"every field needs a row for each row of the shape {list(shape)}")
         return lazy(Encoded(encoding, {k: node_of(t) for k, t in fields.items()}, shape, dtype))
 
+    @classmethod
+    def from_canonical(
+        cls,
+        encoding: Encoding,
+        stored: Mapping[str, torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> LazyTensor:
+        """`from_encoded`, given the tensors of the encoding's canonical packing.
+
+        They are not unpacked on their way to a packing that `is_canonical`.
+        """
+        specs = encoding.canonical(*shape[-2:]).specs().items()
+        needed = {key: ((*shape[:-2], *size), kind) for key, (size, kind) in specs}
+        if {key: (part.shape, part.dtype) for key, part in stored.items()} != needed:
+            raise ValueError(f"{encoding.name} of the shape {list(shape)} is stored as {needed}")
+        nodes = {key: node_of(stored[key]) for key in needed}
+        return lazy(Encoded.of_canonical(encoding, nodes, shape, dtype))
+
     def read(self, region: Region | None = None) -> torch.Tensor:
         """The values of a region, or of the whole, as a new contiguous CPU tensor."""
         region = Region.whole(self.shape) if region is None else region

@@ -43,6 +43,13 @@ class Encoding(ABC):
             ValueError: the rows hold a value that cannot be encoded.
         """
 
+    def encode_canonical(self, rows: torch.Tensor, stored: Fields) -> None:
+        """Encode some rows into the same rows of the canonical packing's tensors.
+
+        Override it only to do that in fewer passes. It raises as `encode` does.
+        """
+        self.canonical(*rows.shape).write(stored, 0, self.encode(rows))
+
     @abstractmethod
     def decode(self, fields: Fields) -> torch.Tensor:
         """The rows that the fields stand for, in float32."""
@@ -88,6 +95,11 @@ class Packing(ABC):
     def portable(self) -> bool:
         """Whether copies and pickles keep this packing, rather than take their torch device's."""
         return False
+
+    @property
+    def is_canonical(self) -> bool:
+        """Whether it stores exactly what the canonical packing does, so that none is converted."""
+        return self == self.encoding.canonical(self.rows, self.columns)
 
     @abstractmethod
     def specs(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]:

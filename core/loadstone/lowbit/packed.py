@@ -87,7 +87,7 @@ class Packed:
     def repacked(self, packing: Packing, device: torch.device | None = None) -> Packed:
         """The same weight in another packing, or on another device."""
         device = device or self.device
-        if packing == self.packing:
+        if packing == self.packing or (packing.is_canonical and self.packing.is_canonical):
             return Packed(
                 packing, {k: part.to(device) for k, part in self.stored.items()}, self.stack
             )

@@ -18,6 +18,10 @@ def _find() -> list[str]:
 def _backend(index: int) -> Backend:
     import torch
 
-    from loadstone.builtin.cpu import kernels, pages
+    from loadstone.builtin.cpu import kernels, native
 
-    return Backend("cpu", torch.device("cpu"), pack=kernels.pack, allocate=pages.allocate)
+    return Backend(
+        "cpu",
+        torch.device("cpu"),
+        pack=lambda *weight: native.pack(*weight) or kernels.pack(*weight),
+    )

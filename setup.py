@@ -1,0 +1,26 @@
+"""The native code. Everything else is in pyproject.toml."""
+
+from setuptools import Extension, setup
+
+# The quantizer must round exactly as torch does, whatever CFLAGS asks for.
+FLAGS = ["-O3", "-fno-fast-math", "-ffp-contract=off"]
+
+
+def extension(name: str, source: str, *flags: str) -> Extension:
+    return Extension(
+        name,
+        [f"native/{source}"],
+        depends=["native/vectors.h"],
+        extra_compile_args=[*FLAGS, *flags],
+        extra_link_args=[*flags],
+        py_limited_api=True,
+        optional=True,  # Where it does not compile, torch does its work.
+    )
+
+
+setup(
+    ext_modules=[
+        extension("loadstone.lowbit._symmetric", "symmetric.c"),
+        extension("loadstone.builtin.cpu._matmul", "matmul.c", "-fopenmp"),
+    ]
+)
