@@ -4,6 +4,7 @@ Times are the slowest rank's, and memory the largest rank's.
 """
 
 import argparse
+import importlib
 import json
 import statistics
 import subprocess
@@ -23,13 +24,14 @@ from benchmarks.trial import PROMPT_TOKENS, _status_mib, _tokens_per_second
 #: Does its imports, and returns the function that loads a folder.
 Contender = Callable[[], Callable[[str], Any]]
 
+_PLUGIN_CODE = {"tp": "loadstone_tp.answers", "fsdp": "loadstone_fsdp.strategy"}
+
 
 def _loadstone(**options: Any) -> Contender:
     def prepare() -> Callable[[str], Any]:
-        import loadstone_tp.answers  # noqa: F401
-
         from loadstone import load
 
+        importlib.import_module(_PLUGIN_CODE[options["strategy"]])
         return lambda folder: load(folder, progress=False, **options)
 
     return prepare
@@ -51,15 +53,54 @@ def _transformers(int8: bool = False) -> Contender:
     return prepare
 
 
+def _load_then_wrap() -> Callable[[str], Any]:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    def load(folder: str) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        policy = ModuleWrapPolicy([type(model.model.layers[0])])
+        cpu = torch.device("cpu")
+        return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu)
+
+    return load
+
+
+def _load_then_fully_shard() -> Callable[[str], Any]:
+    from torch.distributed.fsdp import fully_shard
+
+    def load(folder: str) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    return load
+
+
+def _touch_every_page(model: Any) -> None:
+    """A mapped weight would otherwise count as loaded before any of it is in memory."""
+    for parameter in model.parameters():
+        own = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        own.view(-1)[:: 4096 // own.itemsize].sum()
+
+
 SCENARIOS: dict[str, dict[str, Contender]] = {
     "tp": {"loadstone": _loadstone(strategy="tp"), "transformers": _transformers()},
     "tp-int8": {
         "loadstone": _loadstone(strategy="tp", quantize="int8"),
         "transformers + torchao": _transformers(int8=True),
     },
+    "fsdp": {
+        "loadstone": _loadstone(strategy="fsdp"),
+        "loadstone, mmap=False": _loadstone(strategy="fsdp", mmap=False),
+        "transformers, then FullyShardedDataParallel": _load_then_wrap,
+        "transformers, then fully_shard": _load_then_fully_shard,
+    },
 }
 #: The scenarios that end with a loaded model, not with its first forward pass.
-LOAD_ONLY: tuple[str, ...] = ()
+LOAD_ONLY = ("fsdp",)
 
 
 def _on_rank(scenario: str, contender: str, folder: str, tokens: int) -> None:
@@ -73,6 +114,8 @@ def _on_rank(scenario: str, contender: str, folder: str, tokens: int) -> None:
     with torch.no_grad():
         runs = scenario not in LOAD_ONLY
         output = model(torch.arange(PROMPT_TOKENS)[None], use_cache=True) if runs else None
+        if not runs:
+            _touch_every_page(model)
         figures = torch.tensor([time.perf_counter() - started, _status_mib("VmHWM") - before])
         speed = [_tokens_per_second(model, output, tokens)] if runs else []
     dist.all_reduce(figures, dist.ReduceOp.MAX)

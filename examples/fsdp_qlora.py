@@ -30,6 +30,7 @@ def main(folder: Path, name: str, steps: int) -> None:
         logging_steps=1,
         save_steps=4,
         save_total_limit=2,
+        use_cpu=model.device.type == "cpu",
     )
     trainer = Trainer(
         model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 64

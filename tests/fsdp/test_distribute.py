@@ -82,6 +82,17 @@ def test_a_low_bit_peft_model_is_sharded_with_the_values_that_it_had(ranks, llam
     assert_same(ranks(2).run(run), train(expected))
 
 
+def test_a_meta_model_is_sharded_as_it_is_filled(ranks, tmp_path):
+    loadstone.save(Custom(), tmp_path)
+
+    def run():
+        with torch.device("meta"):
+            model = Custom()
+        return train(loadstone.load_into(model, tmp_path, strategy="fsdp"), 1)
+
+    assert_same(ranks(2).run(run), train(Custom()))
+
+
 class Failing:
     @hookimpl
     def wrap_model(self):

@@ -146,6 +146,17 @@ def test_a_damaged_state_is_refused_and_runs_nothing(llama, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_optimizer_state_that_cannot_be_cut_anew_is_refused(ranks, llama, tmp_path):
+    def run():
+        model = loadstone.load(llama, strategy="fsdp")
+        optimizer = sgd(model)
+        optimizer.state[model.lm_head.weight]["row_var"] = torch.zeros(64, 1)  # As Adafactor's.
+        with pytest.raises(OptionError, match="row_var for lm_head.weight"):
+            save_state(model, optimizer, tmp_path / "state")
+
+    ranks(2).run(run)
+
+
 def test_a_folder_that_the_ranks_do_not_share_fails_all(ranks, llama, tmp_path):
     def run():
         model, own = loadstone.load(llama, strategy="fsdp"), tmp_path / os.environ["RANK"]

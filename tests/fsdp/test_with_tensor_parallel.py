@@ -1,6 +1,7 @@
 """Tensor parallel within FSDP, on two by two ranks."""
 
 import loadstone_fsdp
+import peft
 import pytest
 import torch.distributed as dist
 import transformers
@@ -50,6 +51,15 @@ def test_a_built_model_is_distributed_on_the_users_mesh(ranks, llama):
         return train(loadstone.distribute(reference(llama), strategy), 2)
 
     assert_same(ranks(4).run(run), train(reference(llama)))
+
+
+def test_qlora_equals_fsdp_alone(ranks, llama):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear")
+
+    def run(strategy, tp):
+        return train(loadstone.load(llama, strategy=strategy, quantize="int8", lora=config), tp)
+
+    assert_same(ranks(4).run(run, [PAIRS, "fsdp"], 2), ranks(2).run(run, "fsdp", 1)[0])
 
 
 def test_a_state_resumes_at_another_tensor_parallel_size(ranks, uneven, tmp_path):

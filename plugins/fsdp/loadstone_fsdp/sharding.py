@@ -52,8 +52,8 @@ def _disguise_integers(model: nn.Module, owners: Owners) -> None:
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's values, in the tensor's own memory."""
-    values: torch.Tensor = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
-    return values.detach()
+    values: torch.Tensor = tensor.detach()
+    return values.to_local() if isinstance(values, DTensor) else values
 
 
 def reshard(model: nn.Module) -> None:
