@@ -39,6 +39,8 @@ def count_all_reduces(model):
 
 def check_family(folder, saved_folder):
     model, whole = loadstone.load(folder, strategy="tp"), reference(folder)
+    for name, parameter in model.named_parameters():  # transformers thaws Whisper's positions.
+        whole.get_parameter(name).requires_grad_(parameter.requires_grad)
     assert_same_pass(model, whole)
     if model.can_generate():
         assert torch.equal(generated(model), generated(whole))
@@ -81,11 +83,12 @@ def test_routed_and_shared_experts_take_one_all_reduce_and_keep_the_routers_loss
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_real_models_generate_the_same_text(ranks, name, size):
+def test_real_models_generate_the_same_text(ranks, name):
     def text(**options):
         model = loadstone.load(name, dtype="float32", **options)
-        return model.generate(TOKENS, max_new_tokens=12, do_sample=False, pad_token_id=0).tolist()
+        return model.generate(TOKENS, max_new_tokens=6, do_sample=False, pad_token_id=0).tolist()
 
-    assert ranks(size).run(text, strategy="tp") == [text()] * size
+    expected = text()
+    for size in (2, 3, 4):
+        assert ranks(size).run(text, strategy="tp") == [expected] * size

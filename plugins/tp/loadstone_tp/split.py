@@ -98,6 +98,7 @@ class Split:
         held: the parameters that are cut.
         summed: the whole parameters of whose gradient each rank computes only a part.
         entries: for each module, the arguments of whose gradient each rank computes only a part.
+        gates: likewise, the modules of whose output's gradient it does.
         exits: for each module, the outputs of which each rank computes one summand. None stands
             for an output that is no tuple.
         random: the exits before which ranks draw different amounts of random numbers.
@@ -113,6 +114,7 @@ class Split:
     held: dict[str, Held] = field(default_factory=dict)
     summed: set[str] = field(default_factory=set)
     entries: dict[str, set[str]] = field(default_factory=dict)
+    gates: set[str] = field(default_factory=set)
     exits: dict[str, set[int | None]] = field(default_factory=dict)
     random: set[str] = field(default_factory=set)
     attributes: dict[str, dict[str, Sequence[int]]] = field(default_factory=dict)

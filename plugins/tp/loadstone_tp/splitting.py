@@ -125,6 +125,7 @@ class _Splitter:
     def _add(self, block: Block) -> None:
         split = self.split
         split.summed |= block.summed
+        split.gates |= block.gates
         split.tables |= {name: each for cut in block.cuts for name, each in cut.tables.items()}
         for name, held in (item for cut in block.cuts for item in cut.held.items()):
             if held.everywhere:

@@ -29,7 +29,7 @@ class Block:
 
     Attributes:
         parts: the blocks that this one was joined from.
-        exits: as in `Split`, and so are `entries` and `summed`.
+        exits: as in `Split`, and so are `entries`, `gates` and `summed`.
         tail: the operators from the rows to the exits, which compute on one rank's summand.
         once: the biases that are added to a summand, and so must be on one rank only.
     """
@@ -40,6 +40,7 @@ class Block:
     tail: set[Op] = field(default_factory=set)
     once: set[str] = field(default_factory=set)
     entries: dict[str, set[str]] = field(default_factory=dict)
+    gates: set[str] = field(default_factory=set)
     summed: set[str] = field(default_factory=set)
 
     @property
@@ -170,6 +171,10 @@ class Blocks:
             covered = any(zone.call.start <= op.index < zone.call.stop for zone in zones)
             if covered or not self._whole_inputs([op], own, settled):
                 continue
+            if strict and (gate := self._gate(op, self._whole_inputs([op], own, settled))):
+                block.gates.add(gate[0])
+                local.update(gate[1])
+                continue
             calls = [call for call in op.call.outwards() if call.stop][:_MAX_DEPTH]
             fitting: list[_Zone] = []
             for depth, call in enumerate(calls):
@@ -190,6 +195,21 @@ class Blocks:
         users += [op for name in block.summed | block.once for op in trace.users[name]]
         if stray := self._strays(users, local):
             raise Unsplittable(f"{stray[0].call.module or 'the model'} uses a part of it whole")
+
+    def _gate(self, op: Op, inputs: Sequence[int]) -> tuple[str, list[Op]] | None:
+        """The module whose output, through some operators, is all the whole input of `op` alone."""
+        trace, chain = self.trace, [op]
+        while len(inputs) == 1 and len(writers := trace.writers[inputs[0]]) == 1:
+            if self._strays(trace.readers[inputs[0]], set(chain)):
+                return None
+            for call in writers[0].call.outwards():
+                if call.parent is op.call and call.outputs == {None: inputs[0]}:
+                    return call.module, chain
+            if writers[0].call is not op.call or writers[0].weight:
+                return None
+            chain += writers
+            inputs = self._whole_inputs(writers, set(), set())
+        return None
 
     def _strays(self, ops: Iterable[Op], allowed: set[Op]) -> list[Op]:
         paths = self.trace.on_gradient_paths

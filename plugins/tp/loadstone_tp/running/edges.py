@@ -17,6 +17,10 @@ def sum_gradients_of(module: nn.Module, arguments: Collection[str], ranks: Ranks
     map_arguments(module, dict.fromkeys(arguments, lambda whole: enter(whole, ranks)))
 
 
+def sum_gradient_of_output(module: nn.Module, ranks: Ranks) -> None:
+    module.register_forward_hook(lambda _, __, whole: enter(whole, ranks))
+
+
 def sum_outputs(
     module: nn.Module, places: Collection[int | None], ranks: Ranks, random: bool = False
 ) -> None:

@@ -43,6 +43,8 @@ class Installer:
         for name, arguments in split.entries.items():
             if arguments:
                 edges.sum_gradients_of(modules[name], arguments, ranks)
+        for name in split.gates:
+            edges.sum_gradient_of_output(modules[name], ranks)
         for name, places in split.exits.items():
             edges.sum_outputs(modules[name], places, ranks, name in split.random)
         for name, weight in split.gathers.items():
