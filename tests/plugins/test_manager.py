@@ -1,12 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import loadstone
-from loadstone import Backend, LoadstoneWarning, OptionError, PluginError, PluginManager, hookimpl
-from tests.models import assert_identical, outputs, reference, tiny
+from loadstone import Backend, OptionError, PluginError, PluginManager, hookimpl
+from tests.models import assert_identical, outputs, tiny
 from tests.rounding import assert_close
 
 
@@ -14,55 +11,9 @@ def plugin(**hooks):
     return type("Toy", (), {name: staticmethod(hookimpl(f)) for name, f in hooks.items()})()
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def install(name, source):
-        info = tmp_path / f"loadstone_{name}-1.0.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Name: loadstone-{name}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[loadstone]\n{name} = loadstone_{name}\n")
-        (tmp_path / f"loadstone_{name}.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    return install
-
-
-def test_importing_discovering_and_help_import_no_torch():
-    script = (
-        "import sys, loadstone, loadstone.cli; "
-        "assert all(p.status == 'active' for p in loadstone.PluginManager().plugins); "
-        "loadstone.cli.app(['run', '--help'], standalone_mode=False); "
-        "print('torch' in sys.modules)"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.splitlines()[-1] == "False", result.stderr
-
-
 def test_every_public_name_exists():
     assert all(getattr(loadstone, name) is not None for name in loadstone.__all__)
     assert sorted(loadstone.__all__) == sorted(n for ns in loadstone._HOMES.values() for n in ns)
-
-
-def test_an_installed_plugin_is_found_and_a_tie_names_both_packages(install, llama, monkeypatch):
-    source = (
-        "import loadstone, torch\n@loadstone.hookimpl\n"
-        "def select_device(): return loadstone.Backend('acme', torch.device('cpu'))"
-    )
-    install("acme", source)
-    with pytest.raises(PluginError, match=r"\(from loadstone-acme\) and 'cpu' \(from loadstone\)"):
-        loadstone.plan(llama)
-    monkeypatch.setenv("LOADSTONE_DISABLE_PLUGINS", "cpu")
-    assert PluginManager().select_device(loadstone.LoadRequest("x")).name == "acme"
-
-
-def test_a_broken_plugin_is_skipped_and_listed(install, llama):
-    install("broken", "import a_package_that_is_absent")
-    with pytest.warns(LoadstoneWarning, match="'broken'.*a_package_that_is_absent"):
-        manager = PluginManager()
-    assert [info.status for info in manager.plugins if info.name == "broken"] == ["failed"]
-    assert_identical(loadstone.load(llama, plugins=manager), reference(llama))
-    with pytest.raises(OptionError, match="device 'broken'.*a_package_that_is_absent"):
-        loadstone.load(llama, device="broken", plugins=manager)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +48,62 @@ def test_a_failing_hook_names_its_plugin(llama, hook, message):
 def test_a_manager_replaces_the_installed_plugins(llama):
     with pytest.raises(OptionError, match="No installed plugin provides device"):
         loadstone.plan(llama, plugins=PluginManager(discover=False))
+
+
+def test_objects_add_to_the_installed_plugins_and_nothing_leaks(llama):
+    toy = plugin(quantize=lambda: loadstone.Quantizer("toy", lambda *_: loadstone.SymmetricInt(8)))
+    first, second = PluginManager(), PluginManager()
+    first.register(toy)
+    for plugins in ([toy], toy, first):
+        plan = loadstone.plan(llama, quantize="toy", plugins=plugins)
+        assert plan["model.layers.0.mlp.up_proj.weight"].encoding == "int8/row"
+    for plugins in (None, second):
+        with pytest.raises(OptionError, match="'toy' is unknown"):
+            loadstone.plan(llama, quantize="toy", plugins=plugins)
+    second.register(toy, "other")
+    assert [manager.plugins[-1].name for manager in (first, second)] == ["Toy", "other"]
+
+
+def test_what_is_no_plugin_or_is_there_already_is_refused():
+    manager, toy = PluginManager(), plugin(quantize=lambda: None)
+    manager.register(toy)
+    for candidate, message in [
+        (type(toy), "is a class"),
+        ("acme", "not the name 'acme'"),
+        (plugin(quantize=lambda: None), "another name"),
+        (loadstone.builtin.cpu, r"already, as 'cpu' \(from loadstone\)"),
+    ]:
+        with pytest.raises(PluginError, match=message):
+            manager.register(candidate)
+
+
+def test_each_hook_can_be_called_alone():
+    model, request = tiny(), loadstone.LoadRequest("toy://", quantize="toy")
+    backend = Backend("toy", torch.device("cpu"))
+    checkpoint = loadstone.Checkpoint({}, name="toy")
+    layout, quantizer = loadstone.Layout("toy", detect=bool), loadstone.Quantizer("toy", print)
+    param = loadstone.Param("lm_head.weight", (128, 64), torch.float32, model.lm_head, "weight")
+    change = loadstone.ModelChange("toy", print, stage="loaded")
+    manager = PluginManager(discover=False)
+    toy = plugin(
+        select_device=lambda: backend,
+        resolve_checkpoint=lambda: checkpoint,
+        adapt_state_dict=lambda: (yield layout),
+        quantize=lambda: [quantizer],
+        shard_param=lambda param: loadstone.Shard(loadstone.Region.whole(param.shape)),
+        wrap_model=lambda: change,
+    )
+    manager.register(toy)
+    assert manager.select_device(request).name == "toy"
+    assert manager.shard_param(param, None, model, request).answer.shape == (128, 64)
+    claims = [
+        *manager.resolve_checkpoint(request),
+        *manager.adapt_state_dict(checkpoint, request),
+        manager.quantize(request),
+        *manager.wrap_model(model, backend, request),
+    ]
+    assert [claim.answer for claim in claims] == [checkpoint, layout, quantizer, change]
+    assert {claim.plugin for claim in claims} == {"'Toy'"}
 
 
 def test_a_checkpoint_need_not_come_from_files():

@@ -46,7 +46,8 @@ def locate(
 
 def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
     """The checkpoint at the request's source. With ``weights=False`` it has no tensors."""
-    return open_located(*locate(request, plugins), request)
+    with plugins._explaining():
+        return open_located(*locate(request, plugins), request)
 
 
 def open_located(

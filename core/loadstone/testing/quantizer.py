@@ -131,6 +131,11 @@ class QuantizerSuite(Suite):
             by_rows = all(len(tensor) == rows for tensor in stored.values())
             require(by_rows, "Each canonical tensor needs a row for each row, as FSDP cuts them.")
             require_equal(packing.imported(packing.exported(stored)), stored, "imported(exported)")
+            weight = random_matrix(rows, columns)
+            direct = {key: torch.empty_like(tensor) for key, tensor in stored.items()}
+            encoding.encode_canonical(weight, direct)
+            read = packing.read(direct, 0, rows)
+            require_equal(read, encoding.encode(weight), "encode_canonical, against encode")
             twin = pickle.loads(pickle.dumps(encoding))
             alike = twin == encoding and hash(twin) == hash(encoding)
             require(alike, f"A copy of {encoding.name} differs from it. Use a frozen dataclass.")

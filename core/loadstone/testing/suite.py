@@ -6,12 +6,13 @@ import functools
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 import loadstone
 from loadstone.plugins.manager import PluginInfo, PluginManager
@@ -64,6 +65,14 @@ class Suite:
     def options(self) -> Mapping[str, Any]:
         """Further options for the loads that use the plugin, such as ``config``."""
         return {}
+
+    @pytest.fixture(autouse=True)
+    def _one_thread(self) -> Iterator[None]:
+        """On a busy machine, threads that spin for each other make tiny models far slower."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        yield
+        torch.set_num_threads(threads)
 
     @pytest.fixture
     def _manager(self) -> PluginManager:
