@@ -14,9 +14,9 @@ _MAX_POSITIONAL = 32
 
 
 @functools.cache
-def argument_names(kind: type[nn.Module]) -> tuple[str, ...]:
+def argument_names(kind: type) -> tuple[str, ...]:
     """The name of each positional argument, or its place if the code gives it none."""
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]  # type: ignore[attr-defined]
     named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return *named, *map(str, range(len(named), _MAX_POSITIONAL))
 
@@ -25,7 +25,8 @@ def map_arguments(
     module: nn.Module, functions: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 ) -> None:
     """Have the module get each of these tensors through its function."""
-    names = argument_names(type(module))
+    kind: type = type(module)
+    names = argument_names(kind)
 
     def mapped(name: str, value: Any) -> Any:
         return functions[name](value) if name in functions and torch.is_tensor(value) else value

@@ -101,7 +101,8 @@ class Split:
         gates: likewise, the modules of whose output's gradient it does.
         exits: for each module, the outputs of which each rank computes one summand. None stands
             for an output that is no tuple.
-        random: the exits before which ranks draw different amounts of random numbers.
+        random: the exits before which ranks draw random numbers for their own parts.
+        uneven: the exits before which the ranks' parts differ in size.
         attributes: for each module, the sizes that its code must see, on each rank.
         tables: for each module, the whole arguments of which it must get only its own heads.
         gathers: the linear layers whose outputs are joined, each with the name of its weight.
@@ -117,6 +118,7 @@ class Split:
     gates: set[str] = field(default_factory=set)
     exits: dict[str, set[int | None]] = field(default_factory=dict)
     random: set[str] = field(default_factory=set)
+    uneven: set[str] = field(default_factory=set)
     attributes: dict[str, dict[str, Sequence[int]]] = field(default_factory=dict)
     tables: dict[str, dict[str, Table]] = field(default_factory=dict)
     gathers: dict[str, str] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from loadstone import OptionError, Param
 from loadstone_tp import plans
@@ -18,7 +19,7 @@ from loadstone_tp.inference.examples import examples_for, outermost
 from loadstone_tp.inference.proof import Prover
 from loadstone_tp.inference.recording import Trace, record
 from loadstone_tp.inference.single import cut_alone
-from loadstone_tp.inference.vocabulary import head_for_loss, vocabulary_weights
+from loadstone_tp.inference.vocabulary import head_for_loss, vocabulary_of
 from loadstone_tp.options import TensorParallel
 from loadstone_tp.split import Held, Split
 
@@ -37,7 +38,7 @@ class _Splitter:
         self.styles = plans.styles_of(
             options.plan if options.plan is not None else plans.own_plan(model), params
         )
-        self.vocabulary = [] if self.imposed else vocabulary_weights(model, params)
+        self.vocabulary = [] if self.imposed else vocabulary_of(outermost(model), params)
         self.split = Split()
         #: Why a matrix stays whole.
         self.reasons: dict[str, str] = {}
@@ -46,8 +47,13 @@ class _Splitter:
 
     def _traced(self, example_inputs: object) -> Trace | None:
         examples = examples_for(self.model, example_inputs)
-        trace = record(self.model, examples)
-        if not trace.examples:
+        # Flex attention would be compiled for every twin, and shows no operators.
+        configs = [
+            each.config for each in self.model.modules() if isinstance(each, PreTrainedModel)
+        ]
+        flex = any(config._attn_implementation == "flex_attention" for config in configs)
+        trace = record(self.model, examples, eager=flex)
+        if not trace.examples and not flex:
             trace = record(self.model, examples, eager=True)
         if not trace.examples:
             reason = f"the model does not run on {trace.failures[0]}"
@@ -138,6 +144,8 @@ class _Splitter:
                 ours.setdefault(module, set()).update(items)  # type: ignore[attr-defined]
         if any(op.random for cut in block.cuts for op in cut.between):
             split.random.update(block.exits)
+        if any(len({stop - start for start, stop in cut.bounds}) > 1 for cut in block.cuts):
+            split.uneven.update(block.exits)
 
     def _reason(self, name: str) -> str:
         if name in self.reasons:

@@ -122,7 +122,17 @@ def twin_of(
     for module, own in zip(model.modules(), tables, strict=True):
         vars(twins[id(module)]).update({k: moved(v) for k, v in vars(module).items()}, **own)
     twin: nn.Module = twins[id(model)]
+    for part in twin.modules():
+        _use_every_adapter(part)
     for part in twin.modules() if eager else ():
         if isinstance(part, PreTrainedModel):
             part.set_attn_implementation("eager")
     return twin
+
+
+def _use_every_adapter(layer: nn.Module) -> None:
+    """One of peft's that is off now may be turned on later, and must have been cut by then."""
+    if hasattr(type(layer), "get_base_layer") and hasattr(type(layer), "_disable_adapters"):
+        tables = (getattr(layer, name) for name in layer.adapter_layer_names)  # type: ignore[union-attr]
+        names = list(dict.fromkeys(name for table in tables for name in table))
+        vars(layer).update(_disable_adapters=False, _active_adapter=names, merged_adapters=[])

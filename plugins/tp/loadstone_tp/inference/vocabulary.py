@@ -14,12 +14,12 @@ from loadstone_tp.inference.rules import is_pointwise
 from loadstone_tp.inference.single import owners
 
 
-def vocabulary_weights(model: nn.Module, params: Mapping[str, Param]) -> list[str]:
-    inner = outermost(model)
-    if not isinstance(inner, PreTrainedModel):
+def vocabulary_of(model: nn.Module, params: Mapping[str, Param]) -> list[str]:
+    """The embedding and the head, if this very module is a model of transformers."""
+    if not isinstance(model, PreTrainedModel):
         return []
     try:
-        modules = [inner.get_input_embeddings(), inner.get_output_embeddings()]
+        modules = [model.get_input_embeddings(), model.get_output_embeddings()]
     except (NotImplementedError, AttributeError):
         return []
     tensors = [getattr(module, "weight", None) for module in modules]
@@ -32,7 +32,10 @@ def vocabulary_weights(model: nn.Module, params: Mapping[str, Param]) -> list[st
 
 
 def head_for_loss(model: nn.Module, trace: Trace, gathers: Mapping[str, str]) -> str | None:
-    """The head, if each logit comes from its own column of the head's result and from no weight."""
+    """The head, if each logit comes from its own column of the head's result.
+
+    Nothing else that takes a gradient may go into it, since a rank has only its own columns'.
+    """
     inner = outermost(model)
     head = inner.get_output_embeddings() if isinstance(inner, PreTrainedModel) else None
     for name, weight in gathers.items():
@@ -40,6 +43,11 @@ def head_for_loss(model: nn.Module, trace: Trace, gathers: Mapping[str, str]) ->
             last = trace.users[weight][-1]
             after = [op for op in trace.ops[last.call.stop :] if op.example is last.example]
             reads = {ref.storage for op in after for ref in op.reads}
-            if all(map(is_pointwise, after)) and not reads & trace.carrying & trace.weights.keys():
+            own = {
+                ref.storage
+                for op in (*trace.ops[last.index : last.call.stop], *after)
+                for ref in op.writes
+            }
+            if all(map(is_pointwise, after)) and reads & trace.carrying <= own:
                 return name
     return None

@@ -49,17 +49,20 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if gradient.requires_grad:  # For a gradient of this gradient, here and below.
+            return leave(gradient, ctx.ranks), None
         return ctx.ranks.summed(gradient), None
 
 
 class _Leave(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, summand: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+        ctx.ranks = ranks
         return ranks.summed(summand)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient, None
+        return enter(gradient, ctx.ranks), None
 
 
 class _Gather(torch.autograd.Function):
@@ -70,6 +73,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if gradient.requires_grad:
+            return scatter(gradient, ctx.ranks, ctx.sizes), None, None
         return ctx.ranks.own(gradient, ctx.sizes).contiguous(), None, None
 
 
@@ -81,6 +86,8 @@ class _Scatter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if gradient.requires_grad:
+            return gather(gradient, ctx.ranks, ctx.sizes), None, None
         return ctx.ranks.joined(gradient, ctx.sizes), None, None
 
 

@@ -22,10 +22,15 @@ def sum_gradient_of_output(module: nn.Module, ranks: Ranks) -> None:
 
 
 def sum_outputs(
-    module: nn.Module, places: Collection[int | None], ranks: Ranks, random: bool = False
+    module: nn.Module,
+    places: Collection[int | None],
+    ranks: Ranks,
+    random: bool = False,
+    uneven: bool = False,
 ) -> None:
     def hook(module: nn.Module, _: Any, output: Any) -> Any:
-        if random and module.training:
+        # Dropout may be turned on after the trace. That chance is not worth a break in a graph.
+        if module.training and (random or (uneven and not torch.compiler.is_compiling())):
             realign_randomness(ranks.device)
         if isinstance(output, torch.Tensor):
             return leave(output, ranks)
@@ -53,15 +58,20 @@ def _first_argument(module: nn.Module) -> str:
 def look_up_own_tokens(module: nn.Embedding, sizes: Sequence[int], ranks: Ranks) -> None:
     """Each rank looks up the tokens that it holds, and has zeros for the others."""
     start, count, total = sum(sizes[: ranks.rank]), sizes[ranks.rank], sum(sizes)
-    padding, name, forward = module.padding_idx, _first_argument(module), module.forward
-    own = padding is not None and start <= padding < start + count
-    module.padding_idx = padding - start if own and padding is not None else None
+    name, forward = _first_argument(module), module.forward
 
     def look_up(*args: Any, **kwargs: Any) -> torch.Tensor:
         ids = args[0] if args else kwargs.pop(name)
         # An id outside the vocabulary stays outside the table, and fails as in one process.
         foreign = ((ids < start) | (ids >= start + count)) & (ids >= 0) & (ids < total)
-        rows = forward((ids - start).masked_fill(foreign, 0), *args[1:], **kwargs)
+        # Only for this call: an adapter reads the padding token from here, for its whole table.
+        padding = module.padding_idx
+        place = -1 if padding is None else padding - start
+        module.padding_idx = place if 0 <= place < count else None
+        try:
+            rows = forward((ids - start).masked_fill(foreign, 0), *args[1:], **kwargs)
+        finally:
+            module.padding_idx = padding
         return leave(rows.masked_fill(foreign.unsqueeze(-1), 0), ranks)
 
     vars(module)["forward"] = look_up

@@ -61,7 +61,8 @@ class Part:
     def mark(self, parameter: torch.Tensor) -> None:
         gradient: Any = parameter.grad
         if gradient is not None and not isinstance(gradient, _Partial):
-            gradient.__class__ = _partial_class(type(gradient))
+            kind: type = type(gradient)
+            gradient.__class__ = _partial_class(kind)
             gradient.part = self
 
 
@@ -105,10 +106,9 @@ class _Partial(ABC):
                 options = {key: value for key, value in kwargs.items() if key != "ord"}
                 order = args[1] if len(args) > 1 else kwargs.get("ord", 2)
                 if order > 0 and options.keys() <= {"dtype"}:
-                    norm = functools.partial(_norm, order=order, **options)
-                    return (
-                        tuple(map(norm, args[0])) if func is torch._foreach_norm else norm(args[0])
-                    )
+                    if func is torch._foreach_norm:
+                        return tuple(_norm(each, order, **options) for each in args[0])
+                    return _norm(args[0], order, **options)
             result = func(*args, **kwargs)
             if func is torch._amp_foreach_non_finite_check_and_unscale_:
                 # An overflow on one rank must make all of them skip the step.

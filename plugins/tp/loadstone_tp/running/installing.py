@@ -9,16 +9,18 @@ import torch
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from loadstone import LoadstoneError, Param, holding
+from loadstone import Param, holding
 from loadstone_tp.inference.examples import outermost
+from loadstone_tp.inference.vocabulary import vocabulary_of
 from loadstone_tp.running import edges
+from loadstone_tp.running.alterations import Alterations, refuse_resizing
 from loadstone_tp.running.collectives import Ranks
 from loadstone_tp.running.gradients import Hook, Part, always, completing
 from loadstone_tp.running.loss import causal_loss
-from loadstone_tp.running.stepping import keep_in_step
+from loadstone_tp.running.stepping import Stepper
 from loadstone_tp.split import Held, Split, cut_tables, set_sizes
 
-_HOOKED = "_tensor_parallel_hooked"
+_HOOKED, _RANKS = "_tensor_parallel_hooked", "_tensor_parallel_ranks"
 
 
 class Installer:
@@ -28,7 +30,15 @@ class Installer:
         self._split, self._params = split, params
         self._modules: dict[str, Any] = dict(model.named_modules())
         self._root = outermost(model)
-        self._layers: list[tuple[nn.Module, str, nn.Module]] = []
+        self._layers = {params[name].module for name in (*split.held, *split.summed)}
+        edged = *split.entries, *split.exits, *split.gathers, *split.scatters, *split.embeddings
+        self._blocks = {self._modules[name] for name in edged}
+        self._vocabularies = [
+            (module, params[name].shape[0])
+            for module in model.modules()
+            for name in vocabulary_of(module, params)[:1]
+            if any(each in split.held for each in vocabulary_of(module, params))
+        ]
 
     def _sizes(self, weight: str) -> list[int]:
         held = self._split.held[weight]
@@ -46,7 +56,9 @@ class Installer:
         for name in split.gates:
             edges.sum_gradient_of_output(modules[name], ranks)
         for name, places in split.exits.items():
-            edges.sum_outputs(modules[name], places, ranks, name in split.random)
+            edges.sum_outputs(
+                modules[name], places, ranks, name in split.random, name in split.uneven
+            )
         for name, weight in split.gathers.items():
             edges.gather_outputs(modules[name], self._sizes(weight), ranks)
         for name, weight in split.scatters.items():
@@ -55,7 +67,12 @@ class Installer:
             edges.look_up_own_tokens(modules[name], self._sizes(weight), ranks)
         if split.head is not None and self._has_causal_loss():
             self._root.loss_function = causal_loss(self._sizes(split.gathers[split.head]), ranks)
-        keep_in_step(self._root, ranks, self._check_unchanged)
+        self._stepper = Stepper(self._root, ranks)
+        # Hooks are closures, which a copy would share with its original. `ranks` refuses copies.
+        for module in (self._root, *self._layers, *self._blocks):
+            vars(module)[_RANKS] = ranks
+        for module, tokens in self._vocabularies:
+            refuse_resizing(module, tokens)
 
     def _has_causal_loss(self) -> bool:
         # Asking a model that has no loss type for its function would log a warning.
@@ -75,13 +92,7 @@ class Installer:
             if held is not None:
                 part = Part(self._ranks, self._counted(param, held))
                 always(tensor.register_post_accumulate_grad_hook, tensor, part.mark)
-        cut = {self._params[name].module for name in split.held}
-        self._layers = [
-            (parent, name, child)
-            for parent in self._root.modules()
-            for name, child in parent.named_children()
-            if child in cut
-        ]
+        self._stepper.alterations = Alterations(self._root, self._layers, self._blocks)
 
     def _counted(self, param: Param, held: Held) -> torch.Tensor | None:
         if held.holders.max() == 1:
@@ -92,19 +103,6 @@ class Installer:
             return None
         flags = torch.cat([first[whole.slices[held.dim]] for _, whole in pieces])
         return flags.view(-1, *[1] * (len(param.shape) - 1 - held.dim))
-
-    def _check_unchanged(self) -> None:
-        for parent, name, child in self._layers:
-            now = parent._modules.get(name)
-            # A wrapper with no weights of its own, as for checkpointing, changes no result.
-            if now is not child and (
-                now is None or set(now.parameters()) != set(child.parameters())
-            ):
-                raise LoadstoneError(
-                    f"{type(parent).__name__}.{name} was replaced after tensor parallel had split "
-                    "it, and the new layer knows nothing of the other ranks. For an adapter, pass "
-                    "lora= to load, or call loadstone.distribute on the PeftModel."
-                )
 
 
 def _hook_gradient(param: Param, hook: Hook) -> None:

@@ -16,7 +16,7 @@ def cross_entropy(
     own: torch.Tensor, labels: torch.Tensor, start: int, ignored: torch.Tensor, ranks: Ranks
 ) -> torch.Tensor:
     """The loss of each token, or 0 if `ignored`. `own` has the logits from column `start` on."""
-    own = own.to(torch.promote_types(own.dtype, torch.float32))
+    own = own.float()
     highest = ranks.reduce_(own.detach().amax(-1), dist.ReduceOp.MAX)
     shifted = own - highest.unsqueeze(-1)
     places = labels - start
@@ -25,7 +25,8 @@ def cross_entropy(
     total, target = leave(
         torch.stack([shifted.exp().sum(-1), picked.masked_fill(foreign, 0)]), ranks
     )
-    return (total.log() - target).masked_fill(ignored, 0)
+    losses: torch.Tensor = total.log() - target
+    return losses.masked_fill(ignored, 0)
 
 
 def causal_loss(sizes: Sequence[int], ranks: Ranks) -> Callable[..., torch.Tensor]:

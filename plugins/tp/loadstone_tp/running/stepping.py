@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from transformers import GenerationConfig, MaxTimeCriteria
 
 from loadstone import OptionError, RankError
+from loadstone_tp.arguments import argument_names
+from loadstone_tp.inference.examples import CACHES
+from loadstone_tp.running.alterations import Alterations
 from loadstone_tp.running.collectives import Ranks
 
 _MULTIPLIER, _MODULUS = 6364136223846793005, 1 << 63
+_BLOCK = 1 << 20
+_COMPLAINTS = (
+    "were given different inputs. Each must get the same batch and the same options: seed their "
+    "samplers alike, and do not divide the data among them.",
+    "have different values in a parameter that was added after the split. Seed them alike before "
+    "making it, or add it first and call loadstone.distribute.",
+    "are not all in training mode. Call train() or eval() on every rank.",
+)
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -42,58 +55,103 @@ def _share_randomness(ranks: Ranks) -> None:
         generator.set_state(state.cpu())
 
 
-def _check_inputs(inputs: Any, ranks: Ranks) -> None:
-    """Ranks with different batches would add up parts of different sentences, and say nothing."""
+def _fingerprint(values: Any) -> int:
     facts: list[object] = []
-    for leaf in tree_leaves(inputs):
+    for leaf in tree_leaves(values):
         if isinstance(leaf, torch.Tensor):
-            facts.append(tuple(leaf.shape))
-            if not (leaf.is_floating_point() or leaf.is_complex()):
-                places = torch.arange(1, leaf.numel() + 1, device=leaf.device)
-                facts.append(int((leaf.flatten() * places).sum()))
-            else:
-                facts.append(float(leaf.detach().abs().nan_to_num().float().sum()))
-    own = sum(map(hash, facts)) % (1 << 62)
-    extremes = ranks.reduce_(torch.tensor([own, -own], device=ranks.device), dist.ReduceOp.MAX)
-    if int(extremes.sum()):
-        raise RankError(
-            "The ranks of a tensor-parallel model were given different inputs. Each must get the "
-            "same batch: seed their samplers alike, and do not divide the data among them."
+            facts.append((*leaf.shape, _checksum(leaf)))
+        elif isinstance(leaf, int | float | str):
+            facts.append(leaf)
+    return zlib.crc32(repr(facts).encode())
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """Of the bits, in whole numbers, so that the order of adding does not matter."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return 0
+    values = tensor.detach().flatten()
+    if values.is_floating_point() or values.is_complex():
+        values = values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    for block in values.split(_BLOCK):
+        places = torch.arange(1, len(block) + 1, device=block.device)
+        total = total * _BLOCK + total + (block * places).sum()
+    return int(total)
+
+
+def _refuse_drifting(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """The options of `generate` with which ranks would come to different ends."""
+    given = [*args, *kwargs.values()]
+    configs = [each for each in given if isinstance(each, GenerationConfig)]
+    configs.append(getattr(model, "generation_config", None))  # type: ignore[arg-type]
+
+    def option(name: str) -> Any:
+        values = (getattr(config, name, None) for config in configs)
+        return kwargs.get(name, next((value for value in values if value is not None), None))
+
+    criteria = (each for value in given if isinstance(value, list) for each in value)
+    if option("max_time") is not None or any(isinstance(c, MaxTimeCriteria) for c in criteria):
+        raise OptionError(
+            "With max_time, ranks would stop at different tokens. Use max_new_tokens."
+        )
+    if option("return_token_timestamps"):
+        raise OptionError(
+            "return_token_timestamps needs the attention of all heads, and each rank has only its "
+            "own. Use return_timestamps, or load the model without tensor parallel."
         )
 
 
-def keep_in_step(model: Any, ranks: Ranks, check_unchanged: Callable[[], None]) -> None:
-    """Checks cost a collective, so in inference only the first pass and `generate` make them."""
-    forward, checked = model.forward, False
+class Stepper:
+    """Checks each call of the model, but for the passes that `generate` makes itself."""
+
+    def __init__(self, model: Any, ranks: Ranks):
+        self._ranks, self._generating = ranks, False
+        self.alterations: Alterations | None = None
+        forward, generate = model.forward, getattr(model, "generate", None)
+        kind: type = type(model)
+        names = argument_names(kind)
+
+        # Not hooks: peft calls `forward` directly.
+        @functools.wraps(forward)
+        def checked_forward(*args: Any, **kwargs: Any) -> Any:
+            if model.training or not (torch.compiler.is_compiling() or self._generating):
+                self._synchronise(dict(zip(names, args, strict=False)) | kwargs, model.training)
+            return forward(*args, **kwargs)
+
+        vars(model)["forward"] = checked_forward
+        if generate is None or isinstance(generate, nn.Module):
+            return
+
+        @functools.wraps(generate)
+        def checked_generate(*args: Any, **kwargs: Any) -> Any:
+            _refuse_drifting(model, args, kwargs)
+            with torch.no_grad():
+                self._synchronise({"": args, **kwargs}, random=True)
+            before, self._generating = self._generating, True
+            try:
+                return generate(*args, **kwargs)
+            finally:
+                self._generating = before
+
+        vars(model)["generate"] = checked_generate
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def synchronise(inputs: Any, random: bool) -> None:
-        nonlocal checked
-        check_unchanged()
-        _check_inputs(inputs, ranks)
+    def _synchronise(self, inputs: Mapping[str, Any], random: bool) -> None:
+        """Ranks with different batches would add up parts of different sentences, unawares."""
+        ranks = self._ranks
+        if ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
+        # A step of decoding is too short to look through the model again.
+        decoding = not torch.is_grad_enabled() and any(inputs.get(n) is not None for n in CACHES)
+        new = [] if decoding or self.alterations is None else self.alterations.check()
+        named = [inputs[name] for name in sorted(inputs) if name not in CACHES]
+        own = [_fingerprint(named), _fingerprint(new), int(random)]
+        told = ranks.joined(torch.tensor(own, device=ranks.device), [len(own)] * ranks.size)
+        same = (told.view(ranks.size, -1) == told[: len(own)]).all(0).tolist()
+        for agreed, complaint in zip(same, _COMPLAINTS, strict=True):
+            if not agreed:
+                raise RankError(f"The ranks of a tensor-parallel model {complaint}")
+        if self.alterations is not None:
+            self.alterations.accept(new)
         if random:
             _share_randomness(ranks)
-        checked = True
-
-    # Not hooks: peft calls `forward` directly.
-    @functools.wraps(forward)
-    def checked_forward(*args: Any, **kwargs: Any) -> Any:
-        if model.training or not (checked or torch.compiler.is_compiling()):
-            synchronise((args, kwargs), model.training)
-        return forward(*args, **kwargs)
-
-    vars(model)["forward"] = checked_forward
-    if (generate := getattr(model, "generate", None)) is None or isinstance(generate, nn.Module):
-        return
-
-    @functools.wraps(generate)
-    def checked_generate(*args: Any, **kwargs: Any) -> Any:
-        settings = kwargs.get("generation_config") or getattr(model, "generation_config", None)
-        if kwargs.get("max_time", getattr(settings, "max_time", None)) is not None:
-            raise OptionError(
-                "With max_time, ranks would stop at different tokens. Use max_new_tokens."
-            )
-        synchronise((args, kwargs), random=True)
-        return generate(*args, **kwargs)
-
-    vars(model)["generate"] = checked_generate
