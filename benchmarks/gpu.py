@@ -131,10 +131,16 @@ def generate(folder: Path, shape: dict[str, Any], device: torch.device) -> int:
     return size // 2
 
 
+def name_of(backend: loadstone.Backend) -> str:
+    index = backend.device.index
+    return backend.name if index is None else f"{backend.name}:{index}"
+
+
 def trial(scenario: str, contender: str, folder: Path, backend: loadstone.Backend) -> None:
     """One run, in this process. Prints its figures as JSON."""
     device = backend.device
-    work = SCENARIOS[scenario][contender][1](folder, backend.name, device)
+    work = SCENARIOS[scenario][contender][1](folder, name_of(backend), device)
+    backend.activate()
     importlib.import_module("transformers.models.llama.modeling_llama")
     for path in folder.glob("*.safetensors"):
         with path.open("rb", buffering=0) as file:
@@ -201,7 +207,7 @@ def compare(scenario: str, folder: Path, device: str, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
-    parser.add_argument("--device", default="auto", help="a backend's name")
+    parser.add_argument("--device", default="auto", help="as in loadstone.load, such as cuda:1")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--config", type=json.loads, default={}, help="JSON, for another shape")
     parser.add_argument("--scratch", help="where the model is written; it takes 16 GB")
@@ -229,7 +235,7 @@ def main() -> None:
             print("| Scenario | Contender | Seconds | Peak in torch's allocator, MiB | Tokens/s |")
             print("|---|---|---|---|---|")
             for scenario in options.scenarios or SCENARIOS:
-                compare(scenario, Path(scratch), backend.name, options.runs)
+                compare(scenario, Path(scratch), name_of(backend), options.runs)
 
 
 if __name__ == "__main__":

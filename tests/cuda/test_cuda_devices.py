@@ -1,6 +1,9 @@
 """Finding CUDA devices, on machines that torch is made to describe."""
 
+import types
+
 import loadstone_cuda
+import psutil
 import pytest
 import torch
 
@@ -72,12 +75,37 @@ def test_an_absent_driver_or_gpu_is_named(monkeypatch, said, visible, message):
         cuda(device="cuda")
 
 
-def test_a_card_that_torch_was_not_built_for(monkeypatch):
-    pretend(monkeypatch, "cuda", [card("GTX 1080", (6, 1))])
-    with pytest.raises(OptionError, match="GTX 1080 has capability 6.1.*built for 7.0 and later"):
+@pytest.mark.parametrize(
+    ("capability", "built", "advice"),
+    [
+        ((6, 1), "sm_70 sm_90a compute_90", "older"),
+        ((12, 0), "sm_70 sm_90a", "newer"),
+        ((10, 0), "sm_90 sm_120 compute_120", "newer"),
+        ((12, 0), "sm_70 sm_90a compute_90", None),
+        ((8, 9), "sm_80 sm_90", None),
+        ((11, 0), "sm_101", None),
+        ((8, 0), "", None),
+    ],
+)
+def test_a_card_that_torch_was_not_built_for(monkeypatch, capability, built, advice):
+    pretend(monkeypatch, "cuda", [card(capability=capability)])
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    if advice is None:
+        assert cuda().name == "cuda"
+        return
+    with pytest.raises(OptionError, match=f"Toy GPU has capability.*built for.* 9.0.*{advice}"):
         cuda(device="cuda")
     with pytest.warns(LoadstoneWarning, match="passes over cuda"):
         assert cuda().name == "cpu"
+
+
+def test_an_integrated_gpu_may_take_the_page_cache(monkeypatch):
+    pretend(monkeypatch, "cuda", [card(is_integrated=1)])
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=9000))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (100, 16 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 70)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 50)
+    assert cuda().free_memory() == 9020
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_is_read(llama, monkeypatch, reads):

@@ -94,6 +94,11 @@ def test_older_cards_and_other_encodings_dequantize(capability, rocm, kind, expe
     assert (packing and type(packing)) is expected
 
 
+def test_int4_takes_no_more_rows_than_a_launch_grid_holds():
+    assert pack(SymmetricInt(4, 32), 8 * 65535, 64)
+    assert pack(SymmetricInt(4, 32), 8 * 65535 + 1, 64) is None
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("kind", [(4, 32), (8, None)])
 def test_operator_calls_under_fake_tensors(kind, dtype):

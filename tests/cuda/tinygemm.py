@@ -5,9 +5,12 @@ t // 4, and the columns 2 * (t % 4) + (0, 1, 8, 9). A word holds two such tiles,
 0, 2, 4, 6, 1, 3, 5, 7 from the lowest nibble up.
 """
 
+import functools
+
 import torch
 
 
+@functools.cache
 def _places(shape):
     """The row and the column of each nibble of a packed tensor."""
     tile, span, thread, word, nibble = torch.meshgrid(

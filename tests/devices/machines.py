@@ -12,7 +12,8 @@ BROADCASTABLE = {torch.uint8, torch.int8, torch.int32, torch.int64}
 
 
 def card(name="Toy GPU", capability=(8, 0), **others):
-    facts = {"total_memory": 16 << 30, "has_fp16": True, "has_fp64": False} | others
+    facts = {"total_memory": 16 << 30, "has_fp16": True, "has_fp64": False, "is_integrated": 0}
+    facts |= others
     return types.SimpleNamespace(name=name, major=capability[0], minor=capability[1], **facts)
 
 
@@ -41,7 +42,7 @@ def bare(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_built", lambda: False)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: None)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setattr("loadstone.builtin.accelerators._intel_npus", list)
     for name in ("LOADSTONE_DEVICE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

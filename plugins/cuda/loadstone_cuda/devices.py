@@ -6,6 +6,7 @@ import functools
 import os
 import re
 
+import psutil
 import torch
 
 from loadstone import Backend, Encoding, OptionError, Packing, SymmetricInt, format_bytes
@@ -13,6 +14,8 @@ from loadstone_cuda import int4, int8
 
 # PyTorch's int4 kernel needs bfloat16 tensor cores, and Triton supports nothing older.
 _AMPERE = (8, 0)
+# One chip, which CUDA 13 renumbered.
+_THOR = {(10, 1), (11, 0)}
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
@@ -61,7 +64,7 @@ def backend(index: int) -> Backend:
         device,
         collective="nccl" if has_nccl else "gloo",
         pack=functools.partial(pack, capability, rocm),
-        free_memory=functools.partial(_free_memory, device),
+        free_memory=functools.partial(_free_memory, device, bool(card.is_integrated)),
         synchronize=functools.partial(torch.cuda.synchronize, device),
         activate=functools.partial(torch.cuda.set_device, device),
         runtime=torch.cuda,
@@ -75,18 +78,31 @@ def planned() -> Backend:
 
 def _check_build(name: str, capability: tuple[int, int]) -> None:
     """Otherwise the first operator would fail, with "no kernel image is available"."""
-    built = [divmod(int(n), 10) for n in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))]
-    if built and capability < min(built):
-        raise OptionError(
-            f"{name} has capability {capability[0]}.{capability[1]}, and torch {torch.__version__} "
-            f"was built for {min(built)[0]}.{min(built)[1]} and later. Install a build of torch "
-            "for an older CUDA."
-        )
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    built = {(int(major), int(minor)) for _, major, minor in targets}
+    # Machine code runs on later cards of its own generation, and PTX on all later cards.
+    if not built or any(
+        (int(major), int(minor)) <= capability
+        and (form == "compute" or int(major) == capability[0])
+        for form, major, minor in targets
+    ):
+        return
+    if capability in _THOR and built & _THOR:
+        return
+    listed = ", ".join(f"{major}.{minor}" for major, minor in sorted(built))
+    raise OptionError(
+        f"{name} has capability {capability[0]}.{capability[1]}, and torch {torch.__version__} was "
+        f"built for {listed}. Install a build of torch for "
+        f"{'an older' if capability < min(built) else 'a newer'} CUDA."
+    )
 
 
-def _free_memory(device: torch.device) -> int:
+def _free_memory(device: torch.device, integrated: bool) -> int:
     """What the driver has left, and what torch holds without using it."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if integrated:
+        # It shares the host's memory, where the driver takes the page cache for used.
+        return int(psutil.virtual_memory().available) + cached
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
@@ -99,5 +115,5 @@ def pack(
         return int8.Int8(encoding, rows, columns)
     # On ROCm the same operator has another layout.
     if encoding.bits == 4 and encoding.group_size in int4.GROUP_SIZES and not rocm:
-        return int4.Int4(encoding, rows, columns)
+        return int4.Int4(encoding, rows, columns) if rows <= int4.MAX_ROWS else None
     return None

@@ -21,6 +21,8 @@ GROUP_SIZES = (32, 64, 128, 256)
 MAX_BATCH = 256
 
 _TILE_ROWS = 8
+#: Each tile of rows takes a place on the second axis of the launch grid, which has 65,535.
+MAX_ROWS = 65535 * _TILE_ROWS
 # Tiles of 16 columns that lie together. With 8, the most, each thread loads 16 bytes at once.
 _INNER_TILES = 8
 _SPAN = 16 * _INNER_TILES
