@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from loadstone.checkpoint import Checkpoint
-from loadstone.distributing import from_itself, staying_put
+from loadstone.distributing import from_itself, staying_offloaded, staying_put
 from loadstone.errors import LoadstoneError, OptionError
 from loadstone.execution.assembly import assemble
 from loadstone.execution.running import Clock, attach_report, ready, report_of, timed
@@ -104,7 +104,7 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     Real parameters are filled in place, and with ``dtype="auto"`` each keeps its dtype. Those in
     ``allow_missing`` keep their values. Returns the module, or the wrapper that a plugin made.
     """
-    request = make_request(source, options=options)
+    request = staying_offloaded(make_request(source, options=options), module)
     with timed() as clock:
         return cast(M, _run(request, partial(from_the_source, module), clock))
 

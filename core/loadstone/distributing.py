@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from loadstone.checkpoint import Checkpoint
 from loadstone.errors import OptionError, listing
+from loadstone.execution.running import report_of
 from loadstone.execution.sinks import BLOCK_ELEMENTS
 from loadstone.lazy.node import Node, Reader
 from loadstone.lazy.region import Region, blocks
@@ -35,11 +36,23 @@ from loadstone.request import LoadRequest
 from loadstone.saving import contents
 
 
+def staying_offloaded(request: LoadRequest, model: nn.Module) -> LoadRequest:
+    """A model on a device that torch does not know stays on it, though its weights say "cpu"."""
+    report = report_of(model) if isinstance(model, nn.Module) else None
+    if request.device != "auto" or report is None or not all(p.is_cpu for p in model.parameters()):
+        return request
+    try:
+        torch.device(report.device)
+    except RuntimeError:
+        return dataclasses.replace(request, device=report.device)
+    return request
+
+
 def staying_put(request: LoadRequest, model: nn.Module) -> LoadRequest:
     """A model on an accelerator stays on it. One on the CPU goes where `load` would put it."""
     devices = {str(p.device) for p in model.parameters() if p.device.type not in ("cpu", "meta")}
     if request.device != "auto" or not devices:
-        return request
+        return staying_offloaded(request, model)
     if len(devices) > 1:
         raise OptionError(f"The model is on {' and '.join(sorted(devices))}. Pass device=.")
     return dataclasses.replace(request, device=devices.pop())

@@ -170,6 +170,16 @@ def test_a_load_leaves_the_current_device_and_stream(llama, backend):
     assert (runtime.current_device(), runtime.current_stream()) == before
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_model_moves_to_another_card_and_its_kernels(llama, device, backend, scheme):
+    if backend.runtime is None or backend.runtime.device_count() < 2:
+        pytest.skip("there is no second device")
+    model = loadstone.load(llama, device=device, quantize=scheme)
+    expected = outputs(dequantized(reference(llama), loadstone.report(model)))
+    for index in range(backend.runtime.device_count()):
+        assert_close(logits(model.to(torch.device(backend.device.type, index))), expected)
+
+
 def test_trainer_trains_under_ddp(llama, tmp_path, backend, trains):
     if backend.runtime is None and backend.name != "cpu":
         pytest.skip(f"{backend.name} has no DDP")

@@ -106,6 +106,8 @@ def test_an_unknown_name_gets_a_suggestion(monkeypatch):
     monkeypatch.setenv("LOADSTONE_DEVICE", "CUDA")
     with pytest.raises(OptionError, match=r"'CUDA' \(LOADSTONE_DEVICE=CUDA\). Did you mean 'cuda'"):
         selected()
+    with pytest.raises(OptionError, match="'gpu'. A GPU is 'cuda'"):
+        selected(device="gpu")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
 import importlib.util
 
 import pytest
+import torch
 
-# A plain `import openvino` would send telemetry, so the tests go through the plugin as well.
-if not all(map(importlib.util.find_spec, ("loadstone_npu", "openvino"))):
-    collect_ignore_glob = ["test_*.py"]
+from tests.devices.machines import bare
+
+
+@pytest.fixture
+def has_openvino():
+    # Not importorskip: a plain `import openvino` would send telemetry.
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("openvino is not installed; the plugin takes it on x86 Linux and Windows")
 
 
 @pytest.fixture(scope="session")
@@ -14,13 +20,22 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def simulated(monkeypatch, cache):
+    bare(monkeypatch)  # Or "auto" would take a GPU, where there is one.
     monkeypatch.setenv("LOADSTONE_NPU_SIMULATE", "1")
     monkeypatch.setenv("LOADSTONE_NPU_CACHE", str(cache))
-    monkeypatch.delenv("LOADSTONE_DEVICE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """torch's idle threads spin on the cores that the simulation needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
-def runs(monkeypatch):
+def runs(monkeypatch, has_openvino):
     """Each inference that OpenVINO is asked for, as the shape and type of each of its inputs."""
     from loadstone_npu.intel.runtime import openvino
 

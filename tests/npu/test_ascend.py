@@ -12,6 +12,7 @@ from loadstone_npu.ascend.kernels import pack
 
 import loadstone
 from loadstone import LoadRequest, LoadstoneWarning, OptionError, PluginManager, SymmetricInt
+from tests.devices.machines import BROADCASTABLE
 from tests.models import outputs, reference
 from tests.rounding import assert_close, dequantized, rounded
 
@@ -101,7 +102,12 @@ class Npu:
 @pytest.fixture
 def torch_npu(monkeypatch):
     module = types.ModuleType("torch_npu")
-    module.npu, module.npu_weight_quant_batchmatmul = Npu(8), weight_quant_batchmatmul
+
+    def on_the_current_device(x, *args, **options):
+        assert module.npu.current == x.device
+        return weight_quant_batchmatmul(x, *args, **options)
+
+    module.npu, module.npu_weight_quant_batchmatmul = Npu(8), on_the_current_device
     monkeypatch.setitem(sys.modules, "torch_npu", module)
     return module
 
@@ -122,7 +128,7 @@ def test_a_device_by_its_index(torch_npu, device):
     assert torch_npu.npu.current == 5
 
 
-def test_npu_means_ascend_where_there_is_one(torch_npu):
+def test_npu_means_ascend_where_there_is_one(torch_npu, has_openvino):
     assert select("npu").name == "ascend"
     assert select("intel-npu").name == "intel-npu"
     torch_npu.npu.count = 0
@@ -152,6 +158,7 @@ def test_a_plan_needs_no_torch_npu(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     with pytest.warns(LoadstoneWarning, match="assumes"):
         plan = loadstone.plan(llama, device="ascend", quantize="int4")
+    assert plan.device == "ascend"
     assert {e.kernel for e in plan.entries} == {None, "torch_npu.npu_weight_quant_batchmatmul"}
 
 
@@ -173,6 +180,7 @@ def test_packings_fit_the_operator(torch_npu, bits, group, rows, columns, scale_
     encoding = SymmetricInt(bits, group, scale_dtype)
     packing, fields = pack(encoding, rows, columns), encoding.encode(weight)
     stored = {key: torch.ones(shape, dtype=kind) for key, (shape, kind) in packing.specs().items()}
+    assert {part.dtype for part in stored.values()} <= BROADCASTABLE
     for start in reversed(range(0, rows, 16)):
         packing.write(stored, start, {key: f[start : start + 16] for key, f in fields.items()})
     for start in range(0, rows, 16):

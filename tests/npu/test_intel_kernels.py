@@ -15,7 +15,10 @@ from torch import nn
 
 import loadstone
 from loadstone import LoadstoneWarning, Quantization, SymmetricInt
+from tests.devices.machines import BROADCASTABLE
 from tests.rounding import rounded
+
+pytestmark = pytest.mark.usefixtures("has_openvino")
 
 
 def randn(*shape, seed=0):
@@ -31,6 +34,7 @@ def assert_close(actual, expected):
 def packed(weight, encoding):
     packing, fields = pack(True, encoding, *weight.shape), encoding.encode(weight)
     stored = {key: torch.empty(shape, dtype=kind) for key, (shape, kind) in packing.specs().items()}
+    assert {part.dtype for part in stored.values()} <= BROADCASTABLE
     for rows in (slice(5, None), slice(0, 5)):
         packing.write(stored, rows.start, {key: part[rows] for key, part in fields.items()})
     return packing, stored
@@ -192,6 +196,20 @@ def test_a_graph_that_computes_wrongly_is_caught(tmp_path, monkeypatch):
     weight, inputs = randn(23, 24), randn(2, 24)
     with pytest.warns(LoadstoneWarning, match="differs from the CPU's"):
         assert_close(layer(tmp_path, weight)(inputs), inputs @ weight.T)
+
+
+def test_a_driver_that_keeps_the_first_layers_weight_is_caught(tmp_path, monkeypatch):
+    run, first = kernel._Bucket.run, {}
+
+    def stale(bucket, inputs, weights):
+        return run(bucket, inputs, first.setdefault(bucket, weights))
+
+    monkeypatch.setattr(kernel._Bucket, "run", stale)
+    weights, inputs = [randn(25, 24, seed=seed) for seed in range(2)], randn(2, 24)
+    layers = [layer(tmp_path, weight) for weight in weights]
+    assert_close(layers[0](inputs), inputs @ weights[0].T)
+    with pytest.warns(LoadstoneWarning, match="differs from the CPU's"):
+        assert_close(layers[1](inputs), inputs @ weights[1].T)
 
 
 class Driver:

@@ -9,12 +9,17 @@ import peft
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models
+from typer.testing import CliRunner
 
 import loadstone
 from loadstone import LoadstoneError, LoadstoneWarning, OptionError
+from loadstone.cli import app
 from tests.folders import encodings
 from tests.models import TOKENS, inputs_for, outputs, reference, saved, tiny
 from tests.rounding import dequantized
+
+pytestmark = pytest.mark.usefixtures("has_openvino")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ELEMENTS = {"sym_int4": "i4", "sym_int8": "i8", "fp16": "f16", "fp32": "f32"}
@@ -211,11 +216,54 @@ def test_a_backward_pass_is_refused(tmp_path, quantize, adapted):
         loss.backward()
 
 
-def test_a_model_without_linear_layers_is_refused(tmp_path):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_model_that_is_filled_again_stays_on_the_npu(
+    llama, tmp_path, runs, monkeypatch, quantize
+):
+    model, other = loadstone.load(llama, device="npu"), saved(tmp_path / "other", seed=1)
+    monkeypatch.setenv("LOADSTONE_DEVICE", "cpu")
+    report = loadstone.report(loadstone.load_into(model, other, quantize=quantize))
+    assert report.device == "intel-npu"
+    expected = dequantized(reference(other), report) if quantize else reference(other)
+    assert_close(outputs(model), outputs(expected))
+    runs.clear()
+    outputs(model)
+    assert len(runs) == 15
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_model_on_the_npu_is_not_taken_for_one_on_the_cpu(llama, quantize):
+    model = loadstone.load(llama, device="npu", quantize=quantize)
+    expected = outputs(model)
+    with pytest.raises(OptionError, match="Intel NPU .* takes no strategy="):
+        loadstone.distribute(model, "ddp")
+    with pytest.raises(OptionError, match="computes on the Intel NPU.*anew with device='cpu'"):
+        loadstone.distribute(model, "ddp", device="cpu")
+    assert torch.equal(outputs(model), expected)
+
+
+def test_a_layer_on_the_npu_is_not_reported_to_be_on_the_cpu(llama, tmp_path):
+    head = loadstone.load(llama, device="npu").lm_head
+    torch.save(head.state_dict(), tmp_path / "head.pt")
+    with pytest.raises(OptionError, match="computes on the Intel NPU.*device='npu'"):
+        loadstone.load_into(head, tmp_path / "head.pt")
+
+
+def test_run_says_that_it_is_simulated(llama):
+    words = Tokenizer(models.WordLevel({"?": 0, "sky": 5}, "?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(llama)
+    result = CliRunner().invoke(app, ["run", str(llama), "--prompt=sky", "--max-new-tokens=2"])
+    assert result.exit_code == 0, result.exception
+    assert " ".join(result.output.split()).endswith("on the Intel NPU (simulated on the CPU).")
+
+
+@pytest.mark.parametrize(("option", "variable"), [("npu", ""), ("auto", "npu")])
+def test_a_model_without_linear_layers_is_refused(tmp_path, monkeypatch, option, variable):
+    monkeypatch.setenv("LOADSTONE_DEVICE", variable)
     model = torch.nn.Embedding(2, 2)
     torch.save(model.state_dict(), tmp_path / "model.pt")
     with pytest.raises(OptionError, match="Embedding has no linear layer"):
-        loadstone.load_into(model, tmp_path / "model.pt", device="npu")
+        loadstone.load_into(model.to("meta"), tmp_path / "model.pt", device=option)
 
 
 @pytest.mark.parametrize("keywords", [{"device_map": "auto"}, {"device_map": 0}, {"device": "npu"}])
@@ -238,6 +286,6 @@ def test_smollm2_generates_sensible_text(runs, low_bit):
     generate = transformers.pipeline("text-generation", model=model, tokenizer=SMOL)
     prompt = [{"role": "user", "content": "What is the capital of France?"}]
     runs.clear()
-    [result] = generate(prompt, max_new_tokens=8, do_sample=False, return_full_text=False)
+    [result] = generate(prompt, max_new_tokens=6, do_sample=False, return_full_text=False)
     assert "The capital of France is Paris" in result["generated_text"]
     assert weight_types(runs) == {f"i{low_bit[-1]}"}

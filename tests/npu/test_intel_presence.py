@@ -12,7 +12,11 @@ from loadstone_npu.intel import probe, runtime
 
 import loadstone
 from loadstone import LoadstoneWarning, OptionError
+from loadstone.builtin import accelerators
+from loadstone.builtin.accelerators import _intel_npus
+from tests.devices.machines import selected
 
+pytestmark = pytest.mark.usefixtures("has_openvino")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="lays out a sysfs")
 
 
@@ -116,6 +120,7 @@ def registry(tree):
         HKEY_LOCAL_MACHINE=root,
         OpenKey=open_key,
         EnumKey=enumerate_key,
+        QueryInfoKey=lambda key: (len(key), 0, 0),
         QueryValueEx=lambda key, name: (key[name], 1),
     )
 
@@ -139,6 +144,17 @@ def test_on_windows_the_registry_is_asked(monkeypatch, tree, present):
     monkeypatch.setitem(sys.modules, "winreg", registry(tree))
     monkeypatch.setattr(probe, "sys", types.SimpleNamespace(platform="win32"))
     assert (probe.obstacle() is None) == present
+
+
+def test_on_windows_auto_says_that_it_lacks_the_plugin(monkeypatch):
+    monkeypatch.setattr(accelerators, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(accelerators, "_intel_npus", _intel_npus)
+    for tree in ({}, accelerator(r"PCI\VEN_1022&DEV_17F0")):
+        monkeypatch.setitem(sys.modules, "winreg", registry(tree))
+        assert selected().name == "cpu"
+    monkeypatch.setitem(sys.modules, "winreg", registry(accelerator(r"PCI\VEN_8086&DEV_7D1D")))
+    with pytest.warns(LoadstoneWarning, match="passes over intel-npu.*plugins/npu"):
+        assert selected().name == "cpu"
 
 
 FRESH = """

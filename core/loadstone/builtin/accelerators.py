@@ -7,9 +7,11 @@ plugin's priority, which says what to install.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from loadstone import Backend, DeviceKind, OptionError, hookimpl
 
 # Device types that are another kind's to answer for, or that hold no values.
 _NOT_PLAIN = ("cpu", "meta", "cuda", "xpu", "npu", "mps", "xla")
+# Where Windows lists the drivers of its "compute accelerators".
+_DRIVERS = r"SYSTEM\CurrentControlSet\Control\Class\{f01a9d53-3ff6-48d2-9f97-c8a7004be10c}"
 
 
 @hookimpl
@@ -66,7 +70,18 @@ def _visible(name: str) -> list[str]:
 def _intel_npus(
     nodes: Path = Path("/sys/class/accel"), dev: Path = Path("/dev/accel")
 ) -> list[str]:
-    """Those that Linux has a driver for. A container sees its host's in sysfs, but not in /dev."""
+    """Those that have a driver. A container sees its host's in sysfs, but not in /dev."""
+    if sys.platform == "win32":
+        import winreg
+
+        found, root = [], winreg.HKEY_LOCAL_MACHINE
+        with contextlib.suppress(OSError), winreg.OpenKey(root, _DRIVERS) as drivers:
+            for index in range(winreg.QueryInfoKey(drivers)[0]):
+                name = winreg.EnumKey(drivers, index)
+                # Beside the drivers lie keys that only the system may open.
+                with contextlib.suppress(OSError), winreg.OpenKey(drivers, name) as driver:
+                    found.append(str(winreg.QueryValueEx(driver, "MatchingDeviceId")[0]))
+        return [device for device in found if "ven_8086" in device.lower()]
     return [
         str(dev / node.name)
         for node in sorted(nodes.glob("accel*"))

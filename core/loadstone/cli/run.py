@@ -76,6 +76,10 @@ def _answer(
     loaded += f" after a download of {download:.1f} s" if download >= 0.1 else ""
     peak, weights = format_bytes(_peak_memory()), format_bytes(report.weight_bytes)
     where = f" on the first of {ranks} ranks" * (ranks > 1)
+    if report.device != str(model.device):  # Only the backend can say what ran on such a device.
+        speed += f" with {', '.join(report.changes) or report.device}"
+    elif report.device != "cpu":
+        speed += f" on {report.device}"
     say(f"{loaded}; peak memory {peak} ({weights} of weights){where}; {speed}.")
 
 

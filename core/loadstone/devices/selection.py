@@ -130,9 +130,11 @@ def _unknown(offers: Sequence[Offer], wish: Wish, idle: str) -> OptionError:
     kinds = [offer.answer for offer in offers if isinstance(offer.answer, DeviceKind)]
     names = {name for kind in kinds for name in (kind.name, *kind.aliases)}
     source = f" ({wish.origin})" if _VARIABLE in wish.origin else ""
+    name = (wish.name or "").lower()
+    # Its nearest names, "cpu", "npu" and "xpu", would all mislead.
+    hint = " A GPU is 'cuda', 'xpu' or 'mps'." if name == "gpu" else suggestion(name, names)
     return OptionError(
-        f"No installed plugin provides device {str(wish)!r}{source}."
-        f"{suggestion((wish.name or '').lower(), names)} "
+        f"No installed plugin provides device {str(wish)!r}{source}.{hint} "
         f"`loadstone plugins` lists those that are installed.{idle}"
     )
 

@@ -97,12 +97,14 @@ def make_plan(draft: Draft) -> Work:
         for param, each, choice in itertools.zip_longest(params, found, choices)
     ]
     computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
+    # torch has only a placeholder for a device whose extension is not installed.
+    unnamed = draft.backend.offloads or draft.backend.device.type == "privateuseone"
     plan = Plan(
         source=draft.checkpoint.name,
         format=draft.checkpoint.format,
         layout=draft.reading.layout.answer.name,
         model_class=type(model).__name__,
-        device=draft.backend.name if draft.backend.offloads else str(draft.backend.device),
+        device=draft.backend.name if unnamed else str(draft.backend.device),
         dtype=dtype_name(draft.dtype),
         rank=request.rank,
         world_size=request.world_size,

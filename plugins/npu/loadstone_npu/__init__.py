@@ -52,10 +52,11 @@ def wrap_model(
     model: torch.nn.Module, params: Sequence[Param], backend: Backend, request: LoadRequest
 ) -> ModelChange | None:
     if backend.name != intel.NAME:
+        intel.check_is_elsewhere(model, backend)
         return None
     from loadstone_npu.intel.placement import change
 
-    return change(model, params, intel.is_simulated(), asked=request.device != "auto")
+    return change(model, params, intel.is_simulated(), intel.was_asked_for(request))
 
 
 if not TYPE_CHECKING:

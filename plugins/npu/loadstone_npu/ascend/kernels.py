@@ -72,12 +72,14 @@ class _WeightOnly(Packing):
         self, inputs: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, group_size: int
     ) -> torch.Tensor:
         torch_npu = importlib.import_module("torch_npu")
-        outputs: torch.Tensor = torch_npu.npu_weight_quant_batchmatmul(
-            inputs.to(self.compute_dtype).contiguous(),
-            weight,
-            scale.view(self.encoding.scale_dtype).to(self.compute_dtype),
-            antiquant_group_size=group_size,
-        )
+        # A load does not make its device the current one, whose stream an operator takes.
+        with torch_npu.npu.device(inputs.device):
+            outputs: torch.Tensor = torch_npu.npu_weight_quant_batchmatmul(
+                inputs.to(self.compute_dtype).contiguous(),
+                weight,
+                scale.view(self.encoding.scale_dtype).to(self.compute_dtype),
+                antiquant_group_size=group_size,
+            )
         return outputs
 
 

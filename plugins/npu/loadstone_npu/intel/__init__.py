@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import torch
 
 NAME = "intel-npu"
+#: The attribute that marks a layer as computing on the NPU.
+PLACED = "_npu_simulated"
 
 _SIMULATE = "LOADSTONE_NPU_SIMULATE"
 _WITHOUT_ONE = f"To try the same graphs on the CPU, set {_SIMULATE}=1."
@@ -33,6 +35,21 @@ def is_simulated() -> bool:
     if value not in ("", "0", "1"):
         raise OptionError(f"{_SIMULATE} must be 1 or 0, not {value!r}.")
     return value == "1"
+
+
+def was_asked_for(request: LoadRequest) -> bool:
+    ambient = os.environ.get("LOADSTONE_DEVICE", "").strip()
+    return request.device != "auto" or ambient not in ("", "auto")
+
+
+def check_is_elsewhere(model: torch.nn.Module, backend: Backend) -> None:
+    """torch sees CPU tensors, so such layers would stay on the NPU whatever the report said."""
+    placed = (module for module in model.modules() if PLACED in vars(module))
+    if any(p.is_cpu or p.is_meta for module in placed for p in module.parameters()):
+        raise OptionError(
+            f"This {type(model).__name__} computes on the Intel NPU, and cannot be moved to "
+            f"{backend.name}. Pass device='npu', or load it anew with device={backend.name!r}."
+        )
 
 
 def _find() -> list[str]:

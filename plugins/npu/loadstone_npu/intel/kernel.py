@@ -23,6 +23,8 @@ _PEAK_EXPONENT = 2
 _LEAST_EXPONENT = -100
 # Ten times the rounding of bfloat16, and far below what a wrong layout gives.
 _TOLERANCE = 0.04
+# The second shows that the driver lets go of the first, on which sharing a graph depends.
+_CHECKED_WEIGHTS = 2
 
 #: The same product on the CPU, in float32.
 Reference = Callable[[torch.Tensor], torch.Tensor]
@@ -33,7 +35,7 @@ class _Bucket:
 
     def __init__(self, device: Runtime, graph: Graph, tokens: int):
         compiled = device.compile(graph.model(device.ov, tokens), low_bit=graph.groups > 0)
-        self._device, self._operands = device, graph.operands
+        self._device, self._operands, self.tokens = device, graph.operands, tokens
         self._request = compiled.create_infer_request()
         with torch.inference_mode(False):
             self._inputs = device.allocate((tokens, graph.columns), torch.float16).zero_()
@@ -41,6 +43,8 @@ class _Bucket:
         self._request.set_input_tensor(0, self._shared(self._inputs))
         self._request.set_output_tensor(0, self._shared(self._outputs))
         self._bound: list[Any] = []
+        #: The addresses of the weights with which it has been compared with the CPU.
+        self.checked: set[int] = set()
 
     def _shared(self, buffer: torch.Tensor) -> Any:
         return self._device.share(buffer, (1, *buffer.shape), "f16")
@@ -100,10 +104,13 @@ class Kernel:
             scaled = inputs / factors
             outputs = factors.new_empty(len(inputs), self.graph.rows)
             try:
-                weights = self._without_bfloat16(weights)
+                address, weights = weights[0].data_ptr(), self._without_bfloat16(weights)
                 for start in range(0, len(inputs), BUCKETS[-1]):
                     piece = slice(start, start + BUCKETS[-1])
-                    bucket = self._bucket(len(scaled[piece]), weights, reference)
+                    bucket = self._bucket(len(scaled[piece]))
+                    if len(bucket.checked) < _CHECKED_WEIGHTS and address not in bucket.checked:
+                        _check(bucket, self.graph, weights, reference)
+                        bucket.checked.add(address)
                     outputs[piece] = bucket.run(scaled[piece], weights)
             except RuntimeError as error:
                 if strict:
@@ -125,24 +132,18 @@ class Kernel:
                 self._converted = runtime(self.simulated).allocate(weights[0].shape, torch.float16)
         return [self._converted.copy_(weights[0])]
 
-    def _bucket(self, count: int, weights: Sequence[torch.Tensor], reference: Reference) -> _Bucket:
+    def _bucket(self, count: int) -> _Bucket:
         tokens = next(size for size in BUCKETS if size >= count)
         if tokens not in self._buckets:
-            bucket = _Bucket(runtime(self.simulated), self.graph, tokens)
-            _check(bucket, tokens, self.graph, weights, reference)
-            self._buckets[tokens] = bucket
+            self._buckets[tokens] = _Bucket(runtime(self.simulated), self.graph, tokens)
         return self._buckets[tokens]
 
 
 def _check(
-    bucket: _Bucket,
-    tokens: int,
-    graph: Graph,
-    weights: Sequence[torch.Tensor],
-    reference: Reference,
+    bucket: _Bucket, graph: Graph, weights: Sequence[torch.Tensor], reference: Reference
 ) -> None:
-    """The compiler makes other code for each shape, so each is compared with the CPU once."""
-    generator = torch.Generator().manual_seed(0)
+    """The compiler makes other code for each shape, so each is compared with the CPU."""
+    generator, tokens = torch.Generator().manual_seed(0), bucket.tokens
     probe = torch.randn(tokens, graph.columns, generator=generator, device="cpu").half().float()
     ends = sorted({0, tokens - 1})
     found, expected = bucket.run(probe, weights)[ends].float(), reference(probe[ends])

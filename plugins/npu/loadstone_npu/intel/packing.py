@@ -63,7 +63,8 @@ class Integers(Packing):
         size = self.product.graph.columns // self._groups * self.encoding.bits // 8
         return {
             "packed": ((self._groups, self.rows, size), torch.int8),
-            "scale": ((self._groups, self.rows), torch.int16),
+            # float16 as bytes: a cast of the model must not touch it, and gloo sends no int16.
+            "scale": ((self._groups, 2 * self.rows), torch.uint8),
             "row_scale": ((self.rows,), torch.int32),
             "exact_scale": self.encoding.canonical(self.rows, self.columns).specs()["scale"],
         }

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from loadstone import ModelChange, OptionError, Param, SymmetricInt
+from loadstone_npu.intel import PLACED
 from loadstone_npu.intel.dense import ELEMENTS, move_to_npu
 from loadstone_npu.intel.training import refuse_backward
 
@@ -42,6 +43,7 @@ def change(model: nn.Module, params: Sequence[Param], simulated: bool, asked: bo
     def apply(_: nn.Module) -> None:
         for module in dict.fromkeys(packed):
             module.register_forward_hook(refuse_backward)
+            vars(module)[PLACED] = simulated
         for module in dense:
             move_to_npu(module, simulated)
 
