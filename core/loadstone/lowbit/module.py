@@ -13,7 +13,7 @@ from torch import nn
 
 from loadstone.errors import LoadstoneError, OptionError
 from loadstone.lowbit.encoding import Packing
-from loadstone.lowbit.packed import Packed, stored_specs
+from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.weight import LowBitWeight
 from loadstone.model.linear import has_plain_forward
 from loadstone.plugins.manager import PluginManager
@@ -82,7 +82,7 @@ class LowBit(nn.Module):
             packed = self.packed(name)
             target = fn(torch.empty(0, dtype=held.dtype, device=packed.device))
             self._held[name] = dataclasses.replace(held, dtype=target.dtype)
-            if target.device.type != packed.device.type:
+            if target.device != packed.device:  # Two cards of one kind may differ in their kernels.
                 self.hold(name, _for_device(packed, target.device))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
@@ -106,7 +106,8 @@ class LowBit(nn.Module):
             if all(part is None for part in given.values()):
                 continue
             shapes = {key: None if part is None else part.shape for key, part in given.items()}
-            if shapes != {key: shape for key, (shape, _) in stored_specs(form, held.stack).items()}:
+            expected = form.exported(Packed.empty(form, "meta", held.stack).stored)
+            if shapes != {key: part.shape for key, part in expected.items()}:
                 errors.append(f"{prefix}{name} is {form.encoding.name}; it cannot take {shapes}.")
                 continue
             for key, part in (
