@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	LOADSTONE_DEVICE=cpu $(BIN)/python -m pytest $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -rs tests/devices/test_hardware.py $(ARGS)
+	$(BIN)/python -m pytest -rs tests/devices/test_hardware.py tests/conformance/test_backends.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
