@@ -40,7 +40,7 @@ def _loadstone(**options: Any) -> Contender:
 def _transformers(int8: bool = False) -> Contender:
     def prepare() -> Callable[[str], Any]:
         from transformers import TorchAoConfig
-        from transformers.distributed import DistributedConfig
+        from transformers.distributed.configuration_utils import DistributedConfig
 
         options: dict[str, Any] = {}
         if int8:
