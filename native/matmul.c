@@ -21,6 +21,9 @@
 #define TASK_ROWS 96         /* What a thread takes at a time. */
 #define MIN_SHARED (1 << 18) /* Fewer multiplications are not worth waking a thread for. */
 
+/* Few tokens, each a quarter longer for its offsets, use the memory of one tile of tokens. */
+_Static_assert(FEW_TOKENS * 5 <= TILE_TOKENS * 4, "too many tokens for the reordered inputs");
+
 typedef struct {
     const char *inputs, *codes, *scales;
     char *outputs;

@@ -13,7 +13,7 @@ from loadstone.execution import pages
 from loadstone.execution.executor import Transfer, execute, spans_of
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import DenseSink, PackedSink
-from loadstone.files.mapping import Mappings
+from loadstone.files.mapping import Mappings, Windows
 from loadstone.files.readahead import ReadAhead
 from loadstone.lazy.region import Region
 from loadstone.lowbit.module import make_low_bit
@@ -44,8 +44,9 @@ def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
     )
 
     mappings, transfers, results = Mappings(), [], []
+    windows = Windows(backend.device.type == "cpu" and request.mmap)
     for job in work.jobs:
-        tensors, transfer = _destination(job, backend, mappings)
+        tensors, transfer = _destination(job, backend, mappings, windows)
         results.append(tensors)
         transfers += [transfer] if transfer else []
     # This one outlives the load, so that the first forward computes while the disk still reads.
@@ -103,7 +104,7 @@ def _apply(model: nn.Module, changes: Iterable[Claim[ModelChange]]) -> nn.Module
 
 
 def _destination(
-    job: Job, backend: Backend, mappings: Mappings
+    job: Job, backend: Backend, mappings: Mappings, windows: Windows
 ) -> tuple[list[torch.Tensor], Transfer | None]:
     source, name = job.source, job.param.name
     if job.packing is not None:
@@ -113,7 +114,9 @@ def _destination(
         cut = (
             None if columns == source.shape[-1] else (job.first_column, job.first_column + columns)
         )
-        sink = PackedSink(name, backend.upload, Packed(job.packing, stored, stack), cut)
+        sink = PackedSink(
+            name, backend.upload, Packed(job.packing, stored, stack), cut, read=windows.read
+        )
         return list(stored.values()), Transfer(source, sink)
     if job.entry.mapped and (extent := source.extent(Region.whole(source.shape))):
         mapped = mappings.tensor(*extent, source.shape, source.dtype)
@@ -122,7 +125,7 @@ def _destination(
     tensor = job.target
     if tensor is None:
         tensor = _allocate(job, backend, source.shape, job.param.dtype)
-    return [tensor], Transfer(source, DenseSink(name, tensor, backend.upload))
+    return [tensor], Transfer(source, DenseSink(name, tensor, backend.upload, windows.read))
 
 
 def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

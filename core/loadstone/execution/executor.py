@@ -26,6 +26,8 @@ _REMOTE_THREADS = 8
 # One reader cannot fill a PCIe link, and a launcher often gives torch just one thread.
 _UPLOAD_THREADS = 8
 _MIN_STAGING_PER_THREAD = 8 << 20
+# A run of a file has no working copies to keep in cache, and each read costs interpreter time.
+_PLAIN_READ_ELEMENTS = 4 * BLOCK_ELEMENTS
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
 
@@ -65,6 +67,8 @@ def execute(
 
     Those that end on `backend`'s device get there in the way that it asks for.
     """
+    if not transfers:
+        return
     ahead = ReadAhead(span for transfer in transfers for span in spans_of(transfer.source))
     try:
         _execute(transfers, staging_bytes, advance, backend)
@@ -188,9 +192,11 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     # A block is held as it was read, and in a working copy or two of up to four bytes an element.
     ceiling = budget // (source.dtype.itemsize + 8)
     elements = min(BLOCK_ELEMENTS, ceiling)
-    if isinstance(transfer.sink, _Uploading) and _lies_in_order(source):
-        # It is read straight into the ring, and a device prefers few large operations.
-        elements = ceiling = transfer.sink.lanes.buffer_bytes // source.dtype.itemsize
+    if _lies_in_order(source):
+        elements = min(_PLAIN_READ_ELEMENTS, ceiling)
+        if isinstance(transfer.sink, _Uploading):
+            # It is read straight into the ring, and a device prefers few large operations.
+            elements = ceiling = transfer.sink.lanes.buffer_bytes // source.dtype.itemsize
     # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
     while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
         cost = source.cost(first)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -25,9 +25,14 @@ from loadstone.units import dtype_name
 BLOCK_ELEMENTS = 1 << 20
 
 Upload = Callable[[torch.Tensor], torch.Tensor]
+Read = Callable[[Node, Region], torch.Tensor]
 #: The same rows of each input of an `Encoded`.
 Block = Sequence[torch.Tensor]
 Write = Callable[[tuple[int, ...], int, Encoded, Block], None]
+
+
+def _read(source: Node, region: Region) -> torch.Tensor:
+    return source.read(region)
 
 
 class Sink(ABC):
@@ -89,6 +94,7 @@ class DenseSink(MemorySink):
     name: str
     tensor: torch.Tensor
     upload: Upload
+    read: Read = _read
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -103,7 +109,7 @@ class DenseSink(MemorySink):
         if direct and (extent := source.extent(region)):
             extent[0].read_into([(extent[1], bytes_of(target))])
         else:
-            checked_copy(self.name, target, self.upload(source.read(region)))
+            checked_copy(self.name, target, self.upload(self.read(source, region)))
 
     def move_through(self, lane: Lane, source: Node, region: Region) -> None:
         target = self.tensor[region.slices]
@@ -123,6 +129,7 @@ class FieldSink(Sink):
 
     name: str
     upload: Upload
+    read: Read = field(default=_read, kw_only=True)
 
     @property
     def row_unit(self) -> int:
@@ -133,8 +140,11 @@ class FieldSink(Sink):
 
     def move(self, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
-        parts = [self.upload(node.read(part)) for node, part in source.parts(region)]
-        self._encode(source, region, parts, BLOCK_ELEMENTS, self.write)
+        parts = [self.upload(self.read(node, part)) for node, part in source.parts(region)]
+        self._encode(source, region, parts, self._block_elements(source, region), self.write)
+
+    def _block_elements(self, source: Encoded, region: Region) -> int:
+        return BLOCK_ELEMENTS
 
     def _encode(
         self,
@@ -152,7 +162,7 @@ class FieldSink(Sink):
             within = tuple(index - low for index, (low, _) in zip(matrix, stack, strict=True))
             rows = slice(start - first, start - first + step)
             try:
-                write(tuple(matrix), start, source, [part[*within, rows] for part in parts])
+                write(tuple(matrix), start, source, [part[within][rows] for part in parts])
             except ValueError as error:
                 raise CheckpointError(f"Cannot quantize {self.name}: {error}.") from error
 
@@ -176,6 +186,10 @@ class PackedSink(FieldSink, MemorySink):
         stored = dict(zip(self.packed.stored, tensors, strict=True))
         return replace(self, packed=replace(self.packed, stored=stored))
 
+    def _block_elements(self, source: Encoded, region: Region) -> int:
+        direct = self.cut is None and source.skips_fields(self.packed.packing)
+        return region.numel if direct else BLOCK_ELEMENTS
+
     def move_through(self, lane: Lane, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
         if not source.is_pending or (
@@ -188,7 +202,7 @@ class PackedSink(FieldSink, MemorySink):
 
         def write(matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
             fields = source.fields_from(block).items()
-            self._write_fields(matrix, start, {key: lane.upload(field) for key, field in fields})
+            self._write_fields(matrix, start, {key: lane.upload(part) for key, part in fields})
 
         parts = [node.read(part) for node, part in source.parts(region)]
         self._encode(source, region, parts, BLOCK_ELEMENTS, write)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import math
 import mmap
@@ -23,6 +24,8 @@ from loadstone.lazy.region import Region
 _NETWORK = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "9p", "beegfs", "wekafs", "afs",
             "virtiofs", "gluster", "panfs", "webdav", "davfs", "afpfs", "macfuse")  # fmt: skip
 _MAP_NORESERVE = 0x4000  # Linux's; Python names it only from 3.13.
+_HUGE_PAGE = 2 << 20
+_MIN_WINDOW = 4 << 20  # Mapping and unmapping a smaller block costs as much as copying it.
 
 
 def is_on_local_disk(path: Path) -> bool:
@@ -80,6 +83,46 @@ class Mappings:
             return None
         flat = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=offset)
         return flat.view(tuple(shape))
+
+
+class Windows:
+    """Reads a block that is about to be converted, by mapping it where that saves a copy.
+
+    The mapping goes with the tensor, so only blocks in flight count as resident memory.
+    """
+
+    def __init__(self, mode: bool | str):
+        self._mode = sys.platform == "linux" and mode
+        self._is_local = functools.cache(is_on_local_disk)
+
+    def read(self, source: Node, region: Region) -> torch.Tensor:
+        size = region.numel * source.dtype.itemsize
+        extent = source.extent(region) if self._mode and size >= _MIN_WINDOW else None
+        file, offset = extent or (None, 0)
+        if file is None or file.path is None or offset % source.dtype.itemsize:
+            return source.read(region)
+        start = offset // _HUGE_PAGE * _HUGE_PAGE
+        stop = min(-(-(offset + size) // _HUGE_PAGE) * _HUGE_PAGE, file.size)
+        window = _window(file.path, start, stop) if self._is_local(file.path) else None
+        if window is None:
+            return source.read(region)
+        file.read(0, 1)  # Raises if the file has changed since its header was read.
+        flat = torch.frombuffer(
+            window, dtype=source.dtype, count=region.numel, offset=offset - start
+        )
+        return flat.view(region.shape)
+
+
+def _window(path: Path, start: int, stop: int) -> mmap.mmap | None:
+    assert sys.platform == "linux"
+    try:
+        with path.open("rb", buffering=0) as handle:
+            window = mmap.mmap(handle.fileno(), stop - start, flags=mmap.MAP_PRIVATE, offset=start)
+    except (OSError, ValueError):
+        return None
+    with contextlib.suppress(OSError):
+        window.madvise(mmap.MADV_HUGEPAGE)  # What is not cached is then read in large requests.
+    return window
 
 
 def _map(file: File) -> mmap.mmap | None:

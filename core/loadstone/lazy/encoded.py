@@ -69,18 +69,22 @@ class Encoded(Node):
             return self.encoding.canonical(rows, self.shape[-1]).read(stored, 0, rows)
         return dict(zip(self.fields, parts, strict=True))
 
+    def skips_fields(self, packing: Packing) -> bool:
+        """Whether `store` goes straight to this packing's bytes."""
+        stored = all(key.startswith(_CANONICAL) for key in self.fields)
+        return (stored or self.is_pending) and packing.is_canonical
+
     def store(
         self, parts: Sequence[torch.Tensor], packing: Packing, stored: Fields, start: int
     ) -> None:
         """Write the rows of `parts` to a packing's tensors, by way of fields only if it must."""
-        given = self._canonical(parts)
-        if not (packing.is_canonical and (given or self.is_pending)):
+        if not self.skips_fields(packing):
             packing.write(stored, start, self.fields_from(parts))
             return
         rows = {key: whole[start : start + len(parts[0])] for key, whole in stored.items()}
         if self.is_pending:
             self.encoding.encode_canonical(parts[0], rows)
-        for key, part in given.items():
+        for key, part in self._canonical(parts).items():
             rows[key].copy_(part)
 
     def _canonical(self, parts: Sequence[torch.Tensor]) -> Fields:

@@ -14,6 +14,9 @@ import torch
 
 Fields = Mapping[str, torch.Tensor]
 
+# With this many, the working copies that encoding makes stay in a processor's cache.
+_CACHED_ELEMENTS = 1 << 20
+
 
 class Encoding(ABC):
     """A rule from floating values to fields and back, the same on every device.
@@ -44,11 +47,15 @@ class Encoding(ABC):
         """
 
     def encode_canonical(self, rows: torch.Tensor, stored: Fields) -> None:
-        """Encode some rows into the same rows of the canonical packing's tensors.
+        """Encode any number of rows into the same rows of the canonical packing's tensors.
 
         Override it only to do that in fewer passes. It raises as `encode` does.
         """
-        self.canonical(*rows.shape).write(stored, 0, self.encode(rows))
+        packing = self.canonical(*rows.shape)
+        step = max(1, _CACHED_ELEMENTS // max(1, packing.columns)) if rows.is_cpu else len(rows)
+        step = max(1, step // packing.row_unit) * packing.row_unit
+        for start in range(0, len(rows), step):
+            packing.write(stored, start, self.encode(rows[start : start + step]))
 
     @abstractmethod
     def decode(self, fields: Fields) -> torch.Tensor:

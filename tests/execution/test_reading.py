@@ -1,0 +1,144 @@
+"""Reading ahead, huge pages, and reading a whole checkpoint."""
+
+import mmap
+import sys
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import loadstone
+from loadstone.execution import pages
+from loadstone.execution.executor import spans_of
+from loadstone.files import mapping, readahead
+from loadstone.files.file import LocalFile
+from loadstone.lazy.tensor import node_of
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="a fast path for Linux")
+CHUNK = 16 * mmap.PAGESIZE
+
+
+def test_a_checkpoint_is_read_whole_into_memory_of_its_own(tmp_path):
+    path = tmp_path / "model.safetensors"
+    large = torch.randn(1031, 4099).bfloat16()
+    odd = {"scalar": torch.tensor(3), "empty": torch.empty(0, 4), "mask": torch.rand(7) > 0.5}
+    save_file({"large": large, **odd}, path)
+    with torch.inference_mode():
+        tensors = loadstone.open_checkpoint(path).read()
+    torch.testing.assert_close(tensors, load_file(path), rtol=0, atol=0)
+    path.write_bytes(b"")
+    assert torch.equal(tensors["large"], large)
+
+
+@linux
+def test_a_large_weight_starts_on_a_huge_page_and_is_an_ordinary_tensor():
+    tensor = pages.allocate((1025, 513), torch.float32)
+    assert tensor.data_ptr() % (2 << 20) == 0
+    assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    parameter = torch.nn.Parameter(tensor.fill_(2))
+    parameter.square().sum().backward()
+    torch.optim.SGD([parameter], lr=0.25).step()
+    assert torch.equal(parameter.share_memory_(), torch.ones(1025, 513))
+
+
+def test_only_the_runs_that_a_source_needs_are_read_ahead(tmp_path):
+    save_file({"a": torch.zeros(8, 4), "b": torch.zeros(8, 4)}, tmp_path / "model.safetensors")
+    a, b = loadstone.open_checkpoint(tmp_path).values()
+    spans = spans_of(node_of(torch.cat([b[2:5], a]).T.half()))
+    expected = [(node_of(b).offset + 32, 48), (node_of(a).offset, 128)]
+    assert [span[1:] for span in spans] == expected
+    assert not list(spans_of(node_of(a[:, :2])))
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    chunks, fetch = [], readahead._Window.fetch
+    monkeypatch.setattr(readahead, "_CHUNK", CHUNK)
+    monkeypatch.setattr(readahead, "_MIN_BYTES", 0)
+    monkeypatch.setattr(readahead._Window, "fetch", lambda *a: chunks.append(a[1]) or fetch(*a))
+    return chunks
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    # Whether pages can really be dropped depends on the file system that tests run on.
+    monkeypatch.setattr(readahead._Window, "seems_cached", lambda *_: False)
+
+
+def finish(spans):
+    for thread in readahead.ReadAhead(spans).threads:
+        thread.join()
+
+
+@linux
+def test_cached_chunks_are_not_fetched(tmp_path, fetched):
+    (tmp_path / "file").write_bytes(bytes(3 * CHUNK + 5))
+    finish([(LocalFile(tmp_path / "file"), 0, 3 * CHUNK + 5)])
+    assert fetched == []
+
+
+@linux
+@pytest.mark.usefixtures("cold")
+def test_each_chunk_is_fetched_once_and_a_file_that_is_gone_or_short_is_passed_over(
+    tmp_path, fetched
+):
+    (tmp_path / "file").write_bytes(bytes(5 * CHUNK + 5))
+    file, gone = LocalFile(tmp_path / "file"), LocalFile(tmp_path / "gone")
+    finish(
+        [(file, 10, CHUNK), (gone, 0, CHUNK), (file, CHUNK + 10, 9), (file, 5 * CHUNK, CHUNK + 1)]
+    )
+    assert sorted(fetched) == [0, 1, 5, 6]
+
+
+@linux
+@pytest.mark.usefixtures("cold")
+def test_a_mapped_model_is_fetched_in_the_background(llama, tmp_path, fetched):
+    loadstone.convert(llama, tmp_path / "half", dtype="bfloat16")
+    fetched.clear()
+    model = loadstone.load(tmp_path / "half")
+    for thread in threading.enumerate():
+        if thread.name == "loadstone-readahead":
+            thread.join()
+    assert all(entry.mapped for entry in loadstone.report(model).entries if entry.sources)
+    size = (tmp_path / "half" / "model.safetensors").stat().st_size
+    assert set(fetched) == set(range(-(-size // CHUNK)))
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    made, window = [], mapping._window
+    monkeypatch.setattr(mapping, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(mapping, "_HUGE_PAGE", mmap.PAGESIZE)
+    monkeypatch.setattr(mapping, "_window", lambda *where: made.append(where) or window(*where))
+    return made
+
+
+@linux
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"dtype": "float16"}])
+def test_blocks_are_converted_from_a_mapping_unless_mmap_is_false(llama, windows, options):
+    copied = loadstone.load(llama, mmap=False, **options).state_dict()
+    assert not windows
+    mapped = loadstone.load(llama, **options).state_dict()
+    assert windows
+    torch.testing.assert_close(mapped, copied, rtol=0, atol=0)
+
+
+@linux
+@pytest.mark.parametrize(("kept", "message"), [(1, "changed while"), (0.5, "changed|ended early")])
+def test_a_file_that_has_changed_is_noticed_before_a_mapped_block_is_touched(
+    llama, windows, kept, message
+):
+    def replace(model):
+        data = (llama / "model.safetensors").read_bytes()
+        (llama / "new").write_bytes(data[: int(len(data) * kept)])
+        (llama / "new").replace(llama / "model.safetensors")
+
+    class Meddler:
+        @loadstone.hookimpl
+        def wrap_model(self):
+            return loadstone.ModelChange("replace", replace, stage="fsdp")
+
+    with pytest.raises(loadstone.CheckpointError, match=message):
+        loadstone.load(llama, dtype="float16", plugins=[Meddler()])
+    assert windows
