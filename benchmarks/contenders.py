@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import readers
+
 
 @dataclass(frozen=True)
 class Paths:
@@ -18,7 +20,7 @@ class Paths:
     output: Path
 
 
-#: Returns a model to run, or None if it writes files.
+#: Returns a model to run, what it has read, or None if it writes files.
 Work = Callable[[Paths], Any]
 
 
@@ -76,19 +78,69 @@ def _transformers(dtype: str = "auto", torchao: str | None = None) -> Callable[[
     return prepare
 
 
-SCENARIOS: dict[str, dict[str, Callable[[], Work]]] = {
-    "int4": {
-        "loadstone": _loadstone(quantize="int4"),
-        "transformers + torchao": _transformers(torchao="int4"),
-    },
-    "int8": {
-        "loadstone": _loadstone(quantize="int8"),
-        "transformers + torchao": _transformers(torchao="int8"),
-    },
-    "bf16": {"loadstone": _loadstone(), "transformers": _transformers()},
-    "fp32": {"loadstone": _loadstone(dtype="float32"), "transformers": _transformers("float32")},
-    "reload": {"saved int4 folder": _loadstone("made"), "quantizing": _loadstone(quantize="int4")},
-    "convert": {"loadstone": _convert(quantize="int4")},
-    "convert-larger": {"loadstone": _convert("made", quantize="int4")},
-    "merge-lora": {"loadstone": _convert(lora=True), "peft": _peft_merge},
+def _reading(reader: Callable[[], readers.Reader]) -> Callable[[], Work]:
+    def prepare() -> Work:
+        read = reader()
+        return lambda paths: read(paths.model)
+
+    return prepare
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`source` names the path that is in the page cache at the start, or out of it if `cold`.
+    `models` is whether any is built."""
+
+    contenders: dict[str, Callable[[], Work]]
+    source: str = "model"
+    cold: bool = False
+    models: bool = True
+
+
+_BF16 = {"loadstone": _loadstone(), "transformers": _transformers()}
+_READERS = {
+    "loadstone": _reading(readers.loadstone),
+    "safetensors": _reading(readers.safetensors),
+    "fastsafetensors": _reading(readers.fastsafetensors),
+    "Run:ai Model Streamer": _reading(readers.model_streamer),
+}
+
+SCENARIOS = {
+    "int4": Scenario(
+        {
+            "loadstone": _loadstone(quantize="int4"),
+            "transformers + torchao": _transformers(torchao="int4"),
+        }
+    ),
+    "int8": Scenario(
+        {
+            "loadstone": _loadstone(quantize="int8"),
+            "transformers + torchao": _transformers(torchao="int8"),
+        }
+    ),
+    "fp32": Scenario(
+        {"loadstone": _loadstone(dtype="float32"), "transformers": _transformers("float32")}
+    ),
+    "bf16": Scenario(_BF16),
+    "bf16-cold": Scenario(_BF16, cold=True),
+    "int4-cold": Scenario({"loadstone": _loadstone(quantize="int4")}, cold=True),
+    "reload": Scenario({"loadstone": _loadstone("made")}, "made"),
+    "int4-smaller": Scenario({"loadstone": _loadstone("made", quantize="int4")}, "made"),
+    "int4-larger": Scenario({"loadstone": _loadstone("made", quantize="int4")}, "made"),
+    "read": Scenario(
+        {
+            **_READERS,
+            "floor: raw read": _reading(lambda: readers.raw(direct=False)),
+            "floor: fresh memory": _reading(readers.fresh_memory),
+        },
+        models=False,
+    ),
+    "read-cold": Scenario(
+        {**_READERS, "floor: raw read, O_DIRECT": _reading(lambda: readers.raw(direct=True))},
+        cold=True,
+        models=False,
+    ),
+    "convert": Scenario({"loadstone": _convert(quantize="int4")}),
+    "convert-larger": Scenario({"loadstone": _convert("made", quantize="int4")}, "made"),
+    "merge-lora": Scenario({"loadstone": _convert(lora=True), "peft": _peft_merge}),
 }

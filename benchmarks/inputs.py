@@ -11,6 +11,7 @@ import loadstone
 
 LORA_RANK = 16
 TIMES_LARGER = 4
+SMALLER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def low_bit(model: Path, folder: Path) -> None:
@@ -45,4 +46,14 @@ def larger(model: Path, folder: Path) -> None:
     loadstone.convert(model, folder, config=config, plugins=[Repeat()], progress=False)
 
 
-NEEDS = {"reload": low_bit, "merge-lora": adapter, "convert-larger": larger}
+def smaller(model: Path, folder: Path) -> None:
+    loadstone.convert(SMALLER, folder, progress=False)
+
+
+NEEDS = {
+    "reload": low_bit,
+    "merge-lora": adapter,
+    "int4-smaller": smaller,
+    "int4-larger": larger,
+    "convert-larger": larger,
+}

@@ -15,21 +15,20 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.contenders import SCENARIOS, Paths
 from benchmarks.inputs import NEEDS
+from benchmarks.readers import drop_from_cache
 
-COLUMNS = {"seconds": "Seconds", "mib": "Peak RSS growth, MiB", "speed": "Tokens/s"}
-
-
-def _warm(folder: Path) -> None:
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 24):
-                pass
+COLUMNS = {
+    "seconds": "Seconds",
+    "forward": "Of which the forward",
+    "mib": "Peak RSS growth, MiB",
+    "speed": "Tokens/s",
+}
 
 
 def _trial(scenario: str, contender: str, paths: Paths, tokens: int) -> dict[str, float]:
     os.sync()  # What an earlier run wrote is not this one's to wait for.
-    _warm(paths.model)
-    _warm(paths.made)
+    if SCENARIOS[scenario].cold:
+        drop_from_cache(getattr(paths, SCENARIOS[scenario].source))
     arguments = scenario, contender, paths.model, paths.made, paths.output, tokens
     command = [sys.executable, "-m", "benchmarks.trial", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -51,7 +50,7 @@ def _print_rows(scenario: str, runs: dict[str, list[dict[str, float]]]) -> None:
         cells = []
         for key in COLUMNS:
             cell = f"{figures[key]:,.{0 if key == 'mib' else 2}f}" if key in figures else ""
-            if cell and figures is not ours:
+            if cell and figures is not ours and key != "forward":
                 cell += f" ({figures[key] / ours[key]:.2f}x)"
             cells.append(cell)
         print(f"| {scenario} | {contender} | {' | '.join(cells)} |", flush=True)
@@ -72,17 +71,19 @@ def main() -> None:
         folder = Path(snapshot_download(options.model, allow_patterns=patterns))
 
     print("In brackets: the figure divided by that of its scenario's first row.\n")
-    print(f"| Scenario | Contender | {' | '.join(COLUMNS.values())} |\n|---|---|---|---|---|")
-    for scenario in options.scenarios or SCENARIOS:
-        runs = defaultdict(list)
-        with tempfile.TemporaryDirectory() as scratch:
-            paths = Paths(folder, Path(scratch, "made"), Path(scratch, "output"))
-            if scenario in NEEDS:
-                NEEDS[scenario](paths.model, paths.made)
+    print(f"| Scenario | Contender | {' | '.join(COLUMNS.values())} |")
+    print("|---" * (2 + len(COLUMNS)) + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for scenario in options.scenarios or SCENARIOS:
+            make = NEEDS.get(scenario)
+            made = Path(scratch, make.__name__ if make else "nothing")
+            if make and not made.exists():
+                make(folder, made)
+            paths, runs = Paths(folder, made, Path(scratch, "output")), defaultdict(list)
             for _ in range(options.runs):
-                for contender in SCENARIOS[scenario]:
+                for contender in SCENARIOS[scenario].contenders:
                     runs[contender].append(_trial(scenario, contender, paths, options.tokens))
-        _print_rows(scenario, runs)
+            _print_rows(scenario, runs)
 
 
 if __name__ == "__main__":

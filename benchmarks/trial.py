@@ -1,5 +1,6 @@
 """One run of one contender, in a process of its own. Prints its figures as JSON. Linux only."""
 
+import gc
 import json
 import re
 import sys
@@ -7,10 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-
 from benchmarks.contenders import SCENARIOS, Paths
+from benchmarks.readers import warm
 
 PROMPT_TOKENS = 8
 
@@ -28,18 +27,39 @@ def _tokens_per_second(model: Any, output: Any, count: int) -> float:
     return count / (time.perf_counter() - started)
 
 
+def _import_model_code(folder: Path) -> None:
+    """Every contender needs it, so it is left out of the time like the other imports."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]
+
+
+def _first_forward(model: Any) -> Any:
+    import torch
+
+    torch.set_grad_enabled(False)
+    return model(torch.arange(PROMPT_TOKENS)[None], use_cache=True)
+
+
 def main(scenario: str, contender: str, paths: Paths, tokens: int) -> None:
-    work = SCENARIOS[scenario][contender]()
-    # Every contender needs the model's code, so its import is left out of the time too.
-    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(paths.model))]
+    work = SCENARIOS[scenario].contenders[contender]()
+    if SCENARIOS[scenario].models:
+        _import_model_code(paths.model)
+    gc.collect()  # Or the full collection that the imports have earned falls on whoever is timed.
+    if not SCENARIOS[scenario].cold:
+        # Last of all, since a virtual machine may give idle cache back to its host.
+        warm(getattr(paths, SCENARIOS[scenario].source))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, started = _status_mib("VmRSS"), time.perf_counter()
-    model = work(paths)
-    with torch.no_grad():
-        output = None if model is None else model(torch.arange(PROMPT_TOKENS)[None], use_cache=True)
-        figures = {"seconds": time.perf_counter() - started, "mib": _status_mib("VmHWM") - before}
-        if output is not None and tokens:
-            figures["speed"] = _tokens_per_second(model, output, tokens)
+    result = work(paths)
+    returned = time.perf_counter()
+    output = _first_forward(result) if callable(result) else None
+    finished = time.perf_counter()
+    figures = {"seconds": finished - started, "mib": _status_mib("VmHWM") - before}
+    if output is not None:
+        figures["forward"] = finished - returned
+        if tokens:
+            figures["speed"] = _tokens_per_second(result, output, tokens)
     print(json.dumps(figures))
 
 
