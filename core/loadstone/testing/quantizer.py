@@ -141,10 +141,8 @@ class QuantizerSuite(Suite):
             require(alike, f"A copy of {encoding.name} differs from it. Use a frozen dataclass.")
 
     def test_every_rank_chooses_the_same_encodings(self, _folder: Path, _options: Options) -> None:
-        alone, among = (
-            [entry.encoding for entry in loadstone.plan(_folder, **_options, **place).entries]
-            for place in ({}, {"world_size": 3, "rank": 2})
-        )
+        plans = (loadstone.plan(_folder, **_options, world_size=n, rank=n - 1) for n in (1, 3))
+        alone, among = ([entry.encoding for entry in plan.entries] for plan in plans)
         require(alone == among, "The encodings depend on the rank or the world size.")
 
     def test_the_model_computes_with_the_decoded_weights(

@@ -102,8 +102,9 @@ class StrategySuite(Suite):
         size, expected = self.world_size, logits(model)
         for rank, (result, entries) in enumerate(on_ranks(size, _job.infer)):
             require_close(result, expected, EXACT, f"The logits on rank {rank}")
-            place = {"world_size": size, "rank": rank, "plugins": _manager}
-            plan = loadstone.plan(_job.source, **_job.options, **place)
+            plan = loadstone.plan(
+                _job.source, **_job.options, world_size=size, rank=rank, plugins=_manager
+            )
             for entry in entries:
                 planned = plan[entry.name]
                 same = (entry.region, entry.held_shape) == (planned.region, planned.held_shape)
