@@ -91,6 +91,25 @@ def test_a_rank_that_dies_before_it_loads_ends_the_others(llama):
         assert "Rank 1 ended before it began loading" in pool.run(killed, deaths=True)[0]
 
 
+def test_a_failure_is_forgotten_though_the_launchers_store_outlives_the_group(llama):
+    def twice(port):
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+        store = dist.TCPStore("127.0.0.1", port)
+        place = {"rank": int(os.environ["RANK"]), "world_size": 2}
+        dist.init_process_group("gloo", store=store, **place)
+        failure(llama, Rows("planning", lambda: 1 / 0))
+        dist.barrier()
+        dist.destroy_process_group()
+        # Not gloo again, which might read a rank's old address from the store.
+        dist.init_process_group("fake", store=store, **place)
+        return len(load(llama).lm_head.weight)
+
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with Ranks(2) as pool:
+        assert pool.run(twice, server.port) == [64, 64]
+
+
 class Extra:
     @hookimpl
     def quantize(self):
@@ -127,7 +146,7 @@ def test_all_ranks_take_the_first_ones_commit_when_a_branch_moves(ranks, tmp_pat
         revision = property(lambda self: self.commit)
 
         def names(self):
-            return os.listdir(commits[self.commit])
+            return [path.name for path in commits[self.commit].iterdir()]
 
         def file(self, name):
             return loadstone.LocalFile(commits[self.commit] / name)

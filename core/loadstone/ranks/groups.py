@@ -79,7 +79,7 @@ def start_group(
         here = place()
         store, where = None, ""
         if here.world_size == 1 and "MASTER_PORT" not in os.environ:
-            store = dist.HashStore()
+            store = dist.HashStore()  # type: ignore[attr-defined]
         else:
             host, port = rendezvous(here)
             where = f" at {host}:{port}"

@@ -38,8 +38,9 @@ class Lines:
     def __init__(self, team: StoreTeam, purpose: str):
         team.exchange(None)  # Connecting blocks, and could not tell why a rank never came.
         self._ranks = team.ranks
-        store, index = dist.PrefixStore(purpose, team.store), team.ranks.index(team.rank)
-        self._group = dist.ProcessGroupGloo(store, index, len(team.ranks), _PATIENCE)
+        store = dist.distributed_c10d.PrefixStore(purpose, team.store)
+        index = team.ranks.index(team.rank)
+        self._group: Any = dist.ProcessGroupGloo(store, index, len(team.ranks), _PATIENCE)
         self._locks = {rank: threading.Lock() for rank in team.ranks}
 
     def ask(self, rank: int, question: Any) -> torch.Tensor:

@@ -7,10 +7,9 @@ collective can learn neither that another has failed, nor why.
 from __future__ import annotations
 
 import json
+import os
 import threading
 import time
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from loadstone.errors import RankError, listing
+from loadstone.ranks.launchers import place
 
 #: A rank that has given no sign of life for this long is dead. A slow one still gives signs.
 SILENCE_SECONDS = 20
@@ -29,7 +29,12 @@ _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 8
 _WATCHED = 8
 
-_ROUNDS: weakref.WeakKeyDictionary[Any, Counter[tuple[int, ...]]] = weakref.WeakKeyDictionary()
+
+def _attempt() -> str:
+    """Ranks may have been at different rounds when torchrun restarted them. Each machine counts
+    its own restarts, so the number is of use only if there is one machine."""
+    here = place()
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") * (here.local_size == here.world_size)
 
 
 class Team:
@@ -58,12 +63,13 @@ class StoreTeam(Team):
     def __init__(self, ranks: Sequence[int], doing: str):
         super().__init__(ranks, dist.get_rank())
         world: Any = dist.group.WORLD
-        rounds = _ROUNDS.setdefault(world, Counter())
-        rounds[self.ranks] += 1
         self._shared = world.get_group_store()
-        self._prefix = f"loadstone/{hash(self.ranks)}/{rounds[self.ranks]}"
-        self.store = dist.PrefixStore(self._prefix, self._shared)
         self._doing, self._exchanges, self._checked = doing, 0, 0.0
+        # torchrun's store outlives a process group and a restart, so the count is kept in it too.
+        name = f"loadstone/{_attempt()}/{hash(self.ranks)}"
+        with self._reaching_store():
+            self._prefix = f"{name}/{self._shared.add(f'{name}/rounds of {self.rank}', 1)}"
+        self.store = self._view(self._shared)
         at = self.ranks.index(self.rank)
         watched = (self.ranks[at + 1 :] + self.ranks[:at])[:_WATCHED]
         self._pulses = dict.fromkeys(watched, (0, 0.0))
@@ -75,10 +81,13 @@ class StoreTeam(Team):
         if len(self.ranks) == world.size() and "cpu:gloo" in dist.get_backend_config():
             self._arrival = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
 
+    def _view(self, store: Any) -> dist.distributed_c10d.PrefixStore:
+        return dist.distributed_c10d.PrefixStore(self._prefix, store)
+
     def _beat(self) -> None:
         with suppress(RuntimeError):  # `check` reports a store that is gone.
             # On a connection of its own, since another thread may block the shared one.
-            store = dist.PrefixStore(self._prefix, self._shared.clone())
+            store = self._view(self._shared.clone())
             store.add(f"pulse/{self.rank}", 1)
             while not self._stop.wait(_PULSE_SECONDS):
                 store.add(f"pulse/{self.rank}", 1)
