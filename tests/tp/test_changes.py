@@ -11,7 +11,7 @@ import transformers
 import loadstone
 from loadstone import LoadstoneError, OptionError, RankError
 from tests.models import TOKENS, randomised, reference, saved, tiny
-from tests.tp.checks import assert_same_pass, close, cut_names, generated
+from tests.tp.checks import assert_same_gradients, assert_same_pass, close, cut_names, generated
 
 SMALL = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
@@ -96,6 +96,20 @@ def test_changes_and_calls_that_would_be_silently_wrong_are_refused(ranks, tmp_p
             model(TOKENS)
         with pytest.raises(LoadstoneError, match="assign=True"):
             model(TOKENS)
+
+    ranks(2).run(check)
+
+
+def test_a_gradient_goes_through_the_models_own_cache_and_a_late_prefix_is_refused(ranks):
+    def check():
+        models = split(tiny(**SMALL)), tiny(**SMALL)
+        for model in models:
+            cache = model(TOKENS).past_key_values
+            model(TOKENS, past_key_values=cache, labels=TOKENS).loss.backward()
+        assert_same_gradients(*models)
+        prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        with pytest.raises(LoadstoneError, match="cache takes a gradient"):
+            peft.get_peft_model(models[0], prefix)(TOKENS)
 
     ranks(2).run(check)
 

@@ -13,10 +13,14 @@ from torch import nn
 _MAX_POSITIONAL = 32
 
 
-@functools.cache
-def argument_names(kind: type) -> tuple[str, ...]:
+def argument_names(module: nn.Module) -> tuple[str, ...]:
     """The name of each positional argument, or its place if the code gives it none."""
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]  # type: ignore[attr-defined]
+    return _names_in(type(module).forward)
+
+
+@functools.cache
+def _names_in(forward: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return *named, *map(str, range(len(named), _MAX_POSITIONAL))
 
@@ -25,8 +29,7 @@ def map_arguments(
     module: nn.Module, functions: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 ) -> None:
     """Have the module get each of these tensors through its function."""
-    kind: type = type(module)
-    names = argument_names(kind)
+    names = argument_names(module)
 
     def mapped(name: str, value: Any) -> Any:
         return functions[name](value) if name in functions and torch.is_tensor(value) else value

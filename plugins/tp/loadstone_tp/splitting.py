@@ -139,9 +139,10 @@ class _Splitter:
             else:
                 split.held[name] = held
         split.held |= {name: Held.once(self.params[name].shape, self.size) for name in block.once}
-        for ours, theirs in ((split.entries, block.entries), (split.exits, block.exits)):
-            for module, items in theirs.items():
-                ours.setdefault(module, set()).update(items)  # type: ignore[attr-defined]
+        for module, arguments in block.entries.items():
+            split.entries.setdefault(module, set()).update(arguments)
+        for module, places in block.exits.items():
+            split.exits.setdefault(module, set()).update(places)
         if any(op.random for cut in block.cuts for op in cut.between):
             split.random.update(block.exits)
         if any(len({stop - start for start, stop in cut.bounds}) > 1 for cut in block.cuts):
@@ -181,7 +182,8 @@ class _Splitter:
             )
 
     def _notes(self, blocks: Sequence[Block]) -> list[str]:
-        split, groups = self.split, defaultdict(list)
+        split = self.split
+        groups: dict[str, list[str]] = defaultdict(list)
         planner = "your plan" if self.imposed else "the model's own plan"
         for cut in (cut for block in blocks for cut in block.cuts):
             source = planner if all(self._agrees(cut)) else "inference"

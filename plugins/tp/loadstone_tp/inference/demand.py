@@ -114,7 +114,7 @@ class _Pass:
         used = [
             bool(p or self._whole.get(r.storage)) for p, r in zip(patterns, op.writes, strict=True)
         ]
-        if op.writes and not (any(used) and math.prod(op.writes[0].layout.shape)):
+        if op.writes and not (any(used) and all(op.writes[0].layout.shape)):
             return
         self.demand.live.add(op)
         step = None
@@ -128,7 +128,7 @@ class _Pass:
             if key not in self._steps:
                 self._steps[key] = _step(op, patterns[0])
             step = self._steps[key]
-        inputs = [None] * len(op.reads) if step is None else list(step.inputs)
+        inputs: list[Pattern | None] = [None] * len(op.reads) if step is None else list(step.inputs)
         if step is not None:
             self.demand.cut[op] = [r.storage for r, p in zip(op.reads, inputs, strict=True) if p]
             self.demand.lost.update([op] * step.lost)

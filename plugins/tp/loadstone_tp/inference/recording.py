@@ -174,7 +174,7 @@ class _Recorder(Runner):
             self.trace.carrying.add(storage)
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        named = dict(zip(argument_names(type(module)), args, strict=False)) | kwargs
+        named = dict(zip(argument_names(module), args, strict=False)) | kwargs
         tensors = {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
         if self.call is self.root:
             floats = (tensor for tensor in tensors.values() if tensor.is_floating_point())

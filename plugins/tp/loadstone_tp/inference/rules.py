@@ -34,7 +34,8 @@ def joined(need: Need, dims: Sequence[int]) -> Need:
 def unbroadcast(need: Need, shape: Sequence[int]) -> Need:
     extra = need.ndim - 1 - len(shape)
     ones = [extra + dim for dim, size in enumerate(shape) if size == 1]
-    return joined(need, [*range(extra), *ones])[(0,) * extra]
+    result: Need = joined(need, [*range(extra), *ones])[(0,) * extra]
+    return result
 
 
 def _shapes(op: Op) -> list[tuple[int, ...]]:

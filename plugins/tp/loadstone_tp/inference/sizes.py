@@ -74,8 +74,9 @@ def _names_read(kind: type) -> frozenset[str]:
 
 def _sizes_of(module: nn.Module) -> Iterator[Size]:
     """All its own, which functions outside its class may read, and those read from its config."""
-    kind, config = type(module), vars(module).get("config")
-    if kind.forward not in _SIZELESS:
+    kind: type = type(module)
+    config = vars(module).get("config")
+    if type(module).forward not in _SIZELESS:
         yield from (Size(kind, name, v) for name, v in vars(module).items() if type(v) is int)
     fields, aliases = getattr(config, "__dict__", {}), getattr(config, "attribute_map", {})
     for name in sorted(_names_read(kind)) if fields else ():
@@ -110,7 +111,7 @@ def trials(cut: Cut, known: Resizing, modules: Mapping[str, nn.Module]) -> Itera
     """Ways to go on from what is known, the likeliest first."""
     shares, options = ratios(cut), {}
     for size in dict.fromkeys(s for name in modules_of(cut) for s in _sizes_of(modules[name])):
-        distinct = {}
+        distinct: dict[tuple[Fraction, ...], str] = {}
         for kind in sorted(shares, key=lambda kind: not _counts(size, kind, cut)):
             values = tuple(size.value * share for share in shares[kind])
             if all(v.denominator == 1 for v in values) and set(values) != {size.value}:

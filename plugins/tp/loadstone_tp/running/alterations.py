@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers import Cache
 
 from loadstone import LoadstoneError
 
@@ -33,11 +34,12 @@ class Alterations:
         ]
         # FSDP swaps parameters all the time, so there a new one tells nothing.
         self._swaps = any(hasattr(each, "to_local") for each in root.parameters())
-        self._known: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._known: Any = WeakIdKeyDictionary()
         self.accept(list(root.parameters()))
 
     def accept(self, parameters: Collection[nn.Parameter]) -> None:
-        self._known.update((each, True) for each in parameters)
+        if not self._swaps:  # A weak reference would keep `to` from swapping a DTensor.
+            self._known.update((each, True) for each in parameters)
 
     def check(self) -> list[nn.Parameter]:
         """Returns the new whole parameters, such as a head's, which all ranks must have alike."""
@@ -62,6 +64,31 @@ class Alterations:
                     "leave out assign=True."
                 )
         return [each for each in new if each not in inside and not hasattr(each, "to_local")]
+
+
+class OwnCaches:
+    """A cache that trains, as in prefix tuning, gets only one rank's part of its gradient."""
+
+    def __init__(self) -> None:
+        self._filled: Any = WeakIdKeyDictionary()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def note(self, output: Any) -> None:
+        values = output.values() if isinstance(output, Mapping) else output
+        for each in values if isinstance(output, Mapping | tuple) else ():
+            if isinstance(each, Cache):
+                self._filled[each] = True
+
+    def check(self, cache: Any) -> None:
+        if not isinstance(cache, Cache) or cache in self._filled:
+            return
+        layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
+        states = (each for layer in layers for each in vars(layer).values())
+        if any(torch.is_tensor(each) and each.requires_grad for each in states):
+            raise LoadstoneError(
+                "This cache takes a gradient, and the split model did not make it, so each rank "
+                f"would compute only a part of that gradient. {_ADVICE}"
+            )
 
 
 def refuse_resizing(model: Any, tokens: int) -> None:

@@ -52,7 +52,7 @@ def scatter_inputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> Non
 
 
 def _first_argument(module: nn.Module) -> str:
-    return argument_names(type(module))[0]
+    return argument_names(module)[0]
 
 
 def look_up_own_tokens(module: nn.Embedding, sizes: Sequence[int], ranks: Ranks) -> None:

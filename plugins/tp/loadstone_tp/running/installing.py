@@ -13,7 +13,7 @@ from loadstone import Param, holding
 from loadstone_tp.inference.examples import outermost
 from loadstone_tp.inference.vocabulary import vocabulary_of
 from loadstone_tp.running import edges
-from loadstone_tp.running.alterations import Alterations, refuse_resizing
+from loadstone_tp.running.alterations import Alterations, OwnCaches, refuse_resizing
 from loadstone_tp.running.collectives import Ranks
 from loadstone_tp.running.gradients import Hook, Part, always, completing
 from loadstone_tp.running.loss import causal_loss
@@ -30,6 +30,8 @@ class Installer:
         self._split, self._params = split, params
         self._modules: dict[str, Any] = dict(model.named_modules())
         self._root = outermost(model)
+        # The trace has seen the prefix of a PeftModel that had one, and has allowed for it.
+        self._caches = None if hasattr(model, "prompt_encoder") else OwnCaches()
         self._layers = {params[name].module for name in (*split.held, *split.summed)}
         edged = *split.entries, *split.exits, *split.gathers, *split.scatters, *split.embeddings
         self._blocks = {self._modules[name] for name in edged}
@@ -67,7 +69,7 @@ class Installer:
             edges.look_up_own_tokens(modules[name], self._sizes(weight), ranks)
         if split.head is not None and self._has_causal_loss():
             self._root.loss_function = causal_loss(self._sizes(split.gathers[split.head]), ranks)
-        self._stepper = Stepper(self._root, ranks)
+        self._stepper = Stepper(self._root, ranks, self._caches)
         # Hooks are closures, which a copy would share with its original. `ranks` refuses copies.
         for module in (self._root, *self._layers, *self._blocks):
             vars(module)[_RANKS] = ranks

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, MaxTimeCriteria
 from loadstone import OptionError, RankError
 from loadstone_tp.arguments import argument_names
 from loadstone_tp.inference.examples import CACHES
-from loadstone_tp.running.alterations import Alterations
+from loadstone_tp.running.alterations import Alterations, OwnCaches
 from loadstone_tp.running.collectives import Ranks
 
 _MULTIPLIER, _MODULUS = 6364136223846793005, 1 << 63
@@ -104,19 +104,22 @@ def _refuse_drifting(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 class Stepper:
     """Checks each call of the model, but for the passes that `generate` makes itself."""
 
-    def __init__(self, model: Any, ranks: Ranks):
-        self._ranks, self._generating = ranks, False
+    def __init__(self, model: Any, ranks: Ranks, caches: OwnCaches | None):
+        self._ranks, self._caches, self._generating = ranks, caches, False
         self.alterations: Alterations | None = None
         forward, generate = model.forward, getattr(model, "generate", None)
-        kind: type = type(model)
-        names = argument_names(kind)
+        names = argument_names(model)
 
         # Not hooks: peft calls `forward` directly.
         @functools.wraps(forward)
         def checked_forward(*args: Any, **kwargs: Any) -> Any:
-            if model.training or not (torch.compiler.is_compiling() or self._generating):
-                self._synchronise(dict(zip(names, args, strict=False)) | kwargs, model.training)
-            return forward(*args, **kwargs)
+            if not model.training and (torch.compiler.is_compiling() or self._generating):
+                return forward(*args, **kwargs)
+            self._synchronise(dict(zip(names, args, strict=False)) | kwargs, model.training)
+            output = forward(*args, **kwargs)
+            if caches is not None and torch.is_grad_enabled():
+                caches.note(output)
+            return output
 
         vars(model)["forward"] = checked_forward
         if generate is None or isinstance(generate, nn.Module):
@@ -141,6 +144,9 @@ class Stepper:
         ranks = self._ranks
         if ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return
+        if self._caches is not None and torch.is_grad_enabled():
+            for name in CACHES:
+                self._caches.check(inputs.get(name))
         # A step of decoding is too short to look through the model again.
         decoding = not torch.is_grad_enabled() and any(inputs.get(n) is not None for n in CACHES)
         new = [] if decoding or self.alterations is None else self.alterations.check()
