@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu lint sweep sweep-tp bench bench-ranks bench-gpu
+.PHONY: demo test test-gpu lint packaging sweep sweep-tp bench bench-ranks bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --prompt "Why is the sky blue?"
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+packaging:
+	$(PYTHON) tests/packaging/check.py
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
