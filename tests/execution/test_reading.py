@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import loadstone
 from loadstone.execution import pages
 from loadstone.execution.executor import spans_of
-from loadstone.files import mapping, readahead
+from loadstone.files import direct, mapping, readahead
 from loadstone.files.file import LocalFile
 from loadstone.lazy.tensor import node_of
 
@@ -142,3 +142,20 @@ def test_a_file_that_has_changed_is_noticed_before_a_mapped_block_is_touched(
     with pytest.raises(loadstone.CheckpointError, match=message):
         loadstone.load(llama, dtype="float16", plugins=[Meddler()])
     assert windows
+
+
+@linux
+@pytest.mark.usefixtures("cold")
+@pytest.mark.parametrize("alignment", [4096, 8])  # Most disks refuse the second.
+def test_a_cold_file_is_read_directly_or_else_as_usual(tmp_path, monkeypatch, fetched, alignment):
+    monkeypatch.setattr(direct, "_ALIGNMENT", alignment)
+    monkeypatch.setattr(direct, "_BUFFER_BYTES", 8192)
+    path = tmp_path / "model.safetensors"
+    sizes = 0, 1, 2047, 4096, 30_011, (5 << 20) + 3  # The last is read straight into its memory.
+    save_file({str(size): torch.randn(size).half() for size in sizes}, path)
+    checkpoint = loadstone.open_checkpoint(path)
+    torch.testing.assert_close(checkpoint.read(), load_file(path), rtol=0, atol=0)
+    assert not fetched
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(loadstone.CheckpointError, match="changed while|ended early"):
+        checkpoint.read()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -10,19 +11,34 @@ from loadstone.errors import ResourceError
 from loadstone.execution import pages
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.sinks import DenseSink
+from loadstone.files.direct import DirectFile
+from loadstone.files.file import File
+from loadstone.files.readahead import is_cold
+from loadstone.lazy.stored import Stored
 from loadstone.lazy.tensor import node_of
 from loadstone.request import LoadRequest
 from loadstone.units import format_bytes
 
 
+def _best_way(file: File) -> File:
+    return DirectFile(file) if is_cold(file) else file
+
+
 def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    results, transfers = {}, []
+    results, transfers, best_way = {}, [], functools.cache(_best_way)
     # The executor's threads may not write to tensors that were made under inference mode.
     with torch.inference_mode(False):
         for name, tensor in tensors.items():
-            node = node_of(tensor)
+            node, skew = node_of(tensor), 0
+            if type(node) is Stored:
+                file = best_way(node.file)
+                node = Stored(file, node.offset, node.shape, node.dtype, node.strides, node.name)
+                # float32 matmul sums in another order for a weight not aligned to 16 bytes.
+                unit = 16 if node.dtype.itemsize >= 4 else node.dtype.itemsize
+                if isinstance(file, DirectFile) and node.offset % unit == 0:
+                    skew = file.skew(node.offset)
             try:
-                results[name] = pages.allocate(node.shape, node.dtype)
+                results[name] = pages.allocate(node.shape, node.dtype, skew)
             except (MemoryError, RuntimeError) as error:
                 size = format_bytes(node.nbytes)
                 raise ResourceError(f"Cannot allocate {size} for {name}: {error}") from error

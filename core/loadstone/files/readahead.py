@@ -48,7 +48,7 @@ class _Window:
             self._memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
         # For a file that the caller may not write, Linux reports every page as cached.
-        self._tells = os.access(path, os.W_OK) or path.stat().st_uid == os.geteuid()
+        self.tells = os.access(path, os.W_OK) or path.stat().st_uid == os.geteuid()
         with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
 
@@ -61,7 +61,7 @@ class _Window:
         last = (min((chunk + 1) * _CHUNK, len(self._memory)) - 1) // mmap.PAGESIZE * mmap.PAGESIZE
         state = ctypes.c_ubyte()
         _libc().mincore(*self._range(last, mmap.PAGESIZE), ctypes.byref(state))
-        return self._tells and bool(state.value & 1)
+        return self.tells and bool(state.value & 1)
 
     def fetch(self, chunk: int) -> None:
         where = self._range(chunk * _CHUNK, _CHUNK)
@@ -75,6 +75,15 @@ def _window(file: File) -> _Window | None:
         return _Window(file.path) if file.path and is_on_local_disk(file.path) else None
     except (OSError, ValueError):
         return None
+
+
+def is_cold(file: File) -> bool:
+    """Whether a file is large, on a local disk, and known to be mostly out of the page cache."""
+    window = _window(file) if sys.platform == "linux" and file.size >= _MIN_BYTES else None
+    if window is None or not window.tells:
+        return False
+    chunks = range(-(-file.size // _CHUNK))
+    return 2 * sum(map(window.seems_cached, chunks)) < len(chunks)
 
 
 class ReadAhead:
