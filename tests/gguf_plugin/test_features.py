@@ -53,6 +53,23 @@ def test_a_shard_holds_the_same_values_as_the_whole(gguf_files, kind, span):
     assert bool(encodings(model)) == (kind == "Q4_0")
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+def test_tensor_parallel_gives_the_logits_of_transformers(gguf_files, ranks, kind):
+    path, whole = gguf_files[kind]
+
+    def on_rank():
+        model = loadstone.load(path, device="cpu", dtype="float32", strategy="tp")
+        layer = model.model.layers[0]
+        widths = layer.self_attn.o_proj.weight.shape[1], layer.mlp.down_proj.weight.shape[1]
+        return outputs(model), widths, any(e.encoding for e in loadstone.report(model).entries)
+
+    logits, widths, low_bit = zip(*ranks(2).run(on_rank), strict=True)
+    assert [sum(parts) for parts in zip(*widths, strict=True)] == [64, 96]
+    assert low_bit == (kind == "Q4_0",) * 2
+    for each in logits:
+        (assert_close if kind == "Q4_0" else torch.testing.assert_close)(each, outputs(whole))
+
+
 def test_a_shard_reads_only_its_blocks(gguf_files):
     name = "model.layers.0.mlp.down_proj.weight"
     for kind, span, size in (("Q8_0", (1, 32, 64), 64 * 34), ("Q4_0", (0, 16, 32), 16 * 3 * 18)):

@@ -83,7 +83,7 @@ def test_q4_0_stays_int4_and_is_never_rounded_again(tmp_path, monkeypatch, famil
     for name, parameter in expected.named_parameters():
         module, _, attribute = name.rpartition(".")
         assert torch.equal(getattr(model.get_submodule(module), attribute), parameter), name
-    # The CPU's kernel rounds its inputs to bfloat16.
+    # Without native code, the CPU's kernel rounds its inputs to bfloat16.
     assert_close(outputs(model), outputs(expected))
     assert encodings(loadstone.load(path, quantize="int4")) == encodings(model)
 

@@ -168,6 +168,19 @@ def test_empty_and_repeated_tokens_leave_the_other_ids_in_place(tmp_path, traine
     assert tokenizer.encode("<last>").ids == [383]
 
 
+def test_a_huge_token_is_refused_before_its_merges_are_sought(tmp_path, tiny_llama):
+    keys = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a", "b", "a" * 100_000]}
+    with pytest.raises(CheckpointError, match="a token of 100,000 characters.*config="):
+        own(write(tmp_path / "x.gguf", tiny_llama, keys=keys))
+
+
+def test_the_name_of_a_template_is_not_expanded(tmp_path, trained, tiny_llama):
+    keys = chat_keys(trained, "gpt-2")
+    keys |= {"tokenizer.chat_templates": ["{arch}"], "tokenizer.chat_template.{arch}": "its own"}
+    files = loadstone.open_checkpoint(write(tmp_path / "x.gguf", tiny_llama, keys=keys)).embedded
+    assert files["additional_chat_templates/{arch}.jinja"]() == b"its own"
+
+
 def test_run_answers_as_transformers_does(tmp_path, trained, tiny_llama, monkeypatch, capsys):
     keys = chat_keys(trained, "gpt-2")
     keys |= {"tokenizer.chat_templates": ["rag"], "tokenizer.chat_template.rag": "other"}

@@ -16,13 +16,16 @@ Number = TypeVar("Number", int, float)
 
 @dataclass(frozen=True)
 class Metadata:
-    """Keys may hold ``{arch}``, as the constants of the gguf library do."""
+    """Keys may start with ``{arch}``, as the constants of the gguf library do."""
 
     where: str
     values: Mapping[str, Any]
 
     def named(self, key: str) -> str:
-        return key.replace("{arch}", str(self.values.get("general.architecture")))
+        # Only at the start: the rest of a key may come from the file, and could multiply its size.
+        if not key.startswith("{arch}"):
+            return key
+        return key.replace("{arch}", str(self.values.get("general.architecture")), 1)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(self.named(key))

@@ -24,6 +24,8 @@ from loadstone_gguf.splits import SPLITS, Split
 Key = Keys.Tokenizer
 
 _SPACE = "\u2581"
+# Finding the merges of a token takes the square of its length.
+_LONGEST_PIECE = 512
 _ROLES = {"bos": Key.BOS_ID, "eos": Key.EOS_ID, "unk": Key.UNK_ID, "pad": Key.PAD_ID}
 # A file gives one end token of the several that a chat model has. llama.cpp, too, goes by name.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
@@ -165,6 +167,8 @@ def _implied_merges(
     """
     scores = metadata.array(Key.SCORES, float, len(kinds)) or [0.0] * len(kinds)
     plain = {token: at for token, at in vocabulary.items() if kinds[at] == TokenType.NORMAL}
+    if (longest := max(map(len, plain), default=0)) > _LONGEST_PIECE:
+        raise _unknown(metadata, f"a token of {longest:,} characters")
     scored = len({scores[at] for at in plain.values()}) > 1
     ranked = [
         (-scores[at] if scored else at, -cut, -len(token), token[:cut], token[cut:])
