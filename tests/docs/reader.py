@@ -26,6 +26,10 @@ def _execute(sample, names):
     exec(sample.compiled(), {"__name__": "__main__", **names})
 
 
+def _loadstone(arguments):
+    assert not app(arguments, standalone_mode=False), "The status is not 0."
+
+
 def _has(device):
     try:
         loadstone.PluginManager().select_device(loadstone.LoadRequest("a model", device=device))
@@ -94,8 +98,11 @@ class Reader:
                 self._monkeypatch.chdir(folder)
             case ["export", setting]:
                 self._monkeypatch.setenv(*setting.split("=", 1))
+            case ["loadstone", "run", *arguments] if "--tp" in arguments:
+                size = int(arguments[arguments.index("--tp") + 1])
+                on_ranks(size, partial(_loadstone, ["run", *arguments]))  # Not on new ranks.
             case ["loadstone", *arguments]:
-                assert not app(arguments, standalone_mode=False), "The status is not 0."
+                _loadstone(arguments)
             case ["python", script, *arguments] if script.endswith(".py"):
                 self._monkeypatch.setattr("sys.argv", [script, *arguments])
                 runpy.run_path(script, run_name="__main__")

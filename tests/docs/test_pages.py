@@ -1,14 +1,11 @@
+import os
+from unittest import mock
+
 import pytest
 
+from tests.docs.pages import PAGES
 from tests.docs.reader import ROOT, Reader, Unsupported
 from tests.docs.samples import samples_of
-
-#: Each page whose samples run. Its function is called in the page's empty folder, makes the files
-#: that the page takes for granted, and returns the names that it does.
-PAGES = {
-    "docs/plugins.md": dict,
-    "docs/tutorial.md": dict,
-}
 
 
 @pytest.fixture
@@ -18,7 +15,10 @@ def follow(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path / "work")
         samples = samples_of(page)
         assert samples
-        Reader(tmp_path, monkeypatch, prepare(), hub).follow(samples)
+        if not hub:  # A folder that a page lacks must not be looked for on the Hub.
+            monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        with mock.patch.dict(os.environ):
+            Reader(tmp_path, monkeypatch, prepare(), hub).follow(samples)
 
     return follow
 
@@ -26,6 +26,11 @@ def follow(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_samples_of_a_page_run(follow, page):
     follow(ROOT / page, PAGES[page])
+
+
+def test_no_page_with_samples_is_left_out():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("plugins/*/README.md")]
+    assert {page.relative_to(ROOT).as_posix() for page in pages if samples_of(page)} == {*PAGES}
 
 
 if ON_THE_HUB := [p for p in PAGES if any("hub" in each.marks for each in samples_of(ROOT / p))]:
