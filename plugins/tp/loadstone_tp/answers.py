@@ -68,8 +68,9 @@ def answers(
         )
         for key, held in split.held.items()
     }
+    swaps = len(request.strategies) > 1
     changes = [
         ModelChange(name, connect, stage="tensor_parallel", strategy="tp", notes=split.notes),
-        ModelChange(f"{name} gradients", lambda _: installer.after_loading(), stage="loaded"),
+        ModelChange(f"{name} gradients", lambda _: installer.after_loading(swaps), stage="loaded"),
     ]
     return changes, shards

@@ -20,10 +20,17 @@ _ADVICE = (
 
 
 class Alterations:
-    """`layers` have weights of which the ranks share the work, and `blocks` lie around them."""
+    """`layers` have weights of which the ranks share the work, and `blocks` lie around them.
+
+    With `swaps`, another strategy exchanges parameters while it computes, so new ones tell nothing.
+    """
 
     def __init__(
-        self, root: nn.Module, layers: Collection[nn.Module], blocks: Collection[nn.Module]
+        self,
+        root: nn.Module,
+        layers: Collection[nn.Module],
+        blocks: Collection[nn.Module],
+        swaps: bool,
     ):
         self._root, self._blocks = root, [*layers, *blocks]
         self._places = [
@@ -32,8 +39,7 @@ class Alterations:
             for name, child in parent.named_children()
             if child in layers
         ]
-        # FSDP swaps parameters all the time, so there a new one tells nothing.
-        self._swaps = any(hasattr(each, "to_local") for each in root.parameters())
+        self._swaps = swaps
         self._known: Any = WeakIdKeyDictionary()
         self.accept(list(root.parameters()))
 

@@ -82,7 +82,7 @@ class Installer:
             self._root.loss_function is ForCausalLMLoss
         )
 
-    def after_loading(self) -> None:
+    def after_loading(self, swaps: bool) -> None:
         split = self._split
         for name in sorted({*split.held, *split.summed}):
             param, held = self._params[name], split.held.get(name)
@@ -94,7 +94,7 @@ class Installer:
             if held is not None:
                 part = Part(self._ranks, self._counted(param, held))
                 always(tensor.register_post_accumulate_grad_hook, tensor, part.mark)
-        self._stepper.alterations = Alterations(self._root, self._layers, self._blocks)
+        self._stepper.alterations = Alterations(self._root, self._layers, self._blocks, swaps)
 
     def _counted(self, param: Param, held: Held) -> torch.Tensor | None:
         if held.holders.max() == 1:
