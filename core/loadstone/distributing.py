@@ -72,6 +72,9 @@ def from_itself(
         )
     own = {name: part.values for name, part in contents.parts_of(model, empty=True).items()}
     agree(team, lambda: {name: f"{node.dtype} {list(node.shape)}" for name, node in own.items()})
+    agree(
+        team, lambda: {f"whether {n} trains": p.requires_grad for n, p in model.named_parameters()}
+    )
     odd, askers = _differing(own, empty, team)
     with ExitStack() as stack:
         if askers:

@@ -1,8 +1,9 @@
 """Models that the user built, and sources that only the first rank can see."""
 
+import dataclasses
 import os
 import shutil
-from contextlib import chdir
+from contextlib import chdir, suppress
 
 import peft
 import pytest
@@ -13,7 +14,9 @@ from loadstone_fsdp import FSDP
 
 import loadstone
 from loadstone import LoadstoneError, ModelChange, OptionError, hookimpl
-from tests.fsdp.training import Custom, assert_same, sharded, train, units, whole
+from loadstone.ranks.relay import RelayingPlugins
+from loadstone.request import make_request
+from tests.fsdp.training import Custom, assert_same, batch, sharded, train, units, whole
 from tests.models import assert_identical, outputs, reference, saved, tiny
 from tests.ranks.workers import Ranks
 
@@ -124,6 +127,28 @@ def test_a_second_wrap_is_refused(ranks, llama):
     ranks(2).run(run)
 
 
+def test_what_would_let_the_ranks_drift_apart_is_refused(ranks, llama):
+    def run():
+        for strategy in ("fsdp", "ddp"):
+            model = loadstone.load(llama, strategy=strategy)
+            adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+            with pytest.raises(OptionError, match="lora_A.default.weight was added after"):
+                adapted(**batch(0))
+        model = loadstone.distribute(Custom(), "ddp")
+        model.quantizer.bias = new = torch.nn.Parameter(torch.zeros(128))
+        with torch.no_grad():
+            model(**batch(0))
+        assert model.quantizer.bias is new
+        with pytest.raises(OptionError, match="quantizer.bias was added after"):
+            model(**batch(0))
+        model = Custom()
+        model.embed.requires_grad_(dist.get_rank() == 0)
+        with pytest.raises(LoadstoneError, match="differ in whether embed.weight trains"):
+            loadstone.distribute(model, "ddp")
+
+    ranks(2).run(run)
+
+
 def test_bad_input_is_refused():
     with torch.device("meta"), pytest.raises(OptionError, match="meta device. Use load_into"):
         loadstone.distribute(Custom(), "fsdp")
@@ -170,6 +195,24 @@ def test_the_first_rank_reads_for_those_that_lack_the_files(ranks, tmp_path, mac
     assert all(note.startswith("Rank 0 read files for rank 1, 2.") for note in notes)
     assert "There is no file or folder model" in notes[2]
     assert_identical(reference(tmp_path / "saved"), reference(folder))
+
+
+def test_the_relay_keeps_to_the_folder_and_the_revision_that_were_opened(llama):
+    relaying = RelayingPlugins(loadstone.PluginManager())
+    request = make_request(llama, options={})
+    relaying.resolve_checkpoint(request)
+    (key,) = relaying._folders
+    assert relaying.answer(["read", key, "config.json", [(0, 1)]]).item() == ord("{")
+    for name in (f"../{llama.name}/config.json", str(llama / "config.json")):
+        with pytest.raises(LoadstoneError, match="is not within"):
+            relaying.answer(["read", key, name, [(0, 1)]])
+    relaying.ask = relaying.answer
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(relaying, "_has_all", lambda *_: False)
+        relaying.resolve_checkpoint(request)
+        with suppress(LoadstoneError):  # A local folder may refuse a revision.
+            relaying.resolve_checkpoint(dataclasses.replace(request, revision="other"))
+    assert len(relaying.relayed) == 1
 
 
 def test_only_the_source_that_a_rank_lacks_is_relayed(ranks, llama, tmp_path, machines):

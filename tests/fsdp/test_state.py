@@ -53,10 +53,31 @@ def test_two_ranks_save_and_three_resume_and_transformers_opens_the_result(ranks
     assert_same([resume(lambda: reference(folder), state, None)], expected)
 
 
-def test_a_custom_model_goes_from_fsdp_to_ddp(ranks, tmp_path):
-    ranks(3).run(begin, lambda: loadstone.distribute(Custom(), "fsdp"), tmp_path)
-    results = ranks(2).run(resume, lambda: loadstone.distribute(Custom(5), "ddp"), tmp_path)
+@pytest.mark.parametrize(("first", "then"), [("fsdp", "ddp"), ("ddp", "fsdp")])
+def test_a_custom_model_changes_its_strategy(ranks, tmp_path, first, then):
+    ranks(3).run(begin, lambda: loadstone.distribute(Custom(), first), tmp_path)
+    results = ranks(2).run(resume, lambda: loadstone.distribute(Custom(5), then), tmp_path)
     assert_same(results, unbroken(Custom()))
+
+
+def test_the_frozen_parts_of_an_adapter_are_in_the_state(tmp_path):
+    models = [peft.get_peft_model(Custom(), peft.LoraConfig(target_modules=["up"])) for _ in "ab"]
+    frozen = [model.blocks[0].up.lora_A.default.weight.requires_grad_(False) for model in models]
+    frozen[0].normal_()
+    save_state(models[0], None, tmp_path)
+    load_state(models[1], None, tmp_path)
+    assert torch.equal(*frozen)
+
+
+def test_units_that_are_still_gathered_are_saved_unrounded(ranks, llama, tmp_path):
+    def run():
+        strategy = FSDP(param_dtype="bf16", reshard_after_forward=False)
+        model = loadstone.load(llama, strategy=strategy)
+        model(**batch(0))
+        loadstone.save(model, tmp_path / "saved")
+
+    ranks(2).run(run)
+    assert_identical(reference(tmp_path / "saved"), reference(llama))
 
 
 def test_the_state_of_qlora_holds_only_the_adapter(ranks, llama, tmp_path):
@@ -153,7 +174,12 @@ def test_optimizer_state_that_cannot_be_cut_anew_is_refused(ranks, llama, tmp_pa
         optimizer.state[model.lm_head.weight]["row_var"] = torch.zeros(64, 1)  # As Adafactor's.
         with pytest.raises(OptionError, match="row_var for lm_head.weight"):
             save_state(model, optimizer, tmp_path / "state")
+        with pytest.raises(CheckpointError, match="row_var for lm_head.weight .* cannot be cut"):
+            load_state(model, sgd(model), tmp_path / "whole")
 
+    optimizer = sgd(alone := reference(llama))
+    optimizer.state[alone.lm_head.weight]["row_var"] = torch.zeros(128, 1)
+    save_state(alone, optimizer, tmp_path / "whole")
     ranks(2).run(run)
 
 

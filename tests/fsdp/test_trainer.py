@@ -102,6 +102,10 @@ def test_the_best_model_is_loaded_at_the_end(ranks, llama, tmp_path):
         each_step = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1}
         worst = {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 2}
         options = {"load_best_model_at_end": True, "save_only_model": True}
+        # An earlier run's scheduler must not make this one's checkpoint look resumable.
+        (tmp_path / "checkpoint-2").mkdir(exist_ok=True)
+        (tmp_path / "checkpoint-2" / "scheduler.pt").touch()
+        dist.barrier()
         done = trainer(model, tmp_path, 2, **each_step, **worst, **options)
         done.train()
         with pytest.raises(CheckpointError, match="no finished checkpoint with an optimizer"):
@@ -124,12 +128,14 @@ def test_float16_gets_loss_scaling(ranks, llama, tmp_path):
     torch.testing.assert_close(steps, alone(reference(llama), tmp_path)[0][:1], rtol=5e-3, atol=0)
 
 
-def test_what_would_wrap_twice_is_refused(ranks, llama, tmp_path):
+def test_what_would_wrap_twice_or_not_be_averaged_is_refused(ranks, llama, tmp_path):
     def run():
         model = loadstone.load(llama, strategy="fsdp")
         with pytest.raises(OptionError, match="fsdp= would wrap this model a second time"):
             trainer(model, tmp_path, 2, fsdp=True)
         with pytest.raises(LoadstoneError, match="needs a model that was loaded with strategy="):
             trainer(loadstone.load(llama), tmp_path, 2)
+        with pytest.raises(OptionError, match="1.weight was added after"):
+            trainer(torch.nn.Sequential(model, torch.nn.Linear(2, 2)), tmp_path, 2)
 
     ranks(2).run(run)

@@ -231,6 +231,25 @@ def test_whole_parameters_that_only_one_rank_uses_are_averaged(ranks, strategy):
     assert_same(ranks(2).run(run), gradients)
 
 
+def test_deferred_half_precision_gradients_add_up_and_can_be_zeroed(ranks):
+    def run():
+        layer = loadstone.distribute(torch.nn.Linear(1, 1), DDP(param_dtype="bf16"))
+
+        def backward(value):
+            layer(torch.tensor([value * (dist.get_rank() + 1.0)])).backward()
+
+        with layer.no_sync():
+            backward(1000)
+            layer.zero_grad()
+            for value in (256, 1, 1):  # In bfloat16, 256 + 1 is 256.
+                backward(value)
+        backward(6)
+        backward(2)
+        return layer.weight.grad.item()
+
+    assert ranks(2).run(run) == [266 * 1.5] * 2
+
+
 def test_ddp_averages_a_gradient_that_grows_after_its_bucket_was_sent(ranks):
     class Twice(torch.nn.Linear):
         def forward(self, inputs):

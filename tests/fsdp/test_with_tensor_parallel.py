@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch.distributed as dist
 import transformers
-from loadstone_fsdp import FSDP, HSDP
+from loadstone_fsdp import DDP, FSDP, HSDP
 from loadstone_tp import TensorParallel
 
 import loadstone
@@ -26,8 +26,8 @@ def uneven(tmp_path):
 
 @pytest.mark.parametrize(
     "data",
-    ["fsdp", FSDP(unsharded="self_attn", activation_checkpointing=True), HSDP(shard_size=1), "ddp"],
-    ids=["fsdp", "unsharded", "hsdp", "ddp"],
+    ["fsdp", HSDP(shard_size=1, unsharded="self_attn", activation_checkpointing=True), "ddp"],
+    ids=["fsdp", "hsdp", "ddp"],
 )
 def test_three_steps_equal_one_process(ranks, uneven, tmp_path, data):
     def run():
@@ -41,6 +41,20 @@ def test_three_steps_equal_one_process(ranks, uneven, tmp_path, data):
     expected = train(reference(uneven))
     assert_same(results, expected)
     assert_same([reference(tmp_path / "tuned")(**batch(99)).logits], expected["logits"])
+
+
+def test_a_repeated_head_gets_its_whole_gradient_when_ddp_casts(ranks, tmp_path):
+    folder = saved(tmp_path, num_key_value_heads=1)
+
+    def gradient(model):
+        model(**batch(0)).loss.backward()
+        return model.model.layers[0].self_attn.v_proj.weight.grad.float()
+
+    def run():
+        return gradient(loadstone.load(folder, strategy=[PAIRS, DDP(param_dtype="fp16")])) + 0
+
+    expected = gradient(reference(folder))
+    assert all((each - expected).norm() < 0.02 * expected.norm() for each in ranks(2).run(run))
 
 
 def test_a_built_model_is_distributed_on_the_users_mesh(ranks, llama):
@@ -81,6 +95,8 @@ def test_trainer_gives_a_group_one_batch_and_counts_it_once(
         model = loadstone.load(uneven, strategy=strategy)
         with pytest.raises(loadstone.LoadstoneError, match="loadstone_fsdp.Trainer"):
             trainer(model, tmp_path, size // 2, transformers.Trainer).train()
+        with pytest.raises(loadstone.OptionError, match="would multiply the loss"):
+            trainer(model, tmp_path, size // 2, average_tokens_across_devices=False)
         return fit(trainer(model, tmp_path, size // 2, loadstone_fsdp.Trainer))
 
     assert_same(ranks(size).run(run), alone(reference(uneven), tmp_path))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ class RelayingPlugins(PluginManager):
     def resolve_checkpoint(
         self, request: LoadRequest
     ) -> list[Claim[Checkpoint | Folder | FileFormat]]:
-        key = repr((request.source, str(request.subfolder or "")))
+        key = repr((request.source, request.revision, str(request.subfolder or "")))
         if self.ask is not None and (listing := from_answer(self.ask(["list", key]))) is not None:
             theirs = _RelayedFolder(self.ask, key, *listing)
             if not self._has_all(request, theirs.names()):
@@ -89,12 +90,14 @@ class RelayingPlugins(PluginManager):
             return False
 
     def answer(self, question: Any) -> torch.Tensor:
-        """Only folders that this load has opened are served."""
+        """Only the files within folders that this load has opened are served."""
         verb, key, *details = question
         folder = self._folders.get(key)
         if verb == "list":
             return as_answer(folder and _listing(folder))
         assert folder is not None
+        if (path := PurePath(details[0])).anchor or ".." in path.parts:
+            raise CheckpointError(f"{details[0]} is not within {folder.name}.")
         if verb == "size":
             try:
                 return as_answer(folder.file(details[0]).size)

@@ -36,11 +36,23 @@ def _turned(node: Node, transposed: bool) -> Node:
     return columns_last(node, len(node.shape) - 2) if transposed else node
 
 
+def _is_unit(module: nn.Module) -> bool:
+    """Whether ``fully_shard`` gave it a subclass. Known by name, to spare the import."""
+    return type(module).__bases__[0].__name__ == "FSDPModule"
+
+
+def _reshard(model: nn.Module) -> None:
+    """A unit that is still gathered holds copies, which may be rounded or out of date."""
+    for unit in filter(_is_unit, model.modules()):
+        unit.reshard()  # type: ignore[operator]
+
+
 def parts_of(model: nn.Module, empty: bool = False) -> dict[str, Part]:
     """This rank's part of each tensor. A low-bit weight has one for each field, as ``name/key``.
 
     `empty` allows tensors on the meta device, which the caller must not read.
     """
+    _reshard(model)
     parts = {}
     for slots in slot_groups(model):
         slot = slots[0]
@@ -151,8 +163,7 @@ def _own_class(module: nn.Module) -> type[nn.Module]:
     """``fully_shard`` gives a module a subclass, whose name must not reach a saved config."""
     if isinstance(module, LowBit):
         return module._dense_class
-    first, *others = type(module).__bases__
-    return others[0] if first.__name__ == "FSDPModule" else type(module)
+    return type(module).__bases__[1] if _is_unit(module) else type(module)
 
 
 def dense_outline(module: nn.Module) -> nn.Module:

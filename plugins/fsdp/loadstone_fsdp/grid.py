@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +56,14 @@ def record(model: nn.Module, grid: Grid) -> None:
     _GRIDS[model] = grid
 
 
+def laid_out(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that were given a strategy: the model itself, or those that it wraps."""
+    return (each for each in model.modules() if each in _GRIDS)
+
+
 def grid_of(model: nn.Module) -> Grid | None:
     """The grid of a model that was given a strategy, or of the one that it wraps."""
-    return next((_GRIDS[each] for each in model.modules() if each in _GRIDS), None)
+    return next((_GRIDS[each] for each in laid_out(model)), None)
 
 
 def host_group(model: nn.Module) -> dist.ProcessGroup | None:

@@ -79,6 +79,8 @@ def blank_state(
     names = _names(optimizer, tensors)
     if odd := sorted(homes.keys() ^ {name for group in names for name in group if name}):
         raise CheckpointError(f"Only one of this optimizer and that in {path} has {odd[0]}.")
+    # For a plain scalar parameter, only the other parameters tell a moment from a step count.
+    elementwise = {key for _, large in saved["states"].values() for key in large}
     groups, states, count = [], {}, 0
     for group, own in zip(optimizer.param_groups, names, strict=True):
         origins = {homes[name] for name in own if name}
@@ -91,6 +93,16 @@ def blank_state(
             if name is not None and name in saved["states"]:
                 (small, large), (parameter, part) = saved["states"][name], tensors[name]
                 states[index] = dict(small)
+                for key, value in small.items():
+                    if not torch.is_tensor(value):
+                        continue
+                    if value.ndim and part.holding.shape != part.values.shape:
+                        raise CheckpointError(
+                            f"The optimizer's {key} for {name} in {path} cannot be cut. Resume "
+                            "with that parameter whole, as it was saved."
+                        )
+                    if isinstance(parameter, DTensor) and key in elementwise and not value.ndim:
+                        states[index][key] = torch.full_like(parameter.detach(), value.item())
                 for key in large:
                     stored: Any = reader.metadata.state_dict_metadata[f"optimizer.{name}.{key}"]
                     blank = torch.zeros_like(parameter.detach(), dtype=stored.properties.dtype)

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_map_only
 
 from loadstone_fsdp.averaging import Averager
+from loadstone_fsdp.latecomers import refuse_latecomers
 from loadstone_fsdp.sharding import local
 
 
@@ -39,12 +40,16 @@ class Replica:
     def __init__(self, own: nn.Parameter, slots: list[tuple[nn.Module, str]], dtype: Any):
         self.own, self._slots, self._dtype = own, slots, dtype or own.dtype
         self.twin, self.in_use, self.watched = own, False, False
+        for module, name in slots:
+            module._parameters[name] = own
         if isinstance(own, DTensor) or own.dtype != self._dtype:
             self.twin = nn.Parameter(torch.empty(0, device=own.device), own.requires_grad)
 
     def _put(self, parameter: nn.Parameter) -> None:
         for module, name in self._slots:
-            module._parameters[name] = parameter
+            present = module._parameters.get(name)
+            if present is self.own or present is self.twin:  # Or else the user has replaced it.
+                module._parameters[name] = parameter
 
     @torch.inference_mode(False)
     def use_twin(self, device: torch.device) -> None:
@@ -64,7 +69,13 @@ class Replica:
         if self.twin is own and own.grad is not None:
             own.grad.copy_(average)
             return
-        grad = average.to(own.device, own.dtype, copy=True)
+        self._add(average)
+        for hook in list((own._post_accumulate_grad_hooks or {}).values()):
+            hook(own)
+
+    def _add(self, values: torch.Tensor) -> None:
+        own = self.own
+        grad = values.to(own.device, own.dtype, copy=True)
         self.twin.grad = None
         if own.grad is not None:
             local(own.grad).add_(grad)
@@ -72,8 +83,17 @@ class Replica:
             own.grad = (
                 DTensor(grad, own._spec, requires_grad=False) if isinstance(own, DTensor) else grad
             )
-        for hook in list((own._post_accumulate_grad_hooks or {}).values()):
-            hook(own)
+
+    def defer(self) -> None:
+        """Keep a gradient that is not averaged yet unrounded, and where it can be zeroed."""
+        if self.twin is not self.own and self.twin.grad is not None:
+            self._add(self.twin.grad.to_dense())
+
+    def take_back(self) -> None:
+        """Hand the twin all that has accumulated, to be averaged."""
+        if self.twin is not self.own and self.own.grad is not None:
+            grad, self.own.grad = local(self.own.grad).to(self.twin), None
+            self.twin.grad = grad if self.twin.grad is None else grad + self.twin.grad
 
 
 class Replicas:
@@ -99,10 +119,11 @@ class Replicas:
         for parameter, places in slots.items():
             own = parameter if shard is None else _beside(shard, parameter)
             dtype = param_dtype if parameter.is_floating_point() else None
-            replicas[parameter] = Replica(own, places, dtype)
+            replicas[own] = Replica(own, places, dtype)
         self._all = list(replicas.values())
         self._device = next(iter(slots)).device if slots else torch.device(mesh.device_type)
         self._dtype, self._syncs, self._in_backward = param_dtype, True, False
+        self._deferred = False
         # FSDP's collectives share the group, and ranks might not interleave the two alike.
         self._averager = Averager(mesh, reduce_dtype, early=not beside_shards)
         self._entered: list[tuple[nn.Module, list[Replica]]] = []
@@ -114,9 +135,8 @@ class Replicas:
                 enter = functools.partial(self._enter, inside)
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 module.register_forward_hook(self._leave, always_call=True)
-        for replica in self._all:
-            replica.use_own()
         self._watch(self._all)
+        refuse_latecomers(model, {each for r in self._all for each in (r.own, r.twin)})
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -133,10 +153,15 @@ class Replicas:
                 replica.watched = True
                 hook = functools.partial(_tell, weakref.ref(self), weakref.ref(replica))
                 replica.twin.register_post_accumulate_grad_hook(hook)
+                if replica.twin is not replica.own and not isinstance(replica.own, DTensor):
+                    replica.twin.register_hook(functools.partial(_through_hooks_of, replica.own))
 
     def _enter(self, inside: list[Replica], module: nn.Module, *inputs: Any) -> Any:
         if self._in_backward and torch._C._current_graph_task_id() == -1:
             self._release()  # The last backward pass ended in an exception.
+            for replica in self._all:
+                if replica.twin is not replica.own:
+                    replica.twin.grad = None
         taken = [replica for replica in inside if not replica.in_use]
         for replica in taken:
             replica.use_twin(self._device)
@@ -168,6 +193,9 @@ class Replicas:
         self._held = [replica for replica in self._all if not replica.in_use]
         for replica in self._held:  # Activation checkpointing reads them again.
             replica.use_twin(self._device)
+        for replica in self._all if self._deferred and self._syncs else ():
+            replica.take_back()
+        self._deferred = not self._syncs
         self._averager.begin([each for each in self._all if each.own.requires_grad and self._syncs])
         torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
@@ -180,6 +208,8 @@ class Replicas:
         try:
             with torch.no_grad():
                 self._averager.finish()
+                for replica in self._all if self._deferred else ():
+                    replica.defer()
         finally:
             self._release()
 
@@ -193,6 +223,14 @@ def _tell(owner: weakref.ref[Replicas], replica: weakref.ref[Replica], _: torch.
     """The references are weak because a cycle through a tensor's hook is never collected."""
     if (replicas := owner()) is not None and (member := replica()) is not None:
         replicas.accumulated(member)
+
+
+def _through_hooks_of(own: nn.Parameter, grad: torch.Tensor) -> torch.Tensor:
+    """Autograd reaches only the twin, and tensor parallel completes some gradients in a hook."""
+    for hook in list((own._backward_hooks or {}).values()):
+        changed = hook(grad.to(own.dtype))
+        grad = grad if changed is None else changed.to(grad.dtype)
+    return grad
 
 
 def _beside(shard: DTensor, parameter: nn.Parameter) -> nn.Parameter:

@@ -93,12 +93,18 @@ def _group_of(model: nn.Module) -> dist.ProcessGroup | None:
 def _tensors(model: nn.Module) -> Tensors:
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     reshard(model)
-    has_adapters, found, seen = hasattr(model, "peft_config"), {}, set()
+    adapters, found, seen = set(getattr(model, "peft_config", ())), {}, set()
+
+    def is_base(name: str) -> bool:
+        """A frozen part of an adapter is none: it may be random, or have trained earlier."""
+        return bool(adapters) and adapters.isdisjoint(name.split("."))
+
     for path, module in model.named_modules():
         own: dict[str, torch.Tensor] = {
             name: parameter
             for name, parameter in module.named_parameters(recurse=False)
-            if parameter.requires_grad or (parameter.is_floating_point() and not has_adapters)
+            if parameter.requires_grad
+            or (parameter.is_floating_point() and not is_base(f"{path}.{name}"))
         }
         buffers = module.named_buffers(recurse=False)
         own |= {n: b for n, b in buffers if n not in module._non_persistent_buffers_set}

@@ -12,12 +12,13 @@ import torch
 import transformers
 from torch import nn
 from transformers import TrainingArguments
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 import loadstone
 from loadstone import CheckpointError, OptionError
 from loadstone_fsdp.accelerator import GridAccelerator, on_grid
-from loadstone_fsdp.grid import Grid, grid_of
+from loadstone_fsdp.grid import Grid, grid_of, laid_out
+from loadstone_fsdp.latecomers import refusal
 from loadstone_fsdp.scaling import GradScaler
 from loadstone_fsdp.sharding import reshard
 from loadstone_fsdp.state import load_state, save_state
@@ -37,10 +38,17 @@ class Trainer(transformers.Trainer):
         self, model: Any = None, args: TrainingArguments | None = None, *rest: Any, **options: Any
     ):
         self._grid = _grid_for(model)
+        if self._grid.axes:
+            _refuse_unaveraged(model)
         args = on_grid(args or TrainingArguments("tmp_trainer"), self._grid)
         self._grid.backend.activate()
         _refuse_second_wrap(args, self._grid)
         if self._grid.tp > 1:
+            if not args.average_tokens_across_devices:
+                raise OptionError(
+                    "With tensor parallel, Trainer would multiply the loss by the size of a group "
+                    "unless average_tokens_across_devices is True. Leave it at that."
+                )
             # One rank would deal out a different batch to each.
             args.accelerator_config.dispatch_batches = False  # type: ignore[union-attr]
         super().__init__(model, args, *rest, **options)
@@ -101,7 +109,7 @@ class Trainer(transformers.Trainer):
         """Call it on every rank."""
         folder = Path(output_dir or self.args.output_dir or "")
         if _internal_call and self.args.should_save:
-            (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+            _forget_earlier_run(folder)
         loadstone.save(self._network, folder, progress=False)
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
             save_state(self._network, None, folder / _STATE)
@@ -170,6 +178,14 @@ def _grid_for(model: object) -> Grid:
     return grid
 
 
+def _refuse_unaveraged(model: nn.Module) -> None:
+    """Such as a head or a prompt in a module around the one that has the strategy."""
+    inside = {each for part in laid_out(model) for each in part.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in inside:
+            raise refusal(name)
+
+
 def _refuse_second_wrap(args: TrainingArguments, grid: Grid) -> None:
     for option in ("fsdp", "deepspeed", "parallelism_config"):
         if getattr(args, option, None):
@@ -182,6 +198,13 @@ def _refuse_second_wrap(args: TrainingArguments, grid: Grid) -> None:
             f"accelerate sees {args.world_size} ranks, and the model has {len(grid.ranks)}. "
             "Set LOCAL_RANK on each, as torchrun does."
         )
+
+
+def _forget_earlier_run(folder: Path) -> None:
+    """What this run does not write again must not pass for its own. The mark goes first."""
+    for name in (TRAINER_STATE_NAME, SCHEDULER_NAME, SCALER_NAME, "rng_state*.pth"):
+        for path in folder.glob(name):
+            path.unlink(missing_ok=True)
 
 
 def _is_finished(folder: Path) -> bool:
