@@ -40,7 +40,8 @@ bench-ranks: $(VENV)-bench/.bench
 bench-gpu: $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python -m benchmarks.gpu $(ARGS)
 
-$(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml constraints.txt $(PLUGINS:%=%pyproject.toml)
+$(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml setup.py constraints.txt $(wildcard native/*) \
+		$(PLUGINS:%=%pyproject.toml)
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt \
 		--editable ".[$(subst .,,$(@F))]" $(PLUGINS:%=--editable %)
