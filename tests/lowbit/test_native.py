@@ -11,11 +11,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import loadstone
 from loadstone import LazyTensor, SymmetricInt
 from loadstone.builtin.cpu import native
+from loadstone.lazy.encoded import Encoded
+from loadstone.lazy.tensor import node_of
 from loadstone.lowbit import native as native_rounding
+from loadstone.lowbit.module import Held, make_low_bit
 from loadstone.lowbit.packed import Packed
 from tests.models import outputs
 from tests.rounding import assert_close, rounded
@@ -201,3 +205,54 @@ def test_a_lazy_tensor_from_canonical_tensors_reads_as_the_weight():
     assert torch.equal(tensor.T[3:, 1:].read(), rounded(weight, 4, 32).T[3:, 1:])
     with pytest.raises(ValueError, match="is stored as"):
         LazyTensor.from_canonical(encoding, packed.stored, (6, 48), torch.float32)
+
+
+def layer_of(packed):
+    layer = torch.nn.Linear(*reversed(packed.shape), bias=False)
+    make_low_bit(layer, "weight", Held(packed.packing, torch.float32, False, ()))
+    layer.hold("weight", packed)
+    return layer
+
+
+def test_derivatives_reach_inputs_that_do_not_show_requires_grad():
+    packed = packed_natively(torch.randn(8, 64), 4, 32)
+    layer, weight = layer_of(packed), packed.dequantize(torch.float32)
+    inputs, tangent = torch.randn(2, 3, 64)
+    torch.testing.assert_close(torch.func.jvp(layer, (inputs,), (tangent,))[1], tangent @ weight.T)
+    with forward_ad.dual_level():
+        dual = layer(forward_ad.make_dual(inputs, tangent))
+        torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, tangent @ weight.T)
+    gradient = torch.func.grad(lambda rows: torch.vmap(layer)(rows).sum())(inputs)
+    torch.testing.assert_close(gradient, weight.sum(0).expand(3, -1))
+
+
+def test_a_weight_on_the_meta_device_does_not_give_uninitialised_outputs():
+    layer = layer_of(Packed.empty(native.pack(SymmetricInt(4, 32), 8, 64), "meta"))
+    assert layer(torch.empty(3, 64, device="meta")).shape == (3, 8)
+    with pytest.raises(RuntimeError, match="on the meta device"):
+        layer(torch.randn(3, 64))
+
+
+def test_a_canonical_packing_with_flat_tensors_is_written_in_blocks():
+    @dataclass(frozen=True)
+    class Flat(loadstone.Packing):
+        def specs(self):
+            return {"codes": ((self.rows * self.columns,), torch.int8)}
+
+        def write(self, stored, start, fields):
+            codes = fields["codes"]
+            stored["codes"].view(-1, self.columns)[start : start + len(codes)] = codes
+
+        def read(self, stored, start, stop):
+            return {"codes": stored["codes"].view(-1, self.columns)[start:stop]}
+
+    @dataclass(frozen=True)
+    class Flattened(SymmetricInt):
+        def canonical(self, rows, columns):
+            return Flat(self, rows, columns)
+
+    weight, encoding = torch.randn(4, 32), Flattened(8)
+    source, packed = Encoded.of_dense(encoding, node_of(weight)), canonical(encoding, (4, 32))
+    for start in (0, 2):
+        source.store([weight[start : start + 2]], packed.packing, packed.stored, start)
+    assert torch.equal(packed.fields(0, 4)["codes"], encoding.encode(weight)["codes"])

@@ -72,7 +72,9 @@ class Encoded(Node):
     def skips_fields(self, packing: Packing) -> bool:
         """Whether `store` goes straight to this packing's bytes."""
         stored = all(key.startswith(_CANONICAL) for key in self.fields)
-        return (stored or self.is_pending) and packing.is_canonical
+        # `store` cuts the tensors by rows, which a flat or padded layout does not allow.
+        by_rows = all(shape[:1] == (packing.rows,) for shape, _ in packing.specs().values())
+        return (stored or self.is_pending) and packing.is_canonical and by_rows
 
     def store(
         self, parts: Sequence[torch.Tensor], packing: Packing, stored: Fields, start: int

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from loadstone.errors import LoadstoneError, OptionError
 from loadstone.lowbit.encoding import Packing
@@ -138,7 +139,13 @@ class _PlainLinear(LowBit):
     """Calls the kernel directly, when the class adds nothing to ``x @ w + b``."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.requires_grad or torch._C._is_any_autocast_enabled():
+        if (
+            input.requires_grad
+            or torch._C._is_any_autocast_enabled()
+            # A batched or dual input carries a derivative without showing `requires_grad`.
+            or torch._C._are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
+        ):
             outputs: torch.Tensor = self._dense_class.forward(self, input)
             return outputs
         packed = self.packed("weight")
