@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loadstone
-from loadstone.execution import pages
+from loadstone.execution import assembly, pages
 from loadstone.execution.executor import spans_of
 from loadstone.files import direct, mapping, readahead
 from loadstone.files.file import LocalFile
@@ -159,3 +159,20 @@ def test_a_cold_file_is_read_directly_or_else_as_usual(tmp_path, monkeypatch, fe
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(loadstone.CheckpointError, match="changed while|ended early"):
         checkpoint.read()
+
+
+@linux
+def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
+    llama, windows, monkeypatch
+):
+    path, execute = llama / "model.safetensors", assembly.execute
+
+    def execute_beside_a_writer(*arguments):
+        execute(*arguments)
+        with path.open("ab") as handle:
+            handle.write(b" ")
+
+    monkeypatch.setattr(assembly, "execute", execute_beside_a_writer)
+    with pytest.raises(loadstone.CheckpointError, match="changed while"):
+        loadstone.load(llama, dtype="float16")
+    assert windows

@@ -55,6 +55,7 @@ def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
     with progress_bar("Loading", total, request.progress, team) as advance:
         advance(total - sum(transfer.source.nbytes for transfer in transfers))
         execute(transfers, request.staging_bytes, advance, backend)
+    windows.check()
     backend.synchronize()
 
     for job, tensors in zip(work.jobs, results, strict=True):

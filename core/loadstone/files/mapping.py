@@ -94,6 +94,12 @@ class Windows:
     def __init__(self, mode: bool | str):
         self._mode = sys.platform == "linux" and mode
         self._is_local = functools.cache(is_on_local_disk)
+        self._mapped: set[File] = set()
+
+    def check(self) -> None:
+        """Raise if a file has changed. A mapped block is used only after `read` has looked."""
+        for file in self._mapped:
+            file.read(0, 1)
 
     def read(self, source: Node, region: Region) -> torch.Tensor:
         size = region.numel * source.dtype.itemsize
@@ -107,6 +113,7 @@ class Windows:
         if window is None:
             return source.read(region)
         file.read(0, 1)  # Raises if the file has changed since its header was read.
+        self._mapped.add(file)
         flat = torch.frombuffer(
             window, dtype=source.dtype, count=region.numel, offset=offset - start
         )
