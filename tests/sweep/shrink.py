@@ -29,7 +29,7 @@ _LIMITS = [
         r"experts?(_num)?$": 12,
         r"intermediate|ffn|d_ff|inner|mlp_(dim|hidden)|^dff$": 48,
         r"position|seq_len|n_ctx|context_length": 64,
-        r"lora_rank$": 16,
+        r"lora_rank$|rel_extent|sliding_window_size": 16,
         r"hidden|d_model|n_embd|emb\w*_(dim|size)|(^|_)dim$|width$|^d_embed": 32,
     }.items()
 ]

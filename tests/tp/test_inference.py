@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from loadstone_tp import TensorParallel
 from safetensors.torch import save_file
 from torch import nn
@@ -10,7 +11,8 @@ from torch import nn
 import loadstone
 from loadstone import OptionError
 from tests.models import randomised, reference, saved
-from tests.tp.checks import assert_same_gradients, assert_same_pass, close, cut_names
+from tests.sweep.shrink import tiny_model
+from tests.tp.checks import assert_same_gradients, assert_same_pass, close, cut_names, generated
 
 INPUTS = torch.randn(2, 5, 24, generator=torch.Generator().manual_seed(0))
 
@@ -177,3 +179,20 @@ def test_one_process_gets_the_whole_model_and_a_size_that_does_not_fit_is_refuse
     assert not cut_names(loadstone.load(llama, strategy="tp"))
     with pytest.raises(OptionError, match="torchrun --nproc-per-node 2"):
         loadstone.load(llama, strategy=TensorParallel(size=2))
+
+
+@pytest.mark.parametrize("name", ["Dbrx", "JetMoe", "RecurrentGemma", "Bloom", "Inkling"])
+def test_looped_experts_recurrent_states_and_biases_for_each_head(ranks, tmp_path, name):
+    if not hasattr(transformers, f"{name}ForCausalLM"):
+        pytest.skip("needs a newer transformers")
+    loadstone.save(tiny_model(getattr(transformers, f"{name}ForCausalLM")), tmp_path)
+
+    def check():
+        model, whole = loadstone.load(tmp_path, strategy="tp"), loadstone.load(tmp_path)
+        assert_same_pass(model, whole)
+        assert torch.equal(generated(model), generated(whole))
+        return " ".join(cut_names(model))
+
+    cut = ranks(2).run(check)[0]
+    assert "mlp" in cut
+    assert name == "JetMoe" or "attn" in cut or "attention" in cut

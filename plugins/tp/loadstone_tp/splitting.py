@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections import defaultdict
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 from loadstone import OptionError, Param
 from loadstone_tp import plans
 from loadstone_tp.inference.blocks import Block, Blocks
-from loadstone_tp.inference.cuts import Cut, Unsplittable, cuts_in, share_out
+from loadstone_tp.inference.cuts import Cut, Unsplittable, applied_to_each_head, cuts_in, share_out
 from loadstone_tp.inference.demand import demand_in
 from loadstone_tp.inference.examples import examples_for, outermost
 from loadstone_tp.inference.proof import Prover
@@ -83,6 +84,10 @@ class _Splitter:
 
     def _blocks(self, trace: Trace) -> list[Block]:
         demand = demand_in(trace)
+        if shared := applied_to_each_head(trace, demand):
+            again = record(self.model, trace.examples, trace.eager, shared)
+            self.trace = trace = dataclasses.replace(again, generates=trace.generates)
+            demand = demand_in(trace)
         finder, blocks, taken = Blocks(trace, demand), [], set(self.vocabulary)
         for cut in sorted(cuts_in(trace, demand), key=self._preference, reverse=True):
             if taken.intersection(cut.matrices) or not self._is_allowed(cut):
@@ -92,8 +97,8 @@ class _Splitter:
                 unit = math.lcm(*(encoding.column_unit for encoding in rows if encoding))
                 share_out(cut, trace, demand, self.size, unit)
                 block = finder.of([cut])
-                if shared := taken.intersection([*cut.held, *block.once, *block.summed]):
-                    raise Unsplittable(f"another block has {min(shared)}")
+                if common := taken.intersection([*cut.held, *block.once, *block.summed]):
+                    raise Unsplittable(f"another block has {min(common)}")
             except Unsplittable as error:
                 self.reasons |= dict.fromkeys(cut.matrices, str(error))
                 continue

@@ -66,7 +66,12 @@ class Blocks:
     def of(self, cuts: Sequence[Cut], exit_module: str | None = None) -> Block:
         """Rows within `exit_module` are summed there, and each other one as soon as it can be."""
         block = Block(cuts)
-        calls = {self._exit_call(op, block.rows, exit_module) for op in block.rows}
+        exits = {self._exit_call(op, block.rows, exit_module).module for op in block.rows}
+        # A hook runs at every call, also one in which a single expert has had tokens.
+        calls = {
+            [op.call, *(c for c in op.call.outwards() if c.module in exits and c.stop)][-1]
+            for op in block.rows
+        }
         for call in sorted(calls, key=lambda call: call.start):
             self._follow(block, call)
         self._find_entries(block, strict=len(cuts) > 1)
@@ -130,7 +135,7 @@ class Blocks:
         if not call.stop:
             raise Unsplittable("its last product is in no module's forward")
         for op in trace.ops[call.start : call.stop]:
-            inputs = [ref.storage for ref in op.reads]
+            inputs = [ref.storage for ref in op.reads if 0 not in ref.layout.shape]
             if op not in self.demand.live or not (op in rows or partial.intersection(inputs)):
                 continue
             others = [s for s in inputs if s not in partial and self._carries(s, op)]

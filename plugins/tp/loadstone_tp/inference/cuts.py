@@ -17,6 +17,8 @@ from loadstone_tp.inference.rules import Need, joined
 from loadstone_tp.inference.runner import Axis
 from loadstone_tp.split import Held, Table, even_edges
 
+_SMALL_ELEMENTS = 1 << 20
+
 
 class Unsplittable(Exception):
     """Why some weights stay whole, as the end of a sentence."""
@@ -54,6 +56,12 @@ class Cut:
     @functools.cached_property
     def matrices(self) -> list[str]:
         return list(dict.fromkeys(op.weight for op in self.ops if op.weight is not None))
+
+
+def applied_to_each_head(trace: Trace, demand: Demand) -> set[str]:
+    """Small matrices whose products are cut, but not by their outputs: heads are among the rows."""
+    names = {op.weight for op, need in demand.columns.items() if op.weight and not is_cut(need)}
+    return {name for name in names if math.prod(trace.shapes[name]) <= _SMALL_ELEMENTS}
 
 
 def cuts_in(trace: Trace, demand: Demand) -> list[Cut]:
@@ -97,6 +105,9 @@ def share_out(cut: Cut, trace: Trace, demand: Demand, size: int, unit: int) -> N
     tables = _take_out_tables(cut, trace)
     if lost := [op for op in cut.between if op in demand.lost]:
         raise Unsplittable(f"nothing is known of how the operator {lost[0].name} mixes its inputs")
+    steps = any(example.continues for example in trace.examples)
+    if not steps and trace.generates and any(op.name == "convolution" for op in cut.between):
+        raise Unsplittable("it keeps a state between tokens, and the trace could not take a step")
     widths = {op.reads[0].layout.shape[-1] for op in cut.rows}
     if len(widths) > 1 or {op.weight for op in cut.columns} & {op.weight for op in cut.rows}:
         raise Unsplittable("its products do not form a pair")

@@ -57,7 +57,7 @@ class _Rank(Runner):
         self._once = {name for block in blocks for name in block.once}
         self._scaled = {op.weight for block in blocks for op in block.tail}
         self.last = blocks[0].cuts[0]
-        super().__init__(model, trace.eager)
+        super().__init__(model, trace.eager, trace.computed)
         self.modules = dict(self.twin.named_modules())
         for name, places in (item for block in blocks for item in block.exits.items()):
             self.modules[name].register_forward_hook(functools.partial(_undo, places))
@@ -172,9 +172,22 @@ class Prover:
         for trial in itertools.islice(sizes.trials(failure.cut, known, self._modules), limit):
             self._resizings[kind] = trial
             if (again := self._check(rank)) is None or again.progress > failure.progress:
+                self._prune(kind, known, rank, again)
                 return True
         self._resizings[kind] = known
         return False
+
+    def _prune(
+        self, kind: object, known: sizes.Resizing, rank: int, reached: _Failure | None
+    ) -> None:
+        """A size that the trace does not need changed may be no count at all, such as a width."""
+        added = [size for size in self._resizings[kind] if size not in known]
+        for size in added if len(added) > 1 else ():
+            kept = self._resizings[kind]
+            self._resizings[kind] = {each: how for each, how in kept.items() if each != size}
+            again = self._check(rank)
+            if again is not None and (reached is None or again.progress < reached.progress):
+                self._resizings[kind] = kept
 
     def _check(self, rank: int) -> _Failure | None:
         runner = _Rank(self._model, self._trace, self.blocks, rank)

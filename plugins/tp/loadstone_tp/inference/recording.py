@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,6 +85,8 @@ class Op:
 class Trace:
     """
     Attributes:
+        computed: the matrices that have values, so that their products are ordinary operators.
+        generates: whether a step with a cache was among the examples that were tried.
         examples: those that ran to their end.
         failures: why each of the others did not.
         weights: the name of the parameter or saved buffer in each such storage.
@@ -94,6 +96,8 @@ class Trace:
     """
 
     eager: bool
+    computed: Collection[str]
+    generates: bool = False
     ops: list[Op] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -139,10 +143,10 @@ class Trace:
 
 
 class _Recorder(Runner):
-    def __init__(self, model: nn.Module, eager: bool):
-        self.trace, self._storages = Trace(eager), 0
+    def __init__(self, model: nn.Module, eager: bool, computed: Collection[str]):
+        self.trace, self._storages = Trace(eager, computed), 0
         self._of_weight: dict[str, int] = {}
-        super().__init__(model, eager)
+        super().__init__(model, eager, computed)
         self.call = self.root = Call("", None, 0, {})
         self.current: Example
         for name, module in self.twin.named_modules():
@@ -231,9 +235,15 @@ class _Recorder(Runner):
         self._add(name, func, arguments, () if only_shapes else reads, tensors)
 
 
-def record(model: nn.Module, examples: Sequence[Example], eager: bool = False) -> Trace:
-    recorder = _Recorder(model, eager)
+def record(
+    model: nn.Module,
+    examples: Sequence[Example],
+    eager: bool = False,
+    computed: Collection[str] = (),
+) -> Trace:
+    recorder = _Recorder(model, eager, computed)
     trace = recorder.trace
+    trace.generates = any(example.continues for example in examples)
     for example, run in recorder.run(examples):
         recorder.current, recorder.call, start = example, recorder.root, len(trace.ops)
         try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,9 +78,9 @@ def results_in(output: Any) -> list[torch.Tensor]:
 class Runner(TorchDispatchMode):
     """Subclasses watch what happens through `on_product` and `on_operator`."""
 
-    def __init__(self, model: nn.Module, eager: bool):
+    def __init__(self, model: nn.Module, eager: bool, computed: Collection[str] = ()):
         super().__init__()  # type: ignore[no-untyped-call]
-        self.example = ""
+        self.example, self._computed = "", computed
         self._uses: Counter[tuple[str, str]] = Counter()
         names = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
         self.twin = twin_of(model, lambda t, saved: self._stand_in(names[id(t)], t, saved), eager)
@@ -104,7 +104,7 @@ class Runner(TorchDispatchMode):
             return tensor.to("cpu", torch.float32 if floating else tensor.dtype, copy=True)
         weight = self.weight(name, tuple(tensor.shape))
         values: torch.Tensor
-        if floating and trains and tensor.ndim >= 2:
+        if floating and trains and tensor.ndim >= 2 and name not in self._computed:
             values = Ghost.of(torch.empty(weight.shape, dtype=torch.float32, device="meta"), weight)
         elif floating and (trains or tensor.is_meta):
             values = weight.values()
