@@ -27,6 +27,8 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
 
 def aim(monkeypatch, url):
     monkeypatch.setattr(constants, "ENDPOINT", url)
+    # transformers keeps its first client, and that client its endpoint, for the whole process.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     template = url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setenv("HF_ENDPOINT", url)

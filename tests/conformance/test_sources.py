@@ -92,6 +92,7 @@ class TestHub(SourceSuite):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_ENDPOINT", hub.api.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         with hub.api, hub.cdn:
             close_session()
             yield "org/tiny"
