@@ -6,6 +6,7 @@ Times are the slowest rank's, and memory the largest rank's.
 import argparse
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def _transformers(int8: bool = False) -> Contender:
             from torchao.quantization import Int8WeightOnlyConfig
 
             options["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig())
-        options["distributed_config"] = DistributedConfig(tp_size=dist.get_world_size())
+        options["distributed_config"] = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
         return lambda folder: AutoModelForCausalLM.from_pretrained(folder, **options)
 
     return prepare

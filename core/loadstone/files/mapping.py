@@ -82,6 +82,12 @@ class Mappings:
         if mapping is None:
             return None
         flat = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=offset)
+        if sys.platform == "linux":
+            # Any flag makes the range an area of its own. A page fault maps up to 2 MiB around it,
+            # which would otherwise bring the next rank's rows into this one's resident memory.
+            start = offset - offset % mmap.PAGESIZE
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_DONTDUMP, start, offset + flat.nbytes - start)
         return flat.view(tuple(shape))
 
 
