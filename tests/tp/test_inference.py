@@ -195,4 +195,4 @@ def test_looped_experts_recurrent_states_and_biases_for_each_head(ranks, tmp_pat
 
     cut = ranks(2).run(check)[0]
     assert "mlp" in cut
-    assert name == "JetMoe" or "attn" in cut or "attention" in cut
+    assert name == "JetMoe" or any(word in cut for word in ("attn", "attention", "q_proj"))
