@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -11,11 +10,10 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from benchmarks import model
 from benchmarks.contenders import SCENARIOS, Paths
 from benchmarks.inputs import NEEDS
-from benchmarks.readers import drop_from_cache
+from benchmarks.machine import compile_sources
 
 COLUMNS = {
     "seconds": "Seconds",
@@ -25,11 +23,11 @@ COLUMNS = {
 }
 
 
-def _trial(scenario: str, contender: str, paths: Paths, tokens: int) -> dict[str, float]:
-    os.sync()  # What an earlier run wrote is not this one's to wait for.
-    if SCENARIOS[scenario].cold:
-        drop_from_cache(getattr(paths, SCENARIOS[scenario].source))
-    arguments = scenario, contender, paths.model, paths.made, paths.output, tokens
+def _trial(
+    scenario: str, contender: str, paths: Paths, options: argparse.Namespace
+) -> dict[str, float]:
+    folders = paths.model, paths.made, paths.output
+    arguments = scenario, contender, *folders, options.tokens, options.idle
     command = [sys.executable, "-m", "benchmarks.trial", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     shutil.rmtree(paths.output, ignore_errors=True)
@@ -59,16 +57,21 @@ def _print_rows(scenario: str, runs: dict[str, list[dict[str, float]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--model", default=model.DEFAULT)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=32, help="how many to decode")
+    parser.add_argument(
+        "--idle",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="wait before each run, instead of touching free memory",
+    )
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(unknown)}")
-    folder = Path(options.model)
-    if not folder.is_dir():
-        patterns = ["*.json", "model*.safetensors"]
-        folder = Path(snapshot_download(options.model, allow_patterns=patterns))
+    folder = model.folder_of(options.model)
+    compile_sources()
 
     print("In brackets: the figure divided by that of its scenario's first row.\n")
     print(f"| Scenario | Contender | {' | '.join(COLUMNS.values())} |")
@@ -82,7 +85,7 @@ def main() -> None:
             paths, runs = Paths(folder, made, Path(scratch, "output")), defaultdict(list)
             for _ in range(options.runs):
                 for contender in SCENARIOS[scenario].contenders:
-                    runs[contender].append(_trial(scenario, contender, paths, options.tokens))
+                    runs[contender].append(_trial(scenario, contender, paths, options))
             _print_rows(scenario, runs)
 
 

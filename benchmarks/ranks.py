@@ -4,23 +4,23 @@ Times are the slowest rank's, and memory the largest rank's.
 """
 
 import argparse
+import gc
 import importlib
 import json
 import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from benchmarks.trial import PROMPT_TOKENS, _status_mib, _tokens_per_second
+from benchmarks.machine import Meter, compile_sources, settle
+from benchmarks.model import DEFAULT, first_forward, folder_of, import_code, tokens_per_second
 
 #: Does its imports, and returns the function that loads a folder.
 Contender = Callable[[], Callable[[str], Any]]
@@ -80,6 +80,7 @@ def _load_then_fully_shard() -> Callable[[str], Any]:
     return load
 
 
+@torch.no_grad()
 def _touch_every_page(model: Any) -> None:
     """A mapped weight would otherwise count as loaded before any of it is in memory."""
     for parameter in model.parameters():
@@ -106,19 +107,19 @@ LOAD_ONLY = ("fsdp",)
 
 def _on_rank(scenario: str, contender: str, folder: str, tokens: int) -> None:
     load = SCENARIOS[scenario][contender]()
-    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]
+    import_code(Path(folder))
     dist.init_process_group("gloo")
+    gc.collect()
+    if dist.get_rank() == 0:
+        settle(Path(folder))
     dist.barrier()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, started = _status_mib("VmRSS"), time.perf_counter()
+    meter = Meter()
     model = load(folder)
-    with torch.no_grad():
-        runs = scenario not in LOAD_ONLY
-        output = model(torch.arange(PROMPT_TOKENS)[None], use_cache=True) if runs else None
-        if not runs:
-            _touch_every_page(model)
-        figures = torch.tensor([time.perf_counter() - started, _status_mib("VmHWM") - before])
-        speed = [_tokens_per_second(model, output, tokens)] if runs else []
+    output = None if scenario in LOAD_ONLY else first_forward(model)
+    if output is None:
+        _touch_every_page(model)
+    figures = torch.tensor([meter.seconds(), meter.mib()])
+    speed = [] if output is None else [tokens_per_second(model, output, tokens)]
     dist.all_reduce(figures, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print(json.dumps([*figures.tolist(), *speed]))
@@ -126,10 +127,6 @@ def _on_rank(scenario: str, contender: str, folder: str, tokens: int) -> None:
 
 
 def _trial(scenario: str, contender: str, options: argparse.Namespace) -> list[float]:
-    for path in Path(options.model).glob("*.safetensors"):
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 24):
-                pass
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [sys.executable, *launcher, "--nproc-per-node", options.ranks, "-m", __spec__.name]
     command += [scenario, "--contender", contender, "--model", options.model]
@@ -145,7 +142,7 @@ def _trial(scenario: str, contender: str, options: argparse.Namespace) -> list[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--model", default=DEFAULT)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=16, help="how many to decode")
@@ -156,9 +153,8 @@ def main() -> None:
     if options.contender:
         _on_rank(options.scenarios[0], options.contender, options.model, options.tokens)
         return
-    if not Path(options.model).is_dir():
-        patterns = ["*.json", "model*.safetensors"]
-        options.model = snapshot_download(options.model, allow_patterns=patterns)
+    options.model = folder_of(options.model)
+    compile_sources()
 
     print("| Scenario | Contender | Seconds | Peak RSS growth of a rank, MiB | Tokens/s |")
     print("|---|---|---|---|---|")
