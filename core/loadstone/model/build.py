@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import LoadstoneError
 from loadstone.model import bridge
-from loadstone.model.slots import Slot, rebind
+from loadstone.model.slots import Slot, plain_attributes, rebind
 
 # The default dtype and the random generator belong to the process, so builds take turns.
 _BUILD_LOCK = threading.RLock()
@@ -162,9 +162,10 @@ def meta_leftovers(model: nn.Module, buffers_only: bool = False) -> Iterator[Slo
     """Where the model has tensors on the meta device. Plain attributes count as buffers."""
     parameters = {id(parameter) for parameter in model.parameters()}
     for path, module in model.named_modules():
-        tables = [module._buffers, vars(module), *([] if buffers_only else [module._parameters])]
+        plain = plain_attributes(module)
+        tables = [module._buffers, plain, *([] if buffers_only else [module._parameters])]
         for table in tables:
             for name, value in table.items():
-                is_alias = table is vars(module) and id(value) in parameters
+                is_alias = table is plain and id(value) in parameters
                 if isinstance(value, torch.Tensor) and value.is_meta and not is_alias:
                     yield Slot(f"{path}.{name}".lstrip("."), module, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -97,6 +98,12 @@ def fill(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
 
 
 _PLAIN = torch.Tensor.__torch_dispatch__
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds beside the tables and hooks that every module has."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
 def rebind(model: nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
@@ -110,10 +117,10 @@ def rebind(model: nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
 
     for module in model.modules() if successors else ():
         attributes = vars(module)
-        for name, value in attributes.items():
+        for name, value in plain_attributes(module).items():
             if type(value) is list:
                 value[:] = map(moved, value)
-            elif type(value) is dict and name not in ("_parameters", "_buffers"):
+            elif type(value) is dict:
                 value.update({key: moved(each) for key, each in value.items()})
             elif type(value) is tuple and any(id(each) in successors for each in value):
                 attributes[name] = tuple(map(moved, value))

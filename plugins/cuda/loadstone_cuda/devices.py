@@ -10,7 +10,6 @@ import psutil
 import torch
 
 from loadstone import Backend, Encoding, OptionError, Packing, SymmetricInt, format_bytes
-from loadstone_cuda import int4, int8
 
 # PyTorch's int4 kernel needs bfloat16 tensor cores, and Triton supports nothing older.
 _AMPERE = (8, 0)
@@ -111,6 +110,9 @@ def pack(
 ) -> Packing | None:
     if not isinstance(encoding, SymmetricInt) or capability < _AMPERE:
         return None
+    # Registering their operators takes time, which a load onto another device should not pay.
+    from loadstone_cuda import int4, int8
+
     if encoding.bits == 8 and encoding.group_size is None:
         return int8.Int8(encoding, rows, columns)
     # On ROCm the same operator has another layout.

@@ -1,9 +1,15 @@
 """The CPU backend."""
 
+from __future__ import annotations
+
 import os
 import platform
+from typing import TYPE_CHECKING
 
 from loadstone import Backend, DeviceKind, hookimpl
+
+if TYPE_CHECKING:
+    from loadstone import Encoding, Packing
 
 
 @hookimpl
@@ -18,10 +24,10 @@ def _find() -> list[str]:
 def _backend(index: int) -> Backend:
     import torch
 
+    return Backend("cpu", torch.device("cpu"), pack=_pack)
+
+
+def _pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
     from loadstone.builtin.cpu import kernels, native
 
-    return Backend(
-        "cpu",
-        torch.device("cpu"),
-        pack=lambda *weight: native.pack(*weight) or kernels.pack(*weight),
-    )
+    return native.pack(encoding, rows, columns) or kernels.pack(encoding, rows, columns)
