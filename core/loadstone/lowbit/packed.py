@@ -113,6 +113,12 @@ class Packed:
             raise RuntimeError(
                 f"A layer with {self.packing.columns} inputs was given {inputs.shape[1]}."
             )
+        if next(iter(self.stored.values())).is_meta and not inputs.is_meta:
+            # An operator would run its meta form, and return uninitialised memory.
+            raise RuntimeError(
+                f"The inputs are on {inputs.device}, but this low-bit weight is on the meta device "
+                "and has no values. Load the model with its weights."
+            )
         outputs = self.packing.linear(self.stored, inputs) if inputs.shape[0] else None
         if outputs is not None:
             return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype)

@@ -118,10 +118,7 @@ def _linear(
 def _shape_only(inputs: torch.Tensor, packed: torch.Tensor, *_: object) -> torch.Tensor:
     # One argument on the meta device is enough for a call to come here.
     if not inputs.is_meta:
-        raise RuntimeError(
-            f"The inputs are on {inputs.device}, but this low-bit weight is on the meta device "
-            "and has no values. Load the model with its weights."
-        )
+        raise RuntimeError("This low-bit weight is on the meta device, and its inputs are not.")
     return inputs.new_empty((inputs.shape[0], packed.shape[0]))
 
 
