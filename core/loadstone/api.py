@@ -16,7 +16,8 @@ from loadstone.checkpoint import Checkpoint
 from loadstone.distributing import from_itself, staying_offloaded, staying_put
 from loadstone.errors import LoadstoneError, OptionError
 from loadstone.execution.assembly import assemble
-from loadstone.execution.running import Clock, attach_report, ready, report_of, timed
+from loadstone.execution.clock import Clock
+from loadstone.execution.running import attach_report, ready, report_of, timed
 from loadstone.files.opening import open_source
 from loadstone.lazy.tensor import LazyTensor, realised
 from loadstone.model import bridge
@@ -195,8 +196,8 @@ def _run(request: LoadRequest, drafting: _Drafting, clock: Clock) -> nn.Module:
     with together(ranks, "loading") as team:
         agree(team, lambda: options_of(request, plugins))
         with drafting(request, plugins, team) as drafted:
-            work = ready(drafted, _checked_plan, clock, team)
-            model = assemble(drafted, work, team)
+            work, downloads = ready(drafted, _checked_plan, clock, team)
+            model = assemble(drafted, work, downloads, team)
     ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
     attach_report(drafted.model, clock.report(ran))
     if not drafted.own_values:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from huggingface_hub import close_session, constants
@@ -16,6 +17,7 @@ from transformers import LlamaForCausalLM
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneWarning, OptionError, ResourceError
+from loadstone.execution import downloads
 from tests.builtin.hub_server import STRANGER, TOKEN, Hub
 from tests.builtin.loopback import Reply, bypass_proxies, dead_url, files_of
 from tests.models import assert_identical, edit_weights, reference, saved
@@ -96,6 +98,70 @@ def test_downloads_one_weight_set_once(hub, models):
     assert len(shards(models)) > 1
     assert hub.downloads() == shards(models)
     assert not [request for request in hub.api.log if request.path.endswith(extras)]
+
+
+@pytest.fixture
+def last_is_late(hub, models, monkeypatch):
+    """The last shard's download waits until weights of the others have been converted."""
+    state = SimpleNamespace(converted=threading.Event(), in_time=False, reply=None)
+    hub.publish(REPO, models.sharded.files)
+
+    def execute(*arguments, execute=downloads.execute):
+        try:
+            execute(*arguments)
+        finally:
+            state.converted.set()
+
+    def delay(request, reply):
+        if request.start is None and shards(models)[-1] in request.path:
+            state.in_time = state.converted.wait(60)
+            return state.reply
+        return None
+
+    monkeypatch.setattr(downloads, "execute", execute)
+    hub.cdn.meddle = delay
+    return state
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"dtype": "float16"}, {"mmap": False}])
+def test_shards_are_converted_while_others_download(hub, models, last_is_late, options):
+    model = loadstone.load(REPO, **options)
+    assert last_is_late.in_time
+    expected = loadstone.load(models.sharded.folder, **options)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert hub.downloads() == shards(models)
+    assert len(hub.cdn.log) == 2 * len(shards(models))  # A header, and then the file.
+
+
+def test_a_download_that_fails_after_others_were_converted_is_an_error(hub, last_is_late):
+    last_is_late.reply = Reply(500)
+    with pytest.raises(CheckpointError, match="HTTP 500"):
+        loadstone.load(REPO, quantize="int4")
+    assert last_is_late.in_time
+    assert "loadstone-early" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_bad_weight_in_an_early_shard_is_an_error_and_the_download_is_kept(
+    hub, models, last_is_late
+):
+    files = dict(models.sharded.files)
+    for name in shards(models)[:-1]:
+        tensors = safetensors.torch.load(files[name])
+        files[name] = safetensors.torch.save({k: v * torch.nan for k, v in tensors.items()})
+    hub.publish(REPO, files)
+    with pytest.raises(CheckpointError, match="Cannot quantize .* NaN"):
+        loadstone.load(REPO, quantize="int4")
+    assert last_is_late.in_time
+    assert len(cached_weights(hub)) == len(shards(models))
+
+
+def test_a_failed_download_leaves_the_callers_module_as_it_was(hub, models, last_is_late):
+    last_is_late.reply = Reply(500)
+    last_is_late.converted.set()
+    module = reference(models.other.folder)
+    with pytest.raises(CheckpointError, match="HTTP 500"):
+        loadstone.load_into(module, REPO)
+    assert_identical(module, models.other.model)
 
 
 def test_loads_at_once_share_one_download(hub, models):

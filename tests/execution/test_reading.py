@@ -1,6 +1,7 @@
 """Reading ahead, huge pages, and reading a whole checkpoint."""
 
 import mmap
+import random
 import sys
 import threading
 
@@ -10,10 +11,12 @@ from safetensors.torch import load_file, save_file
 
 import loadstone
 from loadstone.execution import assembly, pages
+from loadstone.execution import windows as windowing
 from loadstone.execution.executor import spans_of
-from loadstone.files import direct, mapping, readahead
+from loadstone.files import direct, readahead
 from loadstone.files.file import LocalFile
 from loadstone.lazy.tensor import node_of
+from tests.folders import contents
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="a fast path for Linux")
 CHUNK = 16 * mmap.PAGESIZE
@@ -105,12 +108,43 @@ def test_a_mapped_model_is_fetched_in_the_background(llama, tmp_path, fetched):
     assert set(fetched) == set(range(-(-size // CHUNK)))
 
 
+@linux
+@pytest.mark.usefixtures("cold")
+def test_a_load_reads_ahead_while_the_model_is_built_and_a_plan_does_not(llama, fetched):
+    loadstone.plan(llama)
+    assert not fetched
+    early = []
+
+    def wait(tensors, context):
+        for thread in threading.enumerate():
+            if thread.name == "loadstone-readahead":
+                thread.join()
+        early.extend(fetched)
+        return tensors
+
+    class Watcher:
+        @loadstone.hookimpl
+        def adapt_state_dict(self):
+            return loadstone.Step("wait", wait, stage="rank")
+
+    loadstone.load(llama, plugins=[Watcher()])
+    assert set(early) == set(range(-(-(llama / "model.safetensors").stat().st_size // CHUNK)))
+
+
+def test_the_head_start_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(readahead, "_HEAD_START", 15)
+    for name in "acd":
+        (tmp_path / name).write_bytes(bytes(10))
+    a, gone, c, d = (LocalFile(tmp_path / name) for name in "abcd")
+    assert list(readahead.head_start([a, gone, c, d])) == [(a, 0, 10), (c, 0, 5)]
+
+
 @pytest.fixture
 def windows(monkeypatch):
-    made, window = [], mapping._window
-    monkeypatch.setattr(mapping, "_MIN_WINDOW", 0)
-    monkeypatch.setattr(mapping, "_HUGE_PAGE", mmap.PAGESIZE)
-    monkeypatch.setattr(mapping, "_window", lambda *where: made.append(where) or window(*where))
+    made, window = [], windowing._window
+    monkeypatch.setattr(windowing, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(windowing, "_HUGE_PAGE", mmap.PAGESIZE)
+    monkeypatch.setattr(windowing, "_window", lambda *where: made.append(where) or window(*where))
     return made
 
 
@@ -122,6 +156,14 @@ def test_blocks_are_converted_from_a_mapping_unless_mmap_is_false(llama, windows
     mapped = loadstone.load(llama, **options).state_dict()
     assert windows
     torch.testing.assert_close(mapped, copied, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {}])
+def test_convert_writes_the_same_bytes_from_large_blocks(llama, tmp_path, monkeypatch, options):
+    loadstone.convert(llama, tmp_path / "small", **options)
+    monkeypatch.setattr(windowing, "_MIN_WINDOW", 0)
+    loadstone.convert(llama, tmp_path / "large", **options)
+    assert contents(tmp_path / "large") == contents(tmp_path / "small")
 
 
 @linux
@@ -159,6 +201,22 @@ def test_a_cold_file_is_read_directly_or_else_as_usual(tmp_path, monkeypatch, fe
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(loadstone.CheckpointError, match="changed while|ended early"):
         checkpoint.read()
+
+
+@linux
+@pytest.mark.parametrize("offset", [0, 1, 4095, 4096, 5000])
+@pytest.mark.parametrize("length", [1, 3192, 4096, 4097, 20_000, None])
+def test_direct_reads_fill_their_own_bytes_and_no_others(tmp_path, offset, length):
+    data = random.Random(0).randbytes(30_001)
+    (tmp_path / "file").write_bytes(data)
+    wanted = data[offset:][:length]
+    memory, start = mmap.mmap(-1, 1 << 16), 4096 + offset
+    target = memoryview(memory)[start : start + len(wanted)]
+    try:
+        direct.DirectFile(LocalFile(tmp_path / "file"))._read_directly([(offset, target)])
+    except OSError:
+        pytest.skip("this file system has no direct I/O")
+    assert memory[:] == (bytes(start) + wanted).ljust(len(memory), b"\0")
 
 
 @linux

@@ -7,6 +7,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from torch.autograd import forward_ad
 
 import loadstone
 from loadstone import LazyTensor, SymmetricInt
-from loadstone.builtin.cpu import native
+from loadstone.builtin.cpu import kernels, native
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.tensor import node_of
 from loadstone.lowbit import native as native_rounding
@@ -194,7 +195,25 @@ def test_a_saved_model_is_loaded_without_being_unpacked(llama, tmp_path, monkeyp
     model = loadstone.load(llama, quantize="int4")
     loadstone.save(model, tmp_path / "saved")
     monkeypatch.setattr(type(SymmetricInt(4).canonical(1, 8)), "write", None)
-    assert torch.equal(outputs(loadstone.load(tmp_path / "saved")), outputs(model))
+    assert torch.equal(outputs(loadstone.load(tmp_path / "saved", mmap=False)), outputs(model))
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8"])
+def test_a_saved_model_is_mapped_and_its_file_never_changes(llama, tmp_path, scheme):
+    folder, model = tmp_path / "saved", loadstone.load(llama, quantize=scheme)
+    loadstone.save(model, folder)
+    mapped, saved = loadstone.load(folder), (folder / "model.safetensors").read_bytes()
+    assert {entry.mapped for entry in loadstone.report(mapped).entries if entry.encoding} == {True}
+    address = mapped.model.layers[0].mlp.up_proj.weight_packed.data_ptr()
+    areas = [area for area in psutil.Process().memory_maps(False) if str(folder) in area.path]
+    assert any(address in range(*(int(end, 16) for end in a.addr.split("-"))) for a in areas)
+    assert torch.equal(outputs(mapped), outputs(model))
+    other = loadstone.load(llama, quantize=scheme, weights=False)
+    mapped.load_state_dict(other.state_dict())
+    assert torch.equal(outputs(mapped), outputs(other))
+    assert (folder / "model.safetensors").read_bytes() == saved
+    loadstone.save(mapped, folder)
+    assert torch.equal(outputs(loadstone.load(folder)), outputs(other))
 
 
 def test_a_lazy_tensor_from_canonical_tensors_reads_as_the_weight():
@@ -226,8 +245,10 @@ def test_derivatives_reach_inputs_that_do_not_show_requires_grad():
     torch.testing.assert_close(gradient, weight.sum(0).expand(3, -1))
 
 
-def test_a_weight_on_the_meta_device_does_not_give_uninitialised_outputs():
-    layer = layer_of(Packed.empty(native.pack(SymmetricInt(4, 32), 8, 64), "meta"))
+@pytest.mark.parametrize("encoding", [SymmetricInt(4, 32), SymmetricInt(8)])
+@pytest.mark.parametrize("pack", [native.pack, kernels.pack, SymmetricInt.canonical])
+def test_a_weight_on_the_meta_device_does_not_give_uninitialised_outputs(pack, encoding):
+    layer = layer_of(Packed.empty(pack(encoding, 8, 64), "meta"))
     assert layer(torch.empty(3, 64, device="meta")).shape == (3, 8)
     with pytest.raises(RuntimeError, match="on the meta device"):
         layer(torch.randn(3, 64))

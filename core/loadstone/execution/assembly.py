@@ -10,19 +10,20 @@ from torch import nn
 from loadstone.backend import Backend
 from loadstone.errors import ResourceError
 from loadstone.execution import pages
+from loadstone.execution.downloads import Downloads
 from loadstone.execution.executor import Transfer, execute, spans_of
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import DenseSink, PackedSink
-from loadstone.files.mapping import Mappings, Windows
+from loadstone.execution.windows import Windows
+from loadstone.files.mapping import Mappings
 from loadstone.files.readahead import ReadAhead
-from loadstone.lazy.region import Region
 from loadstone.lowbit.module import make_low_bit
 from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
 from loadstone.model.slots import Slot, fill, rebind, slot_groups
 from loadstone.planning.draft import Draft
 from loadstone.planning.matching import check_nothing_is_left_empty
-from loadstone.planning.planner import Job, Work
+from loadstone.planning.planner import Job, Work, stored_as_held
 from loadstone.plugins.claims import Claim, blaming
 from loadstone.ranks.holding import record_shard
 from loadstone.ranks.team import Team
@@ -31,7 +32,7 @@ from loadstone.strategy import ModelChange
 from loadstone.units import format_bytes
 
 
-def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
+def assemble(draft: Draft, work: Work, downloads: Downloads, team: Team) -> nn.Module:
     model, request, backend = draft.model, draft.request, draft.backend
     before = [(job.match.slots[0].get(), job) for job in work.jobs]
     for job in work.jobs:
@@ -43,12 +44,20 @@ def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
         model, (s for job in work.jobs for tied in _slots(job) for s in tied)
     )
 
-    mappings, transfers, results = Mappings(), [], []
-    windows = Windows(backend.device.type == "cpu" and request.mmap)
-    for job in work.jobs:
-        tensors, transfer = _destination(job, backend, mappings, windows)
-        results.append(tensors)
-        transfers += [transfer] if transfer else []
+    mappings, windows = Mappings(), Windows(backend.device.type == "cpu" and request.mmap)
+    results: dict[int, list[torch.Tensor]] = {}
+
+    def copied(index: int, job: Job) -> Transfer:
+        results[index], transfer = _destination(job, backend, windows)
+        return transfer
+
+    jobs = list(enumerate(work.jobs))
+    transfers = downloads.finish_beside([copied(i, j) for i, j in jobs if not j.entry.mapped])
+    for index, job in jobs:
+        if job.entry.mapped:
+            results[index] = mappings.tensors(stored_as_held(job.source, job.packing))
+            if not results[index]:
+                transfers.append(copied(index, job))
     # This one outlives the load, so that the first forward computes while the disk still reads.
     ReadAhead(span for job in work.jobs if job.entry.mapped for span in spans_of(job.source))
     total = sum(job.source.nbytes for job in work.jobs)
@@ -58,8 +67,8 @@ def assemble(draft: Draft, work: Work, team: Team) -> nn.Module:
     windows.check()
     backend.synchronize()
 
-    for job, tensors in zip(work.jobs, results, strict=True):
-        for slots, tensor in zip(_slots(job), tensors, strict=True):
+    for index, job in jobs:
+        for slots, tensor in zip(_slots(job), results[index], strict=True):
             for place in filter(None, (shard.place for shard in job.share.shards)):
                 tensor = place(tensor, slots[0].get())
             fill(slots, tensor)
@@ -105,8 +114,8 @@ def _apply(model: nn.Module, changes: Iterable[Claim[ModelChange]]) -> nn.Module
 
 
 def _destination(
-    job: Job, backend: Backend, mappings: Mappings, windows: Windows
-) -> tuple[list[torch.Tensor], Transfer | None]:
+    job: Job, backend: Backend, windows: Windows
+) -> tuple[list[torch.Tensor], Transfer]:
     source, name = job.source, job.param.name
     if job.packing is not None:
         stack, columns = source.shape[:-2], job.packing.columns
@@ -119,10 +128,6 @@ def _destination(
             name, backend.upload, Packed(job.packing, stored, stack), cut, read=windows.read
         )
         return list(stored.values()), Transfer(source, sink)
-    if job.entry.mapped and (extent := source.extent(Region.whole(source.shape))):
-        mapped = mappings.tensor(*extent, source.shape, source.dtype)
-        if mapped is not None:
-            return [mapped], None
     tensor = job.target
     if tensor is None:
         tensor = _allocate(job, backend, source.shape, job.param.dtype)

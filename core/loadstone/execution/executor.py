@@ -23,6 +23,7 @@ from loadstone.lazy.stored import Stored
 
 _MAX_THREADS = 32
 _REMOTE_THREADS = 8
+_UNSTAGED_THREADS = 16  # They only wait for a disk.
 # One reader cannot fill a PCIe link, and a launcher often gives torch just one thread.
 _UPLOAD_THREADS = 8
 _MIN_STAGING_PER_THREAD = 8 << 20
@@ -37,8 +38,11 @@ Task = Callable[[], int]
 
 @dataclass(frozen=True)
 class Transfer:
+    """`block_bytes` is how much to move at once, where that takes no staging memory."""
+
     source: Node
     sink: Sink
+    block_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,11 +73,8 @@ def execute(
     """
     if not transfers:
         return
-    ahead = ReadAhead(span for transfer in transfers for span in spans_of(transfer.source))
-    try:
+    with ReadAhead(span for transfer in transfers for span in spans_of(transfer.source)):
         _execute(transfers, staging_bytes, advance, backend)
-    finally:
-        ahead.stop()
 
 
 def spans_of(source: Node) -> Iterator[Span]:
@@ -98,6 +99,8 @@ def _execute(
     threads = min(torch.get_num_threads(), _MAX_THREADS)
     if any(_is_remote(transfer.source) for transfer in transfers):
         threads = max(threads, _REMOTE_THREADS)
+    if any(transfer.block_bytes for transfer in transfers):
+        threads = max(threads, _UNSTAGED_THREADS)
     if backend is not None and backend.runtime is not None:
         _upload(transfers, max(threads, _UPLOAD_THREADS), staging_bytes, advance, backend)
         return
@@ -192,7 +195,9 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     # A block is held as it was read, and in a working copy or two of up to four bytes an element.
     ceiling = budget // (source.dtype.itemsize + 8)
     elements = min(BLOCK_ELEMENTS, ceiling)
-    if _lies_in_order(source):
+    if transfer.block_bytes is not None:
+        elements = ceiling = transfer.block_bytes // source.dtype.itemsize
+    elif _lies_in_order(source):
         elements = min(_PLAIN_READ_ELEMENTS, ceiling)
         if isinstance(transfer.sink, _Uploading):
             # It is read straight into the ring, and a device prefers few large operations.

@@ -14,10 +14,14 @@ from loadstone.execution.sinks import DenseSink
 from loadstone.files.direct import DirectFile
 from loadstone.files.file import File
 from loadstone.files.readahead import is_cold
+from loadstone.lazy.region import Region
 from loadstone.lazy.stored import Stored
 from loadstone.lazy.tensor import node_of
 from loadstone.request import LoadRequest
 from loadstone.units import format_bytes
+
+# A disk reaches its full rate only with several large requests waiting.
+_DIRECT_BLOCK_BYTES = 16 << 20
 
 
 def _best_way(file: File) -> File:
@@ -29,7 +33,7 @@ def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     # The executor's threads may not write to tensors that were made under inference mode.
     with torch.inference_mode(False):
         for name, tensor in tensors.items():
-            node, skew = node_of(tensor), 0
+            node, skew, block = node_of(tensor), 0, None
             if type(node) is Stored:
                 file = best_way(node.file)
                 node = Stored(file, node.offset, node.shape, node.dtype, node.strides, node.name)
@@ -37,11 +41,14 @@ def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
                 unit = 16 if node.dtype.itemsize >= 4 else node.dtype.itemsize
                 if isinstance(file, DirectFile) and node.offset % unit == 0:
                     skew = file.skew(node.offset)
+                if isinstance(file, DirectFile) and node.extent(Region.whole(node.shape)):
+                    block = _DIRECT_BLOCK_BYTES
             try:
                 results[name] = pages.allocate(node.shape, node.dtype, skew)
             except (MemoryError, RuntimeError) as error:
                 size = format_bytes(node.nbytes)
                 raise ResourceError(f"Cannot allocate {size} for {name}: {error}") from error
-            transfers.append(Transfer(node, DenseSink(name, results[name], lambda block: block)))
+            sink = DenseSink(name, results[name], lambda values: values)
+            transfers.append(Transfer(node, sink, block))
     execute(transfers, LoadRequest.staging_bytes, lambda done: None)
     return results

@@ -64,17 +64,26 @@ class DirectFile(File):
         try:
             for offset, memory in ranges:
                 target = np.frombuffer(memory, np.uint8)
-                start = -offset % _ALIGNMENT
-                length = min(len(target) - start, _MAX_REQUEST) // _ALIGNMENT * _ALIGNMENT
-                if length > 0 and (target.ctypes.data + start) % _ALIGNMENT == 0:
-                    stop = start + length
-                    if os.preadv(handle, [target[start:stop].data], offset + start) < length:
-                        raise EOFError
-                    self._through_buffer(handle, offset, target[:start])
-                    offset, target = offset + stop, target[stop:]
-                self._through_buffer(handle, offset, target)
+                if (target.ctypes.data - offset) % _ALIGNMENT:
+                    self._through_buffer(handle, offset, target)
+                    continue
+                for at in range(0, len(target), _MAX_REQUEST):
+                    self._in_place(handle, offset + at, target[at : at + _MAX_REQUEST])
         finally:
             os.close(handle)
+
+    def _in_place(self, handle: int, offset: int, target: NDArray[np.uint8]) -> None:
+        """One request, of which only the pages that `target` shares go through the buffer."""
+        assert sys.platform == "linux"
+        buffer, skipped = np.frombuffer(self._buffer(), np.uint8), offset % _ALIGNMENT
+        start = min(-offset % _ALIGNMENT, len(target))
+        stop = start + (len(target) - start) // _ALIGNMENT * _ALIGNMENT
+        head = buffer[: _ALIGNMENT * bool(start)]
+        tail = buffer[_ALIGNMENT:][: _ALIGNMENT * (stop < len(target))]
+        parts = [part.data for part in (head, target[start:stop], tail) if len(part)]
+        if os.preadv(handle, parts, offset - skipped) < skipped + len(target):
+            raise EOFError
+        target[:start], target[stop:] = head[skipped:][:start], tail[: len(target) - stop]
 
     def _through_buffer(self, handle: int, offset: int, target: NDArray[np.uint8]) -> None:
         assert sys.platform == "linux"

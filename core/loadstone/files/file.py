@@ -38,6 +38,14 @@ class File(ABC):
         return None
 
     @property
+    def has_arrived(self) -> bool:
+        """Whether it is ready to be read in full, though its folder may still be fetching others.
+
+        A load then converts it meanwhile. A file that exists at `path` may yet be half written.
+        """
+        return False
+
+    @property
     def sha256(self) -> str | None:
         """The hash that the file should have, if its source publishes one."""
         return None

@@ -24,8 +24,6 @@ from loadstone.lazy.region import Region
 _NETWORK = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "9p", "beegfs", "wekafs", "afs",
             "virtiofs", "gluster", "panfs", "webdav", "davfs", "afpfs", "macfuse")  # fmt: skip
 _MAP_NORESERVE = 0x4000  # Linux's; Python names it only from 3.13.
-_HUGE_PAGE = 2 << 20
-_MIN_WINDOW = 4 << 20  # Mapping and unmapping a smaller block costs as much as copying it.
 
 
 def is_on_local_disk(path: Path) -> bool:
@@ -50,22 +48,36 @@ class Mapper:
         self._is_local = functools.cache(is_on_local_disk)
         self._taken: dict[File, list[tuple[int, int]]] = defaultdict(list)
 
-    def claim(self, source: Node) -> bool:
+    def claim(self, sources: Sequence[Node]) -> bool:
+        """All of them, or none."""
+        places = [place for source in sources if (place := self._place(source))]
+        if not places or len(places) < len(sources):
+            return False
+        for file, span in places:
+            bisect.insort(self._taken[file], span)
+        return True
+
+    def _place(self, source: Node) -> tuple[File, tuple[int, int]] | None:
         file, start = (self._mode and source.extent(Region.whole(source.shape))) or (None, 0)
-        if file is None or file.path is None or start % source.dtype.itemsize:
-            return False
+        if file is None or file.path is None or start % _widest(source):
+            return None
         # float32 matmul sums in another order for a weight that is not aligned to 16 bytes.
-        if self._repeatable and source.dtype.itemsize >= 4 and start % 16:
-            return False
+        is_float = source.dtype.is_floating_point or source.dtype.is_complex
+        if self._repeatable and is_float and source.dtype.itemsize >= 4 and start % 16:
+            return None
         if self._mode == "auto" and not self._is_local(file.path):
-            return False
+            return None
         # Two parameters mapped from the same bytes would be tied without anyone asking.
         taken, stop = self._taken[file], start + source.nbytes
         at = bisect.bisect(taken, (start, stop))
         if any(low < stop and start < high for low, high in taken[max(at - 1, 0) : at + 1]):
-            return False
-        taken.insert(at, (start, stop))
-        return True
+            return None
+        return file, (start, stop)
+
+
+def _widest(source: Node) -> int:
+    """Scales are held as bytes, and read as the floats that they were stored as."""
+    return max(node.dtype.itemsize for node in source.walk())
 
 
 class Mappings:
@@ -74,11 +86,15 @@ class Mappings:
     def __init__(self) -> None:
         self._of = functools.cache(_map)
 
-    def tensor(
-        self, file: File, offset: int, shape: Sequence[int], dtype: torch.dtype
-    ) -> torch.Tensor | None:
-        """A tensor backed by the file, or None if its file system cannot map it."""
-        mapping = self._of(file)
+    def tensors(self, sources: Sequence[Node]) -> list[torch.Tensor]:
+        """What a `Mapper` has claimed, backed by the files. Empty if a file system refuses."""
+        tensors = [tensor for source in sources if (tensor := self._tensor(source)) is not None]
+        return tensors if len(tensors) == len(sources) else []
+
+    def _tensor(self, source: Node) -> torch.Tensor | None:
+        shape, dtype = source.shape, source.dtype
+        file, offset = source.extent(Region.whole(shape)) or (None, 0)
+        mapping = None if file is None else self._of(file)
         if mapping is None:
             return None
         flat = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=offset)
@@ -89,53 +105,6 @@ class Mappings:
             with contextlib.suppress(OSError):
                 mapping.madvise(mmap.MADV_DONTDUMP, start, offset + flat.nbytes - start)
         return flat.view(tuple(shape))
-
-
-class Windows:
-    """Reads a block that is about to be converted, by mapping it where that saves a copy.
-
-    The mapping goes with the tensor, so only blocks in flight count as resident memory.
-    """
-
-    def __init__(self, mode: bool | str):
-        self._mode = sys.platform == "linux" and mode
-        self._is_local = functools.cache(is_on_local_disk)
-        self._mapped: set[File] = set()
-
-    def check(self) -> None:
-        """Raise if a file has changed. A mapped block is used only after `read` has looked."""
-        for file in self._mapped:
-            file.read(0, 1)
-
-    def read(self, source: Node, region: Region) -> torch.Tensor:
-        size = region.numel * source.dtype.itemsize
-        extent = source.extent(region) if self._mode and size >= _MIN_WINDOW else None
-        file, offset = extent or (None, 0)
-        if file is None or file.path is None or offset % source.dtype.itemsize:
-            return source.read(region)
-        start = offset // _HUGE_PAGE * _HUGE_PAGE
-        stop = min(-(-(offset + size) // _HUGE_PAGE) * _HUGE_PAGE, file.size)
-        window = _window(file.path, start, stop) if self._is_local(file.path) else None
-        if window is None:
-            return source.read(region)
-        file.read(0, 1)  # Raises if the file has changed since its header was read.
-        self._mapped.add(file)
-        flat = torch.frombuffer(
-            window, dtype=source.dtype, count=region.numel, offset=offset - start
-        )
-        return flat.view(region.shape)
-
-
-def _window(path: Path, start: int, stop: int) -> mmap.mmap | None:
-    assert sys.platform == "linux"
-    try:
-        with path.open("rb", buffering=0) as handle:
-            window = mmap.mmap(handle.fileno(), stop - start, flags=mmap.MAP_PRIVATE, offset=start)
-    except (OSError, ValueError):
-        return None
-    with contextlib.suppress(OSError):
-        window.madvise(mmap.MADV_HUGEPAGE)  # What is not cached is then read in large requests.
-    return window
 
 
 def _map(file: File) -> mmap.mmap | None:

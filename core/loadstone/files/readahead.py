@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ Span = tuple[File, int, int]
 _THREADS = 8
 _CHUNK = 8 << 20
 _MIN_BYTES = 64 << 20
+_HEAD_START = 2 << 30  # More than a fast disk reads while a model is built.
 _MADV_POPULATE_READ = 22  # From Linux 5.14. Unlike touching a page, it cannot raise SIGBUS.
 
 
@@ -125,3 +126,19 @@ class ReadAhead:
 
     def stop(self) -> None:
         self._queue.clear()
+
+    def __enter__(self) -> ReadAhead:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def head_start(files: Iterable[File]) -> Iterator[Span]:
+    """What is worth fetching while it is not yet known in which order the files are needed."""
+    left = _HEAD_START
+    for file in files:
+        if left and file.path is not None and file.path.is_file():
+            length = min(left, file.size)
+            left -= length
+            yield file, 0, length

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from loadstone.files.file import File
 from loadstone.lazy.node import Node, Parts
 from loadstone.lazy.region import Region
 from loadstone.lazy.views import broadcast_region
@@ -70,6 +71,11 @@ class Bitcast(Node):
         values = part.as_strided([part.numel()], [1]).view(self.dtype).view(*part.shape[:-1], -1)
         skipped = region.bounds[-1][0] % max(1, part.dtype.itemsize // self.dtype.itemsize)
         return values.narrow(-1, skipped, region.shape[-1])
+
+    def extent(self, region: Region) -> tuple[File, int] | None:
+        ((source, part),) = self.parts(region)
+        exact = part.numel * source.dtype.itemsize == region.numel * self.dtype.itemsize
+        return source.extent(part) if exact else None
 
 
 class Product(Node):

@@ -76,6 +76,12 @@ class Encoded(Node):
         by_rows = all(shape[:1] == (packing.rows,) for shape, _ in packing.specs().values())
         return (stored or self.is_pending) and packing.is_canonical and by_rows
 
+    def tensors_of(self, packing: Packing) -> list[Node]:
+        """A packing's tensors in the order of its specs, if the inputs are just those."""
+        if self.is_pending or packing.columns != self.shape[-1] or not self.skips_fields(packing):
+            return []
+        return [self.fields[_CANONICAL + key] for key in packing.specs()]
+
     def store(
         self, parts: Sequence[torch.Tensor], packing: Packing, stored: Fields, start: int
     ) -> None:

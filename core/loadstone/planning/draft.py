@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +15,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from loadstone.backend import Backend
 from loadstone.checkpoint import Checkpoint
 from loadstone.errors import CheckpointError, OptionError
-from loadstone.files.opening import locate, open_located
+from loadstone.files.file import File
+from loadstone.files.opening import locate, open_located, weight_files
+from loadstone.files.readahead import ReadAhead, head_start
 from loadstone.lazy.node import Node
 from loadstone.lora.opening import open_adapters, task_class, with_base
 from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
@@ -79,9 +82,26 @@ def draft(
     backend = plugins.select_device(request)
     quantizer = plugins.quantize(request)
     asked = classes.named_class(request.model_class) if module is None else type(module)
+    files: Iterable[File] = ()
     if checkpoint is None:
         with plugins._explaining():
             request, checkpoint = _open(request, plugins)
+        # One of several ranks may need only a part, and a plan needs nothing.
+        if request.world_size == 1 and not request.headers_only:
+            files = weight_files(checkpoint).values()
+    with ReadAhead(head_start(files)):
+        return _draft(request, module, checkpoint, plugins, backend, quantizer, asked)
+
+
+def _draft(
+    request: LoadRequest,
+    module: nn.Module | None,
+    checkpoint: Checkpoint,
+    plugins: PluginManager,
+    backend: Backend,
+    quantizer: Claim[Quantizer] | None,
+    asked: type[Any] | None,
+) -> Draft:
     adapters = open_adapters(request, plugins)
     if asked is None and (task := task_class(adapters)):
         request, asked = dataclasses.replace(request, model_class=task), classes.named_class(task)

@@ -145,6 +145,7 @@ class Report(Plan):
 
     Attributes:
         timings: the seconds spent on ``plan``, ``download`` and ``read``, and their ``total``.
+            Reading that is done during a download counts as ``download``.
     """
 
     timings: Mapping[str, float]

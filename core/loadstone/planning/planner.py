@@ -198,6 +198,14 @@ def _cropped(whole: Node, region: Region) -> Node:
     return whole if region.shape == whole.shape else Crop(whole, region)
 
 
+def stored_as_held(source: Node, packing: Packing | None) -> list[Node]:
+    """What each tensor of a slot is a copy of. Nothing, if a low-bit weight must be packed."""
+    if packing is None:
+        return [source]
+    assert isinstance(source, Encoded)
+    return source.tensors_of(packing)
+
+
 def _job(
     draft: Draft,
     mapper: Mapper,
@@ -224,6 +232,7 @@ def _job(
     own = match.slots[0].get()
     same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
     target = own.detach() if draft.given and same and not (packing or share.shards) else None
+    unchanged = target is None and (packing is not None or source.dtype == param.dtype)
     entry = PlanEntry(
         name=param.name,
         tied=param.tied,
@@ -240,7 +249,7 @@ def _job(
         kernel=(packing.kernel or "dequantize") if packing else None,
         compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
         dense_reason=choice.reason if isinstance(choice, Dense) else None,
-        mapped=target is None and source.dtype == param.dtype and mapper.claim(source),
+        mapped=unchanged and mapper.claim(stored_as_held(source, packing)),
         read_bytes=whole.cost(read).needed,
         memory_bytes=memory,
         unsplit_bytes=whole.unsplit_bytes(),

@@ -10,7 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.errors import OptionError
-from loadstone.execution.running import Clock, ready, timed
+from loadstone.execution.clock import Clock
+from loadstone.execution.running import ready, timed
 from loadstone.files.companions import companions_of
 from loadstone.files.opening import weight_files
 from loadstone.model.slots import slot_groups
@@ -104,7 +105,8 @@ def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
             raise OptionError("A plugin shards this model, and convert writes whole tensors.")
         return work
 
-    work = ready(drafted, whole_plan, clock, Team([0], 0))
+    work, downloads = ready(drafted, whole_plan, clock, Team([0], 0))
+    downloads.finish()
     write_folder(
         destination,
         contents.of_plan(work, drafted.model),

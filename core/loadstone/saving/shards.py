@@ -16,7 +16,8 @@ import torch
 
 from loadstone.errors import LoadstoneError
 from loadstone.execution.executor import Transfer
-from loadstone.execution.sinks import Block, FieldSink, Sink
+from loadstone.execution.sinks import Block, FieldSink, Read, Sink
+from loadstone.execution.windows import Windows
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
@@ -46,9 +47,10 @@ class _Place:
 @dataclass(frozen=True)
 class _DenseFileSink(Sink):
     place: _Place
+    read: Read
 
     def move(self, source: Node, region: Region) -> None:
-        self.place.write([start for start, _ in region.bounds], source.read(region))
+        self.place.write([start for start, _ in region.bounds], self.read(source, region))
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class _PackedFileSink(FieldSink):
     encoding: Encoding
     columns: int
     places: Mapping[str, _Place]
+
+    def _block_elements(self, source: Encoded, region: Region) -> int:
+        direct = source.skips_fields(self.encoding.canonical(*source.shape[-2:]))
+        return region.numel if direct else super()._block_elements(source, region)
 
     def write(self, matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
         packed = Packed.empty(self.encoding.canonical(len(block[0]), self.columns), "cpu")
@@ -110,17 +116,19 @@ class Shard:
             for name, offset in offsets.items()
         }
 
-        transfers = []
+        transfers, read = [], Windows(False).read
         for name, node in self.nodes.items():
             if not isinstance(node, Encoded):
-                transfers.append(Transfer(node, _DenseFileSink(places[name])))
+                transfers.append(Transfer(node, _DenseFileSink(places[name], read)))
                 continue
             parts = {key: places[f"{name}_{key}"] for key in _canonical_specs(node)}
-            sink = _PackedFileSink(name, lambda block: block, node.encoding, node.shape[-1], parts)
+            sink = _PackedFileSink(
+                name, lambda block: block, node.encoding, node.shape[-1], parts, read=read
+            )
             sizes = InMemory(torch.tensor(node.shape, device="cpu"))
             transfers += [
                 Transfer(node, sink),
-                Transfer(sizes, _DenseFileSink(places[f"{name}_shape"])),
+                Transfer(sizes, _DenseFileSink(places[f"{name}_shape"], read)),
             ]
         return transfers
 
