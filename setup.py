@@ -10,7 +10,7 @@ def extension(name: str, source: str, *flags: str) -> Extension:
     return Extension(
         name,
         [f"native/{source}"],
-        depends=["native/vectors.h"],
+        depends=["native/vectors.h", "native/lanes.h", "native/matmul.c"],
         extra_compile_args=[*FLAGS, *flags],
         extra_link_args=[*flags],
         py_limited_api=True,
@@ -22,5 +22,6 @@ setup(
     ext_modules=[
         extension("loadstone.lowbit._symmetric", "symmetric.c"),
         extension("loadstone.builtin.cpu._matmul", "matmul.c", "-fopenmp"),
+        extension("loadstone.builtin.cpu._matmul512", "matmul512.c", "-fopenmp"),
     ]
 )

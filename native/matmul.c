@@ -1,20 +1,26 @@
 /* inputs @ weight.T in float32, for SymmetricInt weights as they lie in their canonical packing.
  *
- * A vector holds eight words of a row, which make a *block* of columns. The codes at one position
+ * A vector holds LANES words of a row, which make a *block* of columns. The codes at one position
  * of each word make a *part*, and one mask or two shifts take it out. A part's columns are not
  * neighbours, so the inputs are reordered to match, which costs far less than reordering weights.
  *
  * One thread sums each output in a fixed order, so results do not depend on the thread count.
  */
-#include "vectors.h"
+#include "lanes.h"
 
 #define PARTS(bits) (32 / (bits))
-#define BLOCK(bits) (8 * PARTS(bits))
+#define BLOCK(bits) (LANES * PARTS(bits))
+#define BLOCK_BYTES (LANES * 4)
+#define MIN_GROUP 32
+#define SPARE_SCALES 3 /* Zeros after a row's, for the groups that its last block lacks. */
 
-#define FEW_TOKENS 3  /* Up to here, unpacking again for each token beats storing the floats. */
-#define FEW_ROWS 4    /* Rows that share the loads of one token. */
-#define TILE_ROWS 3   /* A tile's twelve sums, its weights and one input fill the registers. */
+/* There are three routes, for few, some and many tokens. Each fills the registers that it has. */
+#define FEW_TOKENS 2
+#define FEW_ROWS 4 /* Rows that share the loads of one token. */
+#define SOME_TOKENS (LANES == 8 ? 4 : 16)
+#define SOME_ROWS (LANES == 8 ? 2 : 4)
 #define TILE_TOKENS 4
+#define TILE_ROWS (LANES == 8 ? 3 : 6)
 #define PANEL_ROWS 12 /* A panel is dequantized at once, and stays in cache for all tokens. */
 #define PANEL_COLUMNS 512
 #define MAX_TOKENS 128       /* Reordered at once. */
@@ -30,6 +36,7 @@ typedef struct {
     Size tokens, rows, columns, groups;
     int type, scale_type, bits;
     int shift; /* Column c has the scale c >> shift. */
+    int32_t lane_groups[LANES]; /* Which of a block's groups each word is in. */
     Size row_bytes, blocks;
     float *ordered;
 } Product;
@@ -38,7 +45,7 @@ typedef struct {
 typedef struct {
     const char *codes;
     float *scales;
-    char last[32];
+    char last[BLOCK_BYTES];
 } Row;
 
 /* Rows past the end repeat the last one, and their outputs are dropped. */
@@ -47,25 +54,37 @@ INLINE void open_row(const Product *p, Size index, float *scales, Row *row) {
     row->codes = p->codes + index * p->row_bytes;
     row->scales = scales;
     const char *stored = p->scales + index * p->groups * width(p->scale_type);
-    Size at = 0, whole = (p->blocks - 1) * 32;
+    Size at = 0, whole = (p->blocks - 1) * BLOCK_BYTES, rest = p->row_bytes % BLOCK_BYTES;
     for (; at + 8 <= p->groups; at += 8) {
         __builtin_prefetch(stored + (PANEL_ROWS * p->groups + at) * width(p->scale_type));
         _mm256_storeu_ps(scales + at, load8(stored, at, p->scale_type));
     }
     for (; at < p->groups; at++) scales[at] = load1(stored, at, p->scale_type);
-    scales[at] = 0;
-    if (p->row_bytes % 32) memcpy(memset(row->last, 0, 32), row->codes + whole, p->row_bytes % 32);
+    memset(scales + at, 0, SPARE_SCALES * sizeof *scales);
+    if (rest) memcpy(memset(row->last, 0, BLOCK_BYTES), row->codes + whole, rest);
 }
 
-INLINE __m256i block_codes(const Product *p, const Row *row, Size block) {
-    return load_bytes(block < p->row_bytes >> 5 ? row->codes + block * 32 : row->last);
+INLINE void open_rows(const Product *p, Size first, int count, float *scales, Row *rows) {
+    for (int r = 0; r < count; r++)
+        open_row(p, first + r, scales + r * (p->groups + SPARE_SCALES), rows + r);
 }
 
-INLINE __m256 block_scales(const Product *p, const Row *row, Size block, int bits) {
-    Size column = block * BLOCK(bits);
-    __m256 first = _mm256_set1_ps(row->scales[column >> p->shift]);
-    if (bits == 8) return first;
-    return _mm256_blend_ps(first, _mm256_set1_ps(row->scales[(column + 32) >> p->shift]), 0xF0);
+/* One block's worth of the next `count` rows. The processor does not foresee such short streams. */
+INLINE void prefetch_rows(const Product *p, const Row *rows, int count, Size block) {
+    for (int line = 0; line < count * BLOCK_BYTES; line += 64)
+        __builtin_prefetch(rows->codes + count * (p->row_bytes + block * BLOCK_BYTES) + line);
+}
+
+INLINE Words block_codes(const Product *p, const Row *row, Size block) {
+    return load_words(block < p->row_bytes / BLOCK_BYTES ? row->codes + block * BLOCK_BYTES
+                                                         : row->last);
+}
+
+/* A block has at most four groups. */
+INLINE Floats block_scales(const Product *p, const Row *row, Size block, int bits) {
+    const float *first = row->scales + (block * BLOCK(bits) >> p->shift);
+    if (BLOCK(bits) == MIN_GROUP) return SIMD(set1_ps)(*first);
+    return SIMD(permutevar_ps)(repeat_four(first), load_words(p->lane_groups));
 }
 
 /* One token's inputs as floats, a part to a vector, with `step` floats between vectors. */
@@ -81,33 +100,34 @@ INLINE void reorder(const Product *p, Size token, float *ordered, Size step, int
             for (int at = 0; at < BLOCK(bits); at++)
                 values[at] = first + at < p->columns ? load1(inputs, first + at, p->type) : 0;
         for (int part = 0; part < PARTS(bits); part++, ordered += step)
-            for (int word = 0; word < 8; word++) ordered[word] = values[word * PARTS(bits) + part];
+            for (int word = 0; word < LANES; word++)
+                ordered[word] = values[word * PARTS(bits) + part];
     }
 }
 
-INLINE void put(const Product *p, Size token, Size first, const float *sums, Size count) {
-    for (Size i = 0; i < least(count, p->rows - first); i++) {
-        Size at = token * p->rows + first + i;
-        if (p->type == FLOAT32) ((float *)p->outputs)[at] = sums[i];
-        else if (p->type == FLOAT16) ((uint16_t *)p->outputs)[at] = _cvtss_sh(sums[i], 0);
-        else ((uint16_t *)p->outputs)[at] = sums[i] == sums[i] ? to_bfloat16(sums[i]) : 0x7FC0;
-    }
+INLINE void put(const Product *p, Size token, Size row, float sum) {
+    Size at = token * p->rows + row;
+    if (p->type == FLOAT32) ((float *)p->outputs)[at] = sum;
+    else if (p->type == FLOAT16) ((uint16_t *)p->outputs)[at] = _cvtss_sh(sum, 0);
+    else ((uint16_t *)p->outputs)[at] = sum == sum ? to_bfloat16(sum) : 0x7FC0;
 }
 
-INLINE __m128 totals(__m256 a, __m256 b, __m256 c, __m256 d) {
-    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+/* `sums` has a tile's tokens in a vector for each of `count` rows. */
+INLINE void put_tile(const Product *p, Size token, Size first, const __m128 *sums, int count) {
+    for (int t = 0; t < TILE_TOKENS && token + t < p->tokens; t++)
+        for (int r = 0; r < count && first + r < p->rows; r++)
+            put(p, token + t, first + r, sums[r][t]);
 }
 
 /* Few tokens. Codes are masked where they lie in a half word, and keep their offset. The inputs
  * make up for both: each is divided by its code's place value, and a sum that cancels the offsets
- * follows the blocks. That leaves three instructions for eight weights. */
+ * follows the blocks. That leaves three instructions for a vector of weights. */
 
 INLINE void prepare_token(const Product *p, Size token, float *ordered, int bits) {
-    __m256 *parts = (__m256 *)ordered, *offsets = parts + p->blocks * PARTS(bits);
-    reorder(p, token, ordered, 8, bits);
+    Floats *parts = (Floats *)ordered, *offsets = parts + p->blocks * PARTS(bits);
+    reorder(p, token, ordered, LANES, bits);
     for (Size block = 0; block < p->blocks; block++) {
-        __m256 sum = _mm256_setzero_ps();
+        Floats sum = SIMD(setzero_ps)();
         for (int part = 0; part < PARTS(bits); part++, parts++) {
             sum += *parts;
             *parts *= 1.0f / (1 << (part * bits % 16));
@@ -117,75 +137,130 @@ INLINE void prepare_token(const Product *p, Size token, float *ordered, int bits
 }
 
 INLINE __m128 dot_rows(const Product *p, const Row *rows, const float *ordered, int bits) {
-    const __m256 *parts = (const __m256 *)ordered, *offsets = parts + p->blocks * PARTS(bits);
-    const char *ahead = rows[0].codes + FEW_ROWS * p->row_bytes;
-    __m256 sums[FEW_ROWS] = {{0}};
+    const Floats *parts = (const Floats *)ordered, *offsets = parts + p->blocks * PARTS(bits);
+    Floats sums[FEW_ROWS] = {{0}};
     for (Size block = 0; block < p->blocks; block++, parts += PARTS(bits)) {
-        /* The processor does not foresee streams as short as rows. */
-        __builtin_prefetch(ahead + block * 128);
-        __builtin_prefetch(ahead + block * 128 + 64);
-        __m256i words[FEW_ROWS];
-        __m256 unscaled[FEW_ROWS];
+        prefetch_rows(p, rows, FEW_ROWS, block);
+        Words words[FEW_ROWS];
+        Floats unscaled[FEW_ROWS];
         for (int r = 0; r < FEW_ROWS; r++)
             words[r] = block_codes(p, rows + r, block), unscaled[r] = offsets[block];
         for (int part = 0; part < PARTS(bits); part++) {
-            __m256i mask = _mm256_set1_epi32(((1 << bits) - 1) << (part * bits % 16));
+            Words mask = SIMD(set1_epi32)(((1 << bits) - 1) << (part * bits % 16));
             for (int r = 0; r < FEW_ROWS; r++) {
-                if (part * bits == 16) words[r] = _mm256_srli_epi32(words[r], 16);
-                __m256 codes = _mm256_cvtepi32_ps(words[r] & mask);
-                unscaled[r] = _mm256_fmadd_ps(codes, parts[part], unscaled[r]);
+                if (part * bits == 16) words[r] = SIMD(srli_epi32)(words[r], 16);
+                Floats codes = SIMD(cvtepi32_ps)(words[r] & mask);
+                unscaled[r] = SIMD(fmadd_ps)(codes, parts[part], unscaled[r]);
             }
         }
         for (int r = 0; r < FEW_ROWS; r++)
-            sums[r] = _mm256_fmadd_ps(unscaled[r], block_scales(p, rows + r, block, bits), sums[r]);
+            sums[r] = SIMD(fmadd_ps)(unscaled[r], block_scales(p, rows + r, block, bits), sums[r]);
     }
     return totals(sums[0], sums[1], sums[2], sums[3]);
 }
 
 INLINE void few_tokens(const Product *p, float *scales, int bits) {
-    Size length = p->blocks * (BLOCK(bits) + 8);
+    Size length = p->blocks * (BLOCK(bits) + LANES);
 #pragma omp for
     for (Size token = 0; token < p->tokens; token++)
         prepare_token(p, token, p->ordered + token * length, bits);
 #pragma omp for schedule(guided, TASK_ROWS / FEW_ROWS) nowait
     for (Size first = 0; first < p->rows; first += FEW_ROWS) {
         Row rows[FEW_ROWS];
-        float sums[FEW_ROWS];
-        for (int r = 0; r < FEW_ROWS; r++)
-            open_row(p, first + r, scales + r * (p->groups + 1), rows + r);
+        open_rows(p, first, FEW_ROWS, scales, rows);
         for (Size token = 0; token < p->tokens; token++) {
-            _mm_storeu_ps(sums, dot_rows(p, rows, p->ordered + token * length, bits));
-            put(p, token, first, sums, FEW_ROWS);
+            __m128 sums = dot_rows(p, rows, p->ordered + token * length, bits);
+            for (int r = 0; r < FEW_ROWS && first + r < p->rows; r++)
+                put(p, token, first + r, sums[r]);
         }
     }
 }
 
-/* Many tokens. The vectors of a tile's rows alternate in memory, as do those of its tokens. */
+/* More tokens, in tiles whose vectors alternate in memory. Weights are dequantized exactly. */
 
-INLINE void dequantize(const Product *p, const Row *row, Size start, Size stop, __m256 *weights,
-                       int bits) {
-    __m256i signs = _mm256_set1_epi8(bits == 4 ? (char)0x88 : (char)0x80);
-    for (Size block = start; block < stop; block++) {
-        __builtin_prefetch(row->codes + PANEL_ROWS * p->row_bytes + block * 32, 0, 2);
-        __m256i words = block_codes(p, row, block) ^ signs;
-        __m256 scales = block_scales(p, row, block, bits);
-        for (int part = 0; part < PARTS(bits); part++, weights += TILE_ROWS) {
-            __m256i top = _mm256_slli_epi32(words, 32 - bits * (part + 1));
-            *weights = _mm256_cvtepi32_ps(_mm256_srai_epi32(top, 32 - bits)) * scales;
+INLINE Words signed_codes(const Product *p, const Row *row, Size block, int bits) {
+    return block_codes(p, row, block) ^ SIMD(set1_epi8)(bits == 4 ? (char)0x88 : (char)0x80);
+}
+
+INLINE Floats part_of(Words codes, int part, int bits) {
+#if LANES == 16
+    const Floats values = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+    if (bits == 4) return _mm512_permutexvar_ps(_mm512_srli_epi32(codes, 4 * part), values);
+#endif
+    Words top = SIMD(slli_epi32)(codes, 32 - bits * (part + 1));
+    return SIMD(cvtepi32_ps)(SIMD(srai_epi32)(top, 32 - bits));
+}
+
+INLINE void reorder_tiles(const Product *p, Size token, Size tokens, int bits) {
+#pragma omp for
+    for (Size tile = 0; tile < tokens; tile += TILE_TOKENS)
+        for (int t = 0; t < TILE_TOKENS; t++)
+            reorder(p, token + least(tile + t, tokens - 1),
+                    p->ordered + tile * p->blocks * BLOCK(bits) + t * LANES, TILE_TOKENS * LANES,
+                    bits);
+}
+
+/* Some tokens. Each tile dequantizes for itself, in registers, while the next rows arrive. */
+
+INLINE void dot_tile(const Product *p, const Row *rows, Size first, Size token, int bits) {
+    const Floats *inputs = (const Floats *)(p->ordered + token * p->blocks * BLOCK(bits));
+    Floats tile[SOME_ROWS][TILE_TOKENS] = {{{0}}};
+    for (Size block = 0; block < p->blocks; block++) {
+        prefetch_rows(p, rows, SOME_ROWS, block);
+        Words codes[SOME_ROWS];
+        Floats scales[SOME_ROWS];
+        for (int r = 0; r < SOME_ROWS; r++) {
+            codes[r] = signed_codes(p, rows + r, block, bits);
+            scales[r] = block_scales(p, rows + r, block, bits);
         }
+#pragma GCC unroll 8
+        for (int part = 0; part < PARTS(bits); part++, inputs += TILE_TOKENS)
+            for (int r = 0; r < SOME_ROWS; r++) {
+                Floats weights = part_of(codes[r], part, bits) * scales[r];
+                for (int t = 0; t < TILE_TOKENS; t++)
+                    tile[r][t] = SIMD(fmadd_ps)(weights, inputs[t], tile[r][t]);
+            }
+    }
+    __m128 sums[SOME_ROWS];
+    for (int r = 0; r < SOME_ROWS; r++)
+        sums[r] = totals(tile[r][0], tile[r][1], tile[r][2], tile[r][3]);
+    put_tile(p, token, first, sums, SOME_ROWS);
+}
+
+INLINE void some_tokens(const Product *p, float *scales, int bits) {
+    reorder_tiles(p, 0, p->tokens, bits);
+#pragma omp for schedule(guided, TASK_ROWS / SOME_ROWS) nowait
+    for (Size first = 0; first < p->rows; first += SOME_ROWS) {
+        Row rows[SOME_ROWS];
+        open_rows(p, first, SOME_ROWS, scales, rows);
+        for (Size token = 0; token < p->tokens; token += TILE_TOKENS)
+            dot_tile(p, rows, first, token, bits);
+    }
+}
+
+/* Many tokens. A panel is dequantized into memory, where the vectors of a tile's rows alternate. */
+
+INLINE void dequantize(const Product *p, const Row *row, Size start, Size stop, Floats *weights,
+                       int bits) {
+    for (Size block = start; block < stop; block++) {
+        __builtin_prefetch(row->codes + PANEL_ROWS * p->row_bytes + block * BLOCK_BYTES, 0, 2);
+        Words codes = signed_codes(p, row, block, bits);
+        Floats scales = block_scales(p, row, block, bits);
+        for (int part = 0; part < PARTS(bits); part++, weights += TILE_ROWS)
+            *weights = part_of(codes, part, bits) * scales;
     }
 }
 
 /* Adds to `sums`, which has the four tokens of each row in a vector. */
-VECTOR __attribute__((noinline)) void multiply_tile(const __m256 *weights, const __m256 *inputs,
+VECTOR __attribute__((noinline)) void multiply_tile(const Floats *weights, const Floats *inputs,
                                                     Size count, __m128 *sums) {
-    __m256 tile[TILE_ROWS][TILE_TOKENS] = {{{0}}};
+    Floats tile[TILE_ROWS][TILE_TOKENS] = {{{0}}};
     do {
         for (int t = 0; t < TILE_TOKENS; t++) {
-            __m256 input = inputs[t];
-            __asm__("" : "+x"(input)); /* Or the compiler loads it again for each row. */
+            Floats input = inputs[t];
+            __asm__("" : "+v"(input)); /* Or the compiler loads it again for each row. */
             for (int r = 0; r < TILE_ROWS; r++)
-                tile[r][t] = _mm256_fmadd_ps(weights[r], input, tile[r][t]);
+                tile[r][t] = SIMD(fmadd_ps)(weights[r], input, tile[r][t]);
         }
         weights += TILE_ROWS, inputs += TILE_TOKENS;
     } while (--count);
@@ -194,13 +269,12 @@ VECTOR __attribute__((noinline)) void multiply_tile(const __m256 *weights, const
 }
 
 INLINE void multiply_panel(const Product *p, Size first, Size token, Size tokens, float *scales,
-                           __m256 *weights, int bits) {
+                           Floats *weights, int bits) {
     Size tiles = units(tokens, TILE_TOKENS), step = PANEL_COLUMNS / BLOCK(bits);
     __m128 sums[MAX_TOKENS / TILE_TOKENS][PANEL_ROWS];
     Row rows[PANEL_ROWS];
     memset(sums, 0, tiles * sizeof *sums);
-    for (int r = 0; r < PANEL_ROWS; r++)
-        open_row(p, first + r, scales + r * (p->groups + 1), rows + r);
+    open_rows(p, first, PANEL_ROWS, scales, rows);
     for (Size start = 0; start < p->blocks; start += step) {
         Size stop = least(start + step, p->blocks), count = (stop - start) * PARTS(bits);
         for (int r = 0; r < PANEL_ROWS; r++) {
@@ -210,37 +284,35 @@ INLINE void multiply_panel(const Product *p, Size first, Size token, Size tokens
         for (Size tile = 0; tile < tiles; tile++) {
             Size at = (tile * p->blocks + start) * PARTS(bits) * TILE_TOKENS;
             for (int r = 0; r < PANEL_ROWS; r += TILE_ROWS)
-                multiply_tile(weights + r * count, (__m256 *)p->ordered + at, count, sums[tile] + r);
+                multiply_tile(weights + r * count, (Floats *)p->ordered + at, count,
+                              sums[tile] + r);
         }
     }
-    for (Size t = 0; t < tokens; t++) {
-        float outputs[PANEL_ROWS];
-        for (int r = 0; r < PANEL_ROWS; r++) outputs[r] = sums[t / TILE_TOKENS][r][t % TILE_TOKENS];
-        put(p, token + t, first, outputs, PANEL_ROWS);
-    }
+    for (Size t = 0; t < tokens; t += TILE_TOKENS)
+        put_tile(p, token + t, first, sums[t / TILE_TOKENS], PANEL_ROWS);
 }
 
-INLINE void many_tokens(const Product *p, float *scales, __m256 *weights, int bits) {
+INLINE void many_tokens(const Product *p, float *scales, Floats *weights, int bits) {
     for (Size token = 0; token < p->tokens; token += MAX_TOKENS) {
         Size tokens = least(MAX_TOKENS, p->tokens - token);
-#pragma omp for
-        for (Size tile = 0; tile < tokens; tile += TILE_TOKENS)
-            for (int t = 0; t < TILE_TOKENS; t++)
-                reorder(p, token + least(tile + t, tokens - 1),
-                        p->ordered + tile * p->blocks * BLOCK(bits) + t * 8, TILE_TOKENS * 8, bits);
+        reorder_tiles(p, token, tokens, bits);
 #pragma omp for schedule(guided, TASK_ROWS / PANEL_ROWS)
         for (Size first = 0; first < p->rows; first += PANEL_ROWS)
             multiply_panel(p, first, token, tokens, scales, weights, bits);
     }
 }
 
+INLINE void multiply(const Product *p, float *scratch, int bits) {
+    float *scales = scratch + PANEL_ROWS * PANEL_COLUMNS;
+    if (p->tokens <= FEW_TOKENS) few_tokens(p, scales, bits);
+    else if (p->tokens <= SOME_TOKENS) some_tokens(p, scales, bits);
+    else many_tokens(p, scales, (Floats *)scratch, bits);
+}
+
 /* What each thread of the team runs. Its own copy of `p` can stay in registers. */
 VECTOR void take_part(Product p, float *scratch) {
-    float *scales = scratch + PANEL_ROWS * PANEL_COLUMNS;
-    if (p.tokens <= FEW_TOKENS && p.bits == 4) few_tokens(&p, scales, 4);
-    else if (p.tokens <= FEW_TOKENS) few_tokens(&p, scales, 8);
-    else if (p.bits == 4) many_tokens(&p, scales, (__m256 *)scratch, 4);
-    else many_tokens(&p, scales, (__m256 *)scratch, 8);
+    if (p.bits == 4) multiply(&p, scratch, 4);
+    else multiply(&p, scratch, 8);
 }
 
 static PyObject *linear(PyObject *self, PyObject *args) {
@@ -253,13 +325,14 @@ static PyObject *linear(PyObject *self, PyObject *args) {
         return NULL;
     p.inputs = ADDRESS(inputs), p.codes = ADDRESS(codes), p.scales = ADDRESS(scales);
     p.outputs = ADDRESS(outputs);
-    p.row_bytes = units(p.columns * p.bits, 32) * 4, p.blocks = units(p.row_bytes, 32);
+    p.row_bytes = units(p.columns * p.bits, 32) * 4, p.blocks = units(p.row_bytes, BLOCK_BYTES);
+    for (Size lane = 0; lane < LANES; lane++) p.lane_groups[lane] = lane * PARTS(p.bits) >> p.shift;
     /* All threads or one: a team of another size would make OpenMP rebuild the one torch uses. */
     if (p.tokens * p.rows * p.columns < MIN_SHARED) threads = 1;
 
     Size held = units(least(p.tokens, MAX_TOKENS), TILE_TOKENS) * TILE_TOKENS;
     Size shared = units(held * p.blocks * BLOCK(p.bits), 16) * 16;
-    Size own = units(PANEL_ROWS * (PANEL_COLUMNS + p.groups + 1), 16) * 16;
+    Size own = units(PANEL_ROWS * (PANEL_COLUMNS + p.groups + SPARE_SCALES), 16) * 16;
     if (!(p.ordered = aligned_alloc(64, (shared + threads * own) * sizeof(float))))
         return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
@@ -273,4 +346,8 @@ static PyObject *linear(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, NULL}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_matmul", NULL, 0, methods};
 
+#if LANES == 16
+PyMODINIT_FUNC PyInit__matmul512(void) { return module_if_supported(&definition); }
+#else
 PyMODINIT_FUNC PyInit__matmul(void) { return module_if_supported(&definition); }
+#endif

@@ -14,8 +14,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Only functions with these marks use AVX2, so that any processor can import a module. */
+#ifndef LANES
+#define LANES 8
+#endif
+
+/* Only functions with these marks use vectors, so that any processor can import a module. */
+#if LANES == 16
+#define VECTOR static __attribute__((target("avx2,fma,f16c,avx512f,avx512dq")))
+#else
 #define VECTOR static __attribute__((target("avx2,fma,f16c")))
+#endif
 /* Inlined into a caller that passes constants, which gives one loop for each type and width. */
 #define INLINE VECTOR inline __attribute__((always_inline))
 
@@ -65,8 +73,9 @@ INLINE __m256i load_bytes(const void *bytes) { return _mm256_loadu_si256((const 
 
 static PyObject *module_if_supported(PyModuleDef *definition) {
     /* Every processor that has both also has F16C, which older compilers cannot ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        (LANES == 8 || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))))
         return PyModule_Create(definition);
-    PyErr_SetString(PyExc_ImportError, "this processor lacks AVX2");
+    PyErr_Format(PyExc_ImportError, "this processor lacks %s", LANES == 8 ? "AVX2" : "AVX-512");
     return NULL;
 }

@@ -1,5 +1,6 @@
 """The compiled quantizer and matrix product, against torch and the plain rounding rules."""
 
+import importlib
 import platform
 import shutil
 import sys
@@ -117,6 +118,15 @@ def packed_natively(weight, *kind):
     return packed
 
 
+@pytest.fixture(params=["_matmul", "_matmul512"])
+def each_width(request, monkeypatch):
+    if request.param == "_matmul512" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this processor lacks AVX-512")
+    module = importlib.import_module(f"loadstone.builtin.cpu.{request.param}")
+    monkeypatch.setattr(native, "_module", lambda: module)
+
+
+@pytest.mark.usefixtures("each_width")
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     st.integers(1, 130),
@@ -124,7 +134,7 @@ def packed_natively(weight, *kind):
     st.sampled_from(KINDS),
     st.sampled_from(FLOATS),
     st.sampled_from([*FLOATS, torch.float64]),
-    st.integers(1, 9) | st.sampled_from([1, 17, 33, 128, 131]),
+    st.integers(1, 9) | st.sampled_from([1, 16, 17, 33, 128, 131]),
 )
 def test_the_product_is_exact_to_float32(rows, columns, kind, scale_dtype, dtype, tokens):
     generator = torch.Generator().manual_seed(rows * columns)
@@ -140,8 +150,9 @@ def test_the_product_is_exact_to_float32(rows, columns, kind, scale_dtype, dtype
     assert ((result - expected).abs() <= bound).all()
 
 
+@pytest.mark.usefixtures("each_width")
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("tokens", [2, 7])
+@pytest.mark.parametrize("tokens", [2, 3, 19])
 def test_nan_in_one_token_reaches_its_outputs_and_no_others(dtype, tokens):
     inputs = torch.randn(tokens, 70).to(dtype)
     inputs[1, 0] = torch.nan
@@ -149,7 +160,8 @@ def test_nan_in_one_token_reaches_its_outputs_and_no_others(dtype, tokens):
     assert torch.equal(result.isnan(), (torch.arange(tokens) == 1)[:, None].expand(-1, 13))
 
 
-@pytest.mark.parametrize("tokens", [1, 9, 40])
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("tokens", [1, 4, 40])
 def test_results_do_not_depend_on_threads(tokens):
     packed, inputs = packed_natively(torch.randn(700, 1024), 4, 32), torch.randn(tokens, 1024)
     before = torch.get_num_threads()
@@ -162,6 +174,14 @@ def test_results_do_not_depend_on_threads(tokens):
     finally:
         torch.set_num_threads(before)
     assert all(torch.equal(result, expected) for result in results)
+
+
+@pytest.mark.parametrize(("capability", "name"), [("AVX2", "_matmul"), ("AVX512", "_matmul512")])
+def test_the_kernel_is_as_wide_as_torchs(monkeypatch, capability, name):
+    if torch.backends.cpu.get_cpu_capability() not in (capability, "AVX512"):
+        pytest.skip("this processor lacks AVX-512")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert native._module.__wrapped__().__spec__.name == f"loadstone.builtin.cpu.{name}"
 
 
 def test_tensors_that_do_not_hold_the_weight_are_refused():

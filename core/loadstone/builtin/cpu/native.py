@@ -5,6 +5,7 @@ It computes in float32 from the canonical layout, so nothing is repacked to load
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
@@ -25,10 +26,12 @@ _WHOLE_ROW = 1 << 40
 
 @functools.cache
 def _module() -> ModuleType | None:
-    try:
-        return importlib.import_module("loadstone.builtin.cpu._matmul")
-    except ImportError:
-        return None
+    # Torch's view of the processor, so that ATEN_CPU_CAPABILITY=avx2 narrows this kernel too.
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    for name in ("_matmul512", "_matmul") if wide else ("_matmul",):
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(f"loadstone.builtin.cpu.{name}")
+    return None
 
 
 def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
