@@ -55,8 +55,8 @@ def _set_cache(folder: Path, cold: bool) -> None:
     buffer = bytearray(BLOCK)
     for path in weight_files(folder):
         with Path(path).open("rb", buffering=0) as file:
-            if cold:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            # For a warm run too: the size of cached pages depends on who read them first.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while not cold and file.readinto(buffer):
                 pass
 
@@ -73,9 +73,9 @@ def settle(folder: Path, cold: bool = False, idle: float = 0) -> None:
     _set_cache(folder, cold)
     if idle:
         time.sleep(idle)
-        _set_cache(folder, cold)
-    elif (size := min(psutil.virtual_memory().free - _SPARE, _MAX_BACKED)) > 0:
-        touched(size)
+        return
+    weights = sum(Path(path).stat().st_size for path in weight_files(folder))
+    touched(max(BLOCK, min(psutil.virtual_memory().available - weights - _SPARE, _MAX_BACKED)))
 
 
 def _status_mib(field: str) -> float:

@@ -12,6 +12,7 @@ from benchmarks.machine import BLOCK, cores, huge_pages, touched, weight_files
 Reader = Callable[[Path], Any]
 
 _DIRECT_THREADS = 8
+_DIRECT_BLOCK = 8 << 20
 
 
 def loadstone() -> Reader:
@@ -51,15 +52,15 @@ def model_streamer() -> Reader:
 
 def raw(direct: bool) -> Reader:
     """Reads the files into one small buffer for each thread, and keeps nothing."""
-    own = threading.local()
+    own, size = threading.local(), _DIRECT_BLOCK if direct else BLOCK
 
     def blocks(folder: Path) -> Iterator[tuple[int, int]]:
         for path in weight_files(folder):
             handle = os.open(path, os.O_DIRECT if direct else os.O_RDONLY)
-            yield from ((handle, at) for at in range(0, os.fstat(handle).st_size, BLOCK))
+            yield from ((handle, at) for at in range(0, os.fstat(handle).st_size, size))
 
     def start() -> None:
-        own.buffer = huge_pages(BLOCK)
+        own.buffer = huge_pages(size)
 
     def read(folder: Path) -> None:
         with ThreadPoolExecutor(_DIRECT_THREADS if direct else cores(), initializer=start) as pool:
