@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import shutil
@@ -5,9 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -17,7 +21,7 @@ from transformers import LlamaForCausalLM
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneWarning, OptionError, ResourceError
-from loadstone.execution import downloads
+from loadstone.execution import downloads, executor, pages
 from tests.builtin.hub_server import STRANGER, TOKEN, Hub
 from tests.builtin.loopback import Reply, bypass_proxies, dead_url, files_of
 from tests.models import assert_identical, edit_weights, reference, saved
@@ -133,6 +137,26 @@ def test_shards_are_converted_while_others_download(hub, models, last_is_late, o
     assert len(hub.cdn.log) == 2 * len(shards(models))  # A header, and then the file.
 
 
+def test_a_local_adapter_is_merged_into_shards_while_others_download(
+    hub, models, last_is_late, tmp_path, monkeypatch
+):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(reference(models.sharded.folder), config).save_pretrained(tmp_path / "lora")
+    early = []
+
+    def execute(transfers, *arguments, execute=downloads.execute):
+        early.extend(each for each in transfers if each.sink.name.endswith("proj.weight"))
+        if early:
+            execute(transfers, *arguments)
+        else:
+            executor.execute(transfers, *arguments)
+
+    monkeypatch.setattr(downloads, "execute", execute)
+    model = loadstone.load(REPO, lora=tmp_path / "lora")
+    assert last_is_late.in_time
+    assert_identical(model, loadstone.load(models.sharded.folder, lora=tmp_path / "lora"))
+
+
 def test_a_download_that_fails_after_others_were_converted_is_an_error(hub, last_is_late):
     last_is_late.reply = Reply(500)
     with pytest.raises(CheckpointError, match="HTTP 500"):
@@ -141,18 +165,51 @@ def test_a_download_that_fails_after_others_were_converted_is_an_error(hub, last
     assert "loadstone-early" not in [thread.name for thread in threading.enumerate()]
 
 
+def with_nan(files, names):
+    files = dict(files)
+    for name in names:
+        tensors = safetensors.torch.load(files[name])
+        files[name] = safetensors.torch.save({k: v * torch.nan for k, v in tensors.items()})
+    return files
+
+
 def test_a_bad_weight_in_an_early_shard_is_an_error_and_the_download_is_kept(
     hub, models, last_is_late
 ):
-    files = dict(models.sharded.files)
-    for name in shards(models)[:-1]:
-        tensors = safetensors.torch.load(files[name])
-        files[name] = safetensors.torch.save({k: v * torch.nan for k, v in tensors.items()})
-    hub.publish(REPO, files)
+    hub.publish(REPO, with_nan(models.sharded.files, shards(models)[:-1]))
     with pytest.raises(CheckpointError, match="Cannot quantize .* NaN"):
         loadstone.load(REPO, quantize="int4")
     assert last_is_late.in_time
     assert len(cached_weights(hub)) == len(shards(models))
+
+
+@pytest.mark.parametrize("fault", ["download", "early shard", "cached shard"])
+def test_a_failed_load_frees_its_weights_at_once(hub, models, last_is_late, monkeypatch, fault):
+    made = []
+
+    def allocate(*arguments, allocate=pages.allocate):
+        made.append(weakref.ref(tensor := allocate(*arguments)))
+        return tensor
+
+    monkeypatch.setattr(pages, "allocate", allocate)
+    last_is_late.reply = Reply(404) if fault == "download" else None
+    hub.publish(REPO, with_nan(models.sharded.files, shards(models) if "shard" in fault else ()))
+    if fault == "cached shard":
+        last_is_late.converted.set()
+        loadstone.load(REPO)
+        made.clear()
+    gc.disable()
+    try:
+        with suppress(CheckpointError):
+            loadstone.load(REPO, quantize="int4")
+            pytest.fail("the load succeeded")
+        for thread in threading.enumerate():
+            if thread.name.startswith("loadstone"):
+                thread.join()
+        assert made
+        assert not [each for each in made if each() is not None]
+    finally:
+        gc.enable()
 
 
 def test_a_failed_download_leaves_the_callers_module_as_it_was(hub, models, last_is_late):

@@ -125,3 +125,4 @@ class _Early:
         self._abandoned = True
         self._over.set()
         wait([self._outcome], _GRACE_SECONDS)
+        self._outcome = Future()  # Or its error would keep the weights, in a cycle.

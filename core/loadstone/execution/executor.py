@@ -255,14 +255,15 @@ class Workers:
         try:
             while pending:
                 finished, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
+                while finished:
+                    finished.pop().result()
                 with self._lock:
                     done, self._done = self._done, 0
                 self._advance(done)
         except BaseException:
             self._stopped = True
             wait(pending, _GRACE_SECONDS)
+            pending = finished = set()  # Or their errors would keep the weights, in a cycle.
             raise
 
     def _drain(self, queue: Iterator[Task]) -> None:

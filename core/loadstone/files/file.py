@@ -22,6 +22,9 @@ class File(ABC):
     #: What one more request costs, as the bytes that could be read in that time. Gaps smaller
     #: than this are read through, and reads are made large enough to hide it.
     request_cost = 1 << 14
+    #: Set it once the file is whole at its `path`, and a load may convert it while its folder
+    #: fetches others. That it exists there is no proof: it may be half written.
+    has_arrived = False
 
     @property
     @abstractmethod
@@ -36,14 +39,6 @@ class File(ABC):
     def path(self) -> Path | None:
         """Where the file is on this machine, or will be once its folder has fetched it."""
         return None
-
-    @property
-    def has_arrived(self) -> bool:
-        """Whether it is ready to be read in full, though its folder may still be fetching others.
-
-        A load then converts it meanwhile. A file that exists at `path` may yet be half written.
-        """
-        return False
 
     @property
     def sha256(self) -> str | None:
@@ -65,6 +60,8 @@ class File(ABC):
 
 class LocalFile(File):
     """A file on this machine. No handle stays open, and a file that changes is noticed."""
+
+    has_arrived = True
 
     def __init__(self, path: str | os.PathLike[str]):
         self._path = Path(path).absolute()

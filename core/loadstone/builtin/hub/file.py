@@ -44,17 +44,12 @@ class HubFile(File):
         self._repo = repo
         self._name = name
         self._cached: LocalFile | None = None
-        self._downloaded = False
         self._head: bytes | None = None
         self.name = f"{repo.id}/{name}"
 
     @property
     def path(self) -> Path:
         return self._repo.path(self._name)
-
-    @property
-    def has_arrived(self) -> bool:
-        return self._downloaded or self._cached is not None
 
     @property
     def _listed(self) -> Listed:
@@ -82,7 +77,7 @@ class HubFile(File):
             if self._name.endswith(_SMALL_FILES) and not self.path.is_file():
                 self.download()
             if self.path.is_file():
-                self._cached = LocalFile(self.path)
+                self._cached, self.has_arrived = LocalFile(self.path), True
         return self._cached
 
     @functools.cached_property
@@ -98,7 +93,7 @@ class HubFile(File):
 
     def download(self) -> None:
         self._repo.download(self._name, quietly=self._name.endswith(_SMALL_FILES))
-        self._downloaded = True
+        self.has_arrived = True
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         if local := self._local():

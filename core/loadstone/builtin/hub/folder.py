@@ -118,4 +118,5 @@ def _download_together(files: Sequence[HubFile], stop: threading.Event) -> None:
                 left -= 1
     except BaseException:
         stop.set()
+        error = None  # A cycle through its traceback would keep the load's weights in memory.
         raise
