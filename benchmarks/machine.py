@@ -29,6 +29,10 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(map(str, folder.glob("*.safetensors")))
 
 
+def weight_bytes(folder: Path) -> int:
+    return sum(Path(path).stat().st_size for path in weight_files(folder))
+
+
 def compile_sources() -> None:
     """pip has done this for the peers, but does not for an editable install."""
     for entry in metadata.entry_points(group="loadstone"):
@@ -74,8 +78,8 @@ def settle(folder: Path, cold: bool = False, idle: float = 0) -> None:
     if idle:
         time.sleep(idle)
         return
-    weights = sum(Path(path).stat().st_size for path in weight_files(folder))
-    touched(max(BLOCK, min(psutil.virtual_memory().available - weights - _SPARE, _MAX_BACKED)))
+    room = psutil.virtual_memory().available - weight_bytes(folder) - _SPARE
+    touched(max(BLOCK, min(room, _MAX_BACKED)))
 
 
 def _status_mib(field: str) -> float:

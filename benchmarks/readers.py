@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.machine import BLOCK, cores, huge_pages, touched, weight_files
+from benchmarks.machine import BLOCK, cores, huge_pages, touched, weight_bytes, weight_files
 
 Reader = Callable[[Path], Any]
 
@@ -71,4 +71,4 @@ def raw(direct: bool) -> Reader:
 
 def fresh_memory() -> Reader:
     """Touches as much fresh memory as the files hold, and reads nothing."""
-    return lambda folder: touched(sum(Path(path).stat().st_size for path in weight_files(folder)))
+    return lambda folder: touched(weight_bytes(folder))

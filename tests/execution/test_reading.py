@@ -143,7 +143,7 @@ def test_the_head_start_is_bounded(tmp_path, monkeypatch):
 def windows(monkeypatch):
     made, window = [], windowing._window
     monkeypatch.setattr(windowing, "_MIN_WINDOW", 0)
-    monkeypatch.setattr(windowing, "_HUGE_PAGE", mmap.PAGESIZE)
+    monkeypatch.setattr(windowing, "HUGE_PAGE", mmap.PAGESIZE)
     monkeypatch.setattr(windowing, "_window", lambda *where: made.append(where) or window(*where))
     return made
 

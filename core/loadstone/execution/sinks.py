@@ -12,6 +12,7 @@ import torch
 from loadstone.devices.probes import encodes_alike
 from loadstone.devices.upload import Lane
 from loadstone.errors import CheckpointError
+from loadstone.execution.windows import read_block
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
@@ -29,10 +30,6 @@ Read = Callable[[Node, Region], torch.Tensor]
 #: The same rows of each input of an `Encoded`.
 Block = Sequence[torch.Tensor]
 Write = Callable[[tuple[int, ...], int, Encoded, Block], None]
-
-
-def _read(source: Node, region: Region) -> torch.Tensor:
-    return source.read(region)
 
 
 class Sink(ABC):
@@ -94,7 +91,7 @@ class DenseSink(MemorySink):
     name: str
     tensor: torch.Tensor
     upload: Upload
-    read: Read = _read
+    read: Read = read_block
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -129,7 +126,7 @@ class FieldSink(Sink):
 
     name: str
     upload: Upload
-    read: Read = field(default=_read, kw_only=True)
+    read: Read = field(default=read_block, kw_only=True)
 
     @property
     def row_unit(self) -> int:

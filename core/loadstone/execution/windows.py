@@ -10,15 +10,28 @@ from pathlib import Path
 
 import torch
 
-from loadstone.execution import pages
+from loadstone.execution.pages import HUGE_PAGE, allocate
 from loadstone.files.file import File
 from loadstone.files.mapping import is_on_local_disk
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.stored import bytes_of
 
-_HUGE_PAGE = 2 << 20
 _MIN_WINDOW = 4 << 20  # Mapping and unmapping a smaller block costs as much as copying it.
+
+
+def _large_extent(source: Node, region: Region) -> tuple[File, int] | None:
+    return source.extent(region) if region.numel * source.dtype.itemsize >= _MIN_WINDOW else None
+
+
+def read_block(source: Node, region: Region) -> torch.Tensor:
+    """A copy. A large one is not from malloc, whose holes would add up to hundreds of MiB."""
+    extent = _large_extent(source, region)
+    if extent is None:
+        return source.read(region)
+    block = allocate(region.shape, source.dtype)
+    extent[0].read_into([(extent[1], bytes_of(block))])
+    return block
 
 
 class Windows:
@@ -38,20 +51,15 @@ class Windows:
             file.read(0, 1)
 
     def read(self, source: Node, region: Region) -> torch.Tensor:
-        size = region.numel * source.dtype.itemsize
-        extent = source.extent(region) if size >= _MIN_WINDOW else None
-        if extent is None:
-            return source.read(region)
-        file, offset = extent
-        start = offset // _HUGE_PAGE * _HUGE_PAGE
-        stop = min(-(-(offset + size) // _HUGE_PAGE) * _HUGE_PAGE, file.size)
-        path = file.path if self._mode and offset % source.dtype.itemsize == 0 else None
-        window = _window(path, start, stop) if path and self._is_local(path) else None
+        extent = _large_extent(source, region) if self._mode else None
+        file, offset = extent or (None, 0)
+        if file is None or file.path is None or offset % source.dtype.itemsize:
+            return read_block(source, region)
+        start, end = offset // HUGE_PAGE * HUGE_PAGE, offset + region.numel * source.dtype.itemsize
+        stop = min(-(-end // HUGE_PAGE) * HUGE_PAGE, file.size)
+        window = _window(file.path, start, stop) if self._is_local(file.path) else None
         if window is None:
-            # Not from malloc, whose holes between blocks of this size add up to hundreds of MiB.
-            block = pages.allocate(region.shape, source.dtype)
-            file.read_into([(offset, bytes_of(block))])
-            return block
+            return read_block(source, region)
         file.read(0, 1)  # Raises if the file has changed since its header was read.
         self._mapped.add(file)
         flat = torch.frombuffer(

@@ -16,8 +16,8 @@ import torch
 
 from loadstone.errors import LoadstoneError
 from loadstone.execution.executor import Transfer
-from loadstone.execution.sinks import Block, FieldSink, Read, Sink
-from loadstone.execution.windows import Windows
+from loadstone.execution.sinks import Block, FieldSink, Sink
+from loadstone.execution.windows import read_block
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
@@ -47,10 +47,9 @@ class _Place:
 @dataclass(frozen=True)
 class _DenseFileSink(Sink):
     place: _Place
-    read: Read
 
     def move(self, source: Node, region: Region) -> None:
-        self.place.write([start for start, _ in region.bounds], self.read(source, region))
+        self.place.write([start for start, _ in region.bounds], read_block(source, region))
 
 
 @dataclass(frozen=True)
@@ -116,19 +115,17 @@ class Shard:
             for name, offset in offsets.items()
         }
 
-        transfers, read = [], Windows(False).read
+        transfers = []
         for name, node in self.nodes.items():
             if not isinstance(node, Encoded):
-                transfers.append(Transfer(node, _DenseFileSink(places[name], read)))
+                transfers.append(Transfer(node, _DenseFileSink(places[name])))
                 continue
             parts = {key: places[f"{name}_{key}"] for key in _canonical_specs(node)}
-            sink = _PackedFileSink(
-                name, lambda block: block, node.encoding, node.shape[-1], parts, read=read
-            )
+            sink = _PackedFileSink(name, lambda block: block, node.encoding, node.shape[-1], parts)
             sizes = InMemory(torch.tensor(node.shape, device="cpu"))
             transfers += [
                 Transfer(node, sink),
-                Transfer(sizes, _DenseFileSink(places[f"{name}_shape"], read)),
+                Transfer(sizes, _DenseFileSink(places[f"{name}_shape"])),
             ]
         return transfers
 
