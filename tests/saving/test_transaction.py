@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneError, LoadstoneWarning, OptionError, ResourceError
-from loadstone.files.manifest import Pending
+from loadstone.files.pending import Pending
 from loadstone.saving.transaction import transaction
 from tests.models import edit_json, tiny
 from tests.saving.editions import (

@@ -13,8 +13,8 @@ from loadstone.checkpoint import Embedded
 from loadstone.errors import CheckpointError
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json
-from loadstone.files.manifest import as_committed
 from loadstone.files.opening import embedded_in, locate
+from loadstone.files.pending import as_committed
 from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest, Lora
 

@@ -1,33 +1,30 @@
-"""What Loadstone records in a folder that it saves, and how a half-finished save is read.
-
-A save writes every file under a hidden name, and commits by replacing ``config.json`` with one
-that points at those. Only then does it move them into place, so a reader that finds such a config
-takes each file from wherever it is at the moment. The plain config is moved last.
-"""
+"""``loadstone.json``: the format version and the checksums of a folder that Loadstone saved."""
 
 from __future__ import annotations
 
 import hashlib
-import json
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from loadstone.errors import CheckpointError, listing
-from loadstone.files.file import File, LocalFile
+from loadstone.errors import CheckpointError
 from loadstone.files.folder import Folder
 from loadstone.files.hashes import SHA256, KnownHash
 from loadstone.files.weightset import inside
 
 FORMAT_VERSION = 1
-CONFIG = "config.json"
-GENERATION_CONFIG = "generation_config.json"
 MANIFEST = "loadstone.json"
-PENDING = "loadstone_pending"
-#: A hidden name. Its group is the prefix that the files of one save share.
-STAGED = re.compile(r"(\.loadstone-[0-9a-f]{8}-)[\w.-]+")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def manifest_of(paths: Mapping[str, Path]) -> dict[str, Any]:
+    """The manifest of the files at these paths, under the names that they are to have."""
+    hashes = {name: sha256(path) for name, path in paths.items()}
+    return {"format_version": FORMAT_VERSION, "sha256": hashes}
 
 
 def is_newer(record: object) -> bool:
@@ -61,108 +58,12 @@ def hashes_in(manifest: Mapping[str, Any] | None, where: str) -> dict[str, Known
         raise CheckpointError(
             f"{where} is damaged: it has no table of hashes. The model loads without that file."
         )
-    return {_name(name, where): KnownHash("sha256", h, MANIFEST) for name, h in hashes.items()}
+    return {
+        recorded_name(name, where): KnownHash("sha256", h, MANIFEST) for name, h in hashes.items()
+    }
 
 
-def _name(name: str, who: str) -> str:
+def recorded_name(name: str, who: str) -> str:
     if not name.isprintable():
         raise CheckpointError(f"{who} names {name!r}, which is not a file inside its folder.")
     return inside(name, who)
-
-
-@dataclass(frozen=True)
-class Pending:
-    """A committed save whose files may still have hidden names."""
-
-    #: The hidden name of each file.
-    staged: Mapping[str, str]
-    #: Earlier files to delete, each with the hash that it must still have, or with "".
-    stale: Mapping[str, str]
-
-    def record(self) -> dict[str, Any]:
-        # With one entry lost or changed, an old file would pass for a new one.
-        tables = json.dumps([self.staged, self.stale], sort_keys=True)
-        return {
-            "format_version": FORMAT_VERSION,
-            "staged": self.staged,
-            "stale": self.stale,
-            "sha256": hashlib.sha256(tables.encode()).hexdigest(),
-        }
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any] | None, where: str) -> Pending | None:
-        # When transformers saves a model that it loaded from a half-finished folder, it copies our
-        # record and drops this field. The record then describes other files.
-        if config is None or PENDING not in config or "transformers_weights" not in config:
-            return None
-        record, who = config[PENDING], f"The config of {where}"
-        if is_newer(record):
-            check_version(record, where)
-        match record:
-            case {"staged": dict(staged), "stale": dict(stale)} if (
-                record == cls(staged, stale).record()
-                and CONFIG in staged
-                and all(isinstance(at, str) and STAGED.fullmatch(at) for at in staged.values())
-            ):
-                return cls(
-                    {_name(name, who): hidden for name, hidden in staged.items()},
-                    {_name(name, who): digest for name, digest in stale.items()},
-                )
-        raise CheckpointError(f"{who} has a damaged {PENDING}. Copy or save the model again.")
-
-
-def as_committed(folder: Folder) -> Folder:
-    """A folder as it will be once any save that has been committed in it is finished."""
-    if pending := Pending.of(folder.json(CONFIG), folder.name):
-        folder = _Committed(folder, pending)
-    elif _saved_since_listing(folder):
-        raise CheckpointError(f"{folder.name} was saved to while it was being read. Load it again.")
-    # This file is read late. Looking at it now makes that read notice a save in between.
-    with suppress(CheckpointError):
-        if GENERATION_CONFIG in folder.names():
-            file = folder.file(GENERATION_CONFIG)
-            _ = isinstance(file, LocalFile) and file.size
-    return folder
-
-
-def _saved_since_listing(folder: Folder) -> bool:
-    """If so, the listing could lead from the new config to old weights under other names."""
-    if CONFIG not in folder.names() or MANIFEST in folder.names():
-        return False
-    config = folder.file(CONFIG)
-    return isinstance(config, LocalFile) and config.path.with_name(MANIFEST).is_file()
-
-
-class _Committed(Folder):
-    def __init__(self, folder: Folder, pending: Pending):
-        self.name, self.selected, self._folder = folder.name, folder.selected, folder
-        present = set(folder.names())
-        if pending.staged[CONFIG] not in present:
-            raise CheckpointError(
-                f"{self.name} holds a half-finished save, without its hidden files. If a save is "
-                "under way, wait for it. If this is a copy, copy the .loadstone-* files too."
-            )
-        if replaced := sorted(set(self.selected or ()) & set(pending.stale)):
-            raise CheckpointError(
-                f"A later save to {self.name} has replaced {listing(replaced)}. "
-                "Give the folder as the source."
-            )
-        self._staged = {name: at for name, at in pending.staged.items() if at in present}
-        kept = {name for name in present if not STAGED.fullmatch(name)} - set(pending.stale)
-        self._names = sorted(kept | {"".join(name.partition("/")[:2]) for name in pending.staged})
-
-    @property
-    def revision(self) -> str | None:
-        return self._folder.revision
-
-    def names(self) -> Sequence[str]:
-        return self._names
-
-    def file(self, name: str) -> File:
-        return self._folder.file(self._staged.get(name, name))
-
-    def fetch(self, names: Sequence[str]) -> None:
-        self._folder.fetch([self._staged.get(name, name) for name in names])
-
-    def explain_absence(self) -> str:
-        return self._folder.explain_absence()

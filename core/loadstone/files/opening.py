@@ -13,7 +13,8 @@ from loadstone.files import ranknames, weightset
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import check_content
-from loadstone.files.manifest import MANIFEST, as_committed, check_version
+from loadstone.files.manifest import MANIFEST, check_version
+from loadstone.files.pending import as_committed
 from loadstone.plugins.claims import Claim, blaming, strongest
 from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest

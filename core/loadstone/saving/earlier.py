@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -15,14 +14,10 @@ from loadstone.errors import CheckpointError, listing
 from loadstone.files.companions import COMPANION, TEMPLATES
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.files.manifest import CONFIG, GENERATION_CONFIG, MANIFEST, hashes_in
+from loadstone.files.manifest import MANIFEST, hashes_in, sha256
+from loadstone.files.pending import CONFIG, GENERATION_CONFIG
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def json_in(path: Path) -> dict[str, Any] | None:

@@ -1,6 +1,6 @@
 """Replacing the model in a folder so that a kill at any moment leaves the old one or the new.
 
-`loadstone.files.manifest` describes the steps. No file is ever written over: each is replaced by
+`loadstone.files.pending` describes the steps. No file is ever written over: each is replaced by
 a rename, which leaves a model that is mapped from it unharmed.
 """
 
@@ -22,16 +22,9 @@ import filelock
 from loadstone.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.files.manifest import (
-    CONFIG,
-    FORMAT_VERSION,
-    MANIFEST,
-    PENDING,
-    STAGED,
-    Pending,
-    is_newer,
-)
-from loadstone.saving.earlier import WEIGHTS, changes_for, is_stale, json_in, obstacle, sha256
+from loadstone.files.manifest import MANIFEST, is_newer, manifest_of
+from loadstone.files.pending import CONFIG, PENDING, STAGED, Pending
+from loadstone.saving.earlier import WEIGHTS, changes_for, is_stale, json_in, obstacle
 
 # It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.
@@ -89,14 +82,12 @@ class Transaction:
         with ThreadPoolExecutor(1) as disk:
             large = (path for path in paths.values() if path.stat().st_size >= _LARGE_BYTES)
             flushes = [disk.submit(_sync, path) for path in large]
-            hashes = {name: sha256(path) for name, path in paths.items()}
+            manifest = manifest_of(paths)
         for flush in flushes:
             flush.result()
-        changes = changes_for(self.folder, hashes)
+        changes = changes_for(self.folder, hashes := manifest["sha256"])
         hashes = {n: h for n, h in hashes.items() if n not in changes.withheld} | changes.kept
-        self.stage(MANIFEST).write_bytes(
-            as_json({"format_version": FORMAT_VERSION, "sha256": hashes})
-        )
+        self.stage(MANIFEST).write_bytes(as_json(manifest | {"sha256": hashes}))
         staged = {n: at for n, at in self._staged.items() if n not in changes.withheld}
         for hidden in staged.values():
             _sync(self.folder / hidden)
