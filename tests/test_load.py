@@ -184,7 +184,7 @@ def test_loads_leave_no_trace_and_run_in_threads(tmp_path):
     work = [
         (saved(tmp_path / family, family), options)
         for family in ("llama", "gpt2", "t5")
-        for options in ({"dtype": "bf16"}, {"quantize": "int4"}, {"weights": False})
+        for options in ({"dtype": "bf16"}, {"quantize": "int4"}, {"weights": False, "seed": 0})
     ]
 
     def state():
@@ -226,3 +226,24 @@ def test_a_loaded_model_saves_with_transformers(tmp_path):
     saved(tmp_path / "first", "mixtral")
     loadstone.load(tmp_path / "first").save_pretrained(tmp_path / "second")
     assert_identical(reference(tmp_path / "second"), reference(tmp_path / "first"))
+
+
+URL = "https://me:hunter2@127.0.0.1/m"
+
+
+def test_options_show_no_password():
+    lora = loadstone.Lora(URL, name="a")
+    request = loadstone.LoadRequest(URL, lora=[lora, URL], config=URL, model_kwargs={"a": (URL,)})
+    assert repr(lora).startswith("Lora(source='https://127.0.0.1/m', weight=1.0,")
+    assert "hunter2" not in repr(request)
+    assert repr(request).count("127.0.0.1/m") == 5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"config": [URL]}, {"lora": {URL}}, {"dtype": URL}, {"model_class": URL}, {"revision": [URL]}],
+)
+def test_an_error_about_an_option_shows_no_password(llama, options):
+    with pytest.raises(OptionError, match="127.0.0.1") as caught:
+        loadstone.load(llama, **options)
+    assert "hunter2" not in str(caught.value)

@@ -42,6 +42,7 @@ from loadstone.request import (
     takes_options,
 )
 from loadstone.saving.origin import remember
+from loadstone.seeding import use_up_seed, with_seed
 
 M = TypeVar("M", bound=nn.Module)
 _Drafting = Callable[[LoadRequest, PluginManager, Team], AbstractContextManager[Draft]]
@@ -69,8 +70,8 @@ def load(request: LoadRequest) -> Any:
         model_kwargs: further arguments for that class.
         config: a config, its id or path, or a dict of overrides.
         attn_implementation: as in transformers.
-        weights: False gives initial weights from `seed`, and reads no weight file.
-        seed: for every value that is freshly initialised.
+        weights: False gives initial weights, and reads no weight file.
+        seed: for every value that is freshly initialised; by default they follow torch's seed.
         allow_missing: globs of parameters that may be initialised if absent or of another shape.
         freeze: globs of parameters that do not train.
         mmap: map unchanged tensors from their files: ``"auto"`` on local disks, True wherever
@@ -195,8 +196,9 @@ def _run(request: LoadRequest, drafting: _Drafting, clock: Clock) -> nn.Module:
         start_group(plugins.select_device(request))
     with together(ranks, "loading") as team:
         agree(team, lambda: options_of(request, plugins))
-        with drafting(request, plugins, team) as drafted:
+        with with_seed(request, team) as seeded, drafting(seeded, plugins, team) as drafted:
             work, downloads = ready(drafted, _checked_plan, clock, team)
+            use_up_seed(request, work.plan)
             model = assemble(drafted, work, downloads, team)
     ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
     attach_report(drafted.model, clock.report(ran))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
-from loadstone.errors import OptionError, suggestion
+from loadstone.errors import OptionError, suggestion, without_secrets
 
 if TYPE_CHECKING:
     import torch
@@ -49,9 +49,35 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
+class Unseeded(int):
+    """Stands for ``seed=None``. A load replaces it with a seed from torch's generator."""
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+def shown(value: object) -> str:
+    """An option's value as a message may show it, with no secrets in any URL within it."""
+    if isinstance(value, str | os.PathLike):
+        hidden = without_secrets(text := os.fsdecode(value))
+        return repr(value if hidden == text else hidden)
+    if type(value) in (list, tuple) and isinstance(value, Sequence):
+        items = ", ".join(map(shown, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{shown(key)}: {shown(each)}" for key, each in value.items()) + "}"
+    return repr(value) if isinstance(value, Lora | LoadRequest) else without_secrets(repr(value))
+
+
+def _repr(options: Lora | LoadRequest) -> str:
+    names = (each.name for each in dataclasses.fields(options) if each.repr)
+    fields = ", ".join(f"{name}={shown(getattr(options, name))}" for name in names)
+    return f"{type(options).__name__}({fields})"
+
+
 def _expect(option: str, value: object, valid: bool, expected: str) -> None:
     if not valid:
-        raise OptionError(f"{option} must be {expected}, not {value!r}.")
+        raise OptionError(f"{option} must be {expected}, not {shown(value)}.")
 
 
 def _expect_count(option: str, value: object, least: int) -> None:
@@ -109,6 +135,8 @@ class Lora:
     revision: str | None = None
     subfolder: str | os.PathLike[str] | None = None
 
+    __repr__ = _repr
+
     def __post_init__(self) -> None:
         finite = isinstance(self.weight, int | float) and math.isfinite(self.weight)
         _expect("weight", self.weight, finite, "a number")
@@ -123,8 +151,9 @@ class Lora:
 class LoadRequest:
     """A source and its options, as every hook receives them. `loadstone.load` describes each.
 
-    By the time a hook sees it, `source` is a string, `dtype` is ``"auto"`` or a dtype, and the
-    globs are tuples. `quantization` and `strategies` give those two options in one form.
+    By the time a hook sees it, `source` is a string, `dtype` is ``"auto"`` or a dtype, `seed`
+    is a number, and the globs are tuples. `quantization` and `strategies` give those two options
+    in one form.
     """
 
     source: str | os.PathLike[str]
@@ -142,7 +171,7 @@ class LoadRequest:
     config: PreTrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None = None
     attn_implementation: str | Mapping[str, str] | None = None
     weights: bool = True
-    seed: int = 0
+    seed: int = Unseeded()
     allow_missing: Sequence[str] = ()
     freeze: Sequence[str] = ()
     mmap: bool | Literal["auto"] = "auto"
@@ -163,6 +192,8 @@ class LoadRequest:
     #: Set by `plan`: no weights will be read, so a source must not download them.
     headers_only: bool = False
 
+    __repr__ = _repr
+
     def __post_init__(self) -> None:
         is_path = isinstance(self.source, str | os.PathLike) and self.source != ""
         _expect("source", self.source, is_path, "a Hub id, a path or a URL")
@@ -170,6 +201,7 @@ class LoadRequest:
             source=os.fsdecode(self.source),
             dtype=parse_dtype(self.dtype),
             allow_missing=_globs("allow_missing", self.allow_missing),
+            seed=Unseeded() if self.seed is None else self.seed,
             freeze=_globs("freeze", self.freeze),
         )
         for option, kinds, expected in (
@@ -249,7 +281,7 @@ def parse_dtype(value: object) -> str | torch.dtype:
     dtype = getattr(torch, _DTYPE_ALIASES.get(name, name), None)
     if not isinstance(dtype, torch.dtype) or str(dtype).removeprefix("torch.") not in _DTYPES:
         raise OptionError(
-            f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {value!r}. "
+            f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {shown(value)}. "
             "For int8 and int4, use quantize=."
         )
     return dtype

@@ -26,6 +26,7 @@ from loadstone.saving.adapters import save_adapters
 from loadstone.saving.gathering import gathered
 from loadstone.saving.origin import companions_for, origin_of
 from loadstone.saving.writer import MAX_SHARD_BYTES, Destination, write_folder
+from loadstone.seeding import use_up_seed, with_seed
 
 
 def save(
@@ -87,8 +88,10 @@ def convert(
     request = dataclasses.replace(request, merge_lora=True)
     if request.strategies:
         raise OptionError("convert runs in one process: it takes no strategy=.")
-    with timed() as clock:
-        return _convert(draft(request), destination, clock)
+    with timed() as clock, with_seed(request, Team([0], 0)) as seeded:
+        report = _convert(draft(seeded), destination, clock)
+        use_up_seed(request, report)
+    return report
 
 
 def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
