@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         PluginError,
         RankError,
         ResourceError,
+        without_secrets,
     )
     from loadstone.files.blocks import decode_blocks
     from loadstone.files.file import File, LocalFile
@@ -79,6 +80,7 @@ _HOMES = {
         "PluginError",
         "RankError",
         "ResourceError",
+        "without_secrets",
     ),
     "files.blocks": ("decode_blocks",),
     "files.file": ("File", "LocalFile"),
@@ -170,6 +172,7 @@ __all__ = [
     "plan",
     "report",
     "save",
+    "without_secrets",
 ]
 __version__ = "0.1.0"
 

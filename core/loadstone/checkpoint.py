@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
+from loadstone.errors import without_secrets
 from loadstone.files.jsonfile import parse_json
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         from loadstone.lazy.tensor import as_lazy
 
         self._tensors = {key: as_lazy(tensor, key) for key, tensor in tensors.items()}
-        self.name = name
+        self.name = without_secrets(name)
         self.embedded: Embedded = embedded or {}
         if "config.json" not in self.embedded:
             self.config = config
@@ -82,7 +83,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         return f"Checkpoint({self.name!r}, format={self.format!r}, {len(self)} tensors)"
 
     def read(self) -> dict[str, torch.Tensor]:
-        """Every tensor, read in parallel into CPU memory of its own."""
+        """Every tensor, read in parallel into CPU memory of its own, and checked against the
+        checksums that are known."""
         from loadstone.execution.reading import read_all
 
         return read_all(self)

@@ -4,10 +4,34 @@ import difflib
 import inspect
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from urllib.parse import quote, unquote
+
+# A password may hold a slash or an @, as cloud keys do, but a web server's port is no password.
+# Digits are a port after what looks like a host, or if nothing like a host follows an @.
+_WEB_PORT = (
+    r"(?:(?<=http://)|(?<=https://))"
+    r"(?:(?:localhost|\[[^\]/@]*\]|[^/@:\s]*\.[^/@:\s]*):\d+[/?\s]|[^/@:\s]*:\d+[/?](?!\S*@\w[\w-]*[.:/]))"
+)
+_PASSWORD = r"[^/?:\s]*:(?:(?:(?!://)\S)*|[^/@\s][^/@\n]*)"
+# pathlib leaves a URL with one slash.
+_USER = re.compile(
+    rf"(?<=://)(?:(?!{_WEB_PORT}){_PASSWORD}|[^/?\s]*)@|(?<=\w\w:/)[^/?:\s]+:(?:(?!://)\S)*@"
+)
+_URL = re.compile(r"://\S*")
+# A bare ? is a glob's.
+_QUERY = re.compile(r"\?(?=[^/\s]*=)[^\s'\"]*")
+_WEB_QUERY = re.compile(r"(https?://[^\s?#]*)[?#][^\s'\"]*", re.IGNORECASE)
+_SHORTEST_SECRET = 8
 
 
-class LoadstoneError(Exception):
+class _Discreet(Exception):
+    def __init__(self, *args: object):
+        super().__init__(*(without_secrets(a) if isinstance(a, str) else a for a in args))
+
+
+class LoadstoneError(_Discreet):
     """Base of every error that an option, a checkpoint, a plugin or the machine can cause."""
 
 
@@ -31,7 +55,7 @@ class PluginError(LoadstoneError):
     """A plugin is malformed, raised an exception, or conflicts with another."""
 
 
-class LoadstoneWarning(UserWarning):
+class LoadstoneWarning(_Discreet, UserWarning):
     """Base of every warning that Loadstone gives."""
 
 
@@ -43,10 +67,54 @@ def warn(message: str) -> None:
     warnings.warn(message, LoadstoneWarning, stacklevel=level)
 
 
-def without_secrets(source: object) -> str:
-    """A source as messages may show it: a URL loses its user, password and query."""
-    text = str(source)
-    return re.sub(r"(?<=://)[^/]*@|\?\w[^:]*=.*", "", text) if "://" in text else text
+def without_secrets(text: object, url: str = "") -> str:
+    """A source or a message as it may be shown: each URL in it loses its user, password and query.
+
+    Errors and warnings go through this by themselves. Give `url` with a library's words about it,
+    which may quote its credentials apart from it.
+    """
+    shown = _URL.sub(lambda found: _QUERY.sub("", found[0]), _USER.sub("", str(text)))
+    shown = _WEB_QUERY.sub(r"\1", shown)
+    secrets = [part for user in _USER.findall(url) for part in re.split(r"[:/?#@]", user)]
+    secrets += [
+        pair.partition("=")[2] for query in _QUERY.findall(url) for pair in query.split("&")
+    ]
+    for secret in filter(None, secrets):
+        for form in (secret, unquote(secret), quote(secret, safe="")):
+            # A short one is hidden only as a whole word, or it would blot out ordinary text.
+            edge = "" if len(form) >= _SHORTEST_SECRET else r"\b"
+            shown = re.sub(edge + re.escape(form) + edge, "***", shown)
+    return shown
+
+
+@contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """Keep credentials out of the errors of other code that a traceback would print."""
+    try:
+        yield
+    except Exception as error:
+        _hide_in_chain(error)
+        raise
+
+
+def _hide_in_chain(error: BaseException) -> None:
+    def tells(each: BaseException) -> bool:
+        return without_secrets(each) != str(each)
+
+    if tells(error):
+        error.args = (without_secrets(error),)
+    seen = {id(error)}
+    while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        if tells(cause):
+            # Many errors make their text from fields of their own, so it cannot be edited.
+            stand_in = Exception(f"{type(cause).__name__}: {without_secrets(cause)}")
+            stand_in.__cause__ = cause.__cause__ or cause.__context__
+            cause = stand_in.with_traceback(cause.__traceback__)
+            if error.__cause__ is not None:
+                error.__cause__ = cause
+            error.__context__ = cause
+        error = cause
 
 
 def listing(names: Iterable[str], limit: int = 8) -> str:

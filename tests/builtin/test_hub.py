@@ -72,7 +72,7 @@ def hub(models, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("loadstone.builtin.hub.file.PAUSES", (0, 0))
+    monkeypatch.setattr("loadstone.builtin.hub.repo.PAUSES", (0, 0))
     bypass_proxies(monkeypatch)
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
@@ -383,7 +383,7 @@ def test_without_ranges_a_plan_hangs_up_after_the_header(hub, models):
 
     hub.cdn.meddle = withhold_the_end
     try:
-        assert loadstone.plan(REPO).entries == loadstone.plan(models.one.folder).entries
+        assert loadstone.plan(REPO).entries == loadstone.plan(models.one.folder, mmap=True).entries
     finally:
         never.set()
     assert not cached_weights(hub)
@@ -427,7 +427,7 @@ def test_a_failed_range_is_tried_again_but_not_for_ever(hub, models, fault):
         return Reply(503) if fault == "busy" else reply
 
     hub.cdn.meddle, failures = fail, 2
-    assert loadstone.plan(REPO).entries == loadstone.plan(models.one.folder).entries
+    assert loadstone.plan(REPO).entries == loadstone.plan(models.one.folder, mmap=True).entries
     hub.cdn.log.clear()
     failures = 99
     with pytest.raises(CheckpointError, match="Cannot reach the Hub|HTTP 503"):

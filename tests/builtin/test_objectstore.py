@@ -18,7 +18,6 @@ from moto.server import ThreadedMotoServer
 
 import loadstone
 from loadstone import CheckpointError
-from loadstone.builtin.objectstore.redaction import public
 from tests.builtin.loopback import (
     Reply,
     Server,
@@ -393,7 +392,7 @@ def test_keys_in_an_s3_url_are_refused_unsent(s3):
     ],
 )
 def test_names_leave_out_credentials(url, shown):
-    assert public(url) == shown
+    assert loadstone.without_secrets(url) == shown
 
 
 def test_memory_url(memory, models):

@@ -96,13 +96,11 @@ def test_each_chunk_is_fetched_once_and_a_file_that_is_gone_or_short_is_passed_o
 
 @linux
 @pytest.mark.usefixtures("cold")
-def test_a_mapped_model_is_fetched_in_the_background(llama, tmp_path, fetched):
+def test_a_mapped_model_is_fetched_before_the_load_returns(llama, tmp_path, fetched):
     loadstone.convert(llama, tmp_path / "half", dtype="bfloat16")
     fetched.clear()
-    model = loadstone.load(tmp_path / "half")
-    for thread in threading.enumerate():
-        if thread.name == "loadstone-readahead":
-            thread.join()
+    model = loadstone.load(tmp_path / "half", mmap=True)
+    assert "loadstone-readahead" not in [thread.name for thread in threading.enumerate()]
     assert all(entry.mapped for entry in loadstone.report(model).entries if entry.sources)
     size = (tmp_path / "half" / "model.safetensors").stat().st_size
     assert set(fetched) == set(range(-(-size // CHUNK)))
@@ -150,10 +148,10 @@ def windows(monkeypatch):
 
 @linux
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {"dtype": "float16"}])
-def test_blocks_are_converted_from_a_mapping_unless_mmap_is_false(llama, windows, options):
-    copied = loadstone.load(llama, mmap=False, **options).state_dict()
+def test_blocks_are_converted_from_a_mapping_only_where_that_is_allowed(llama, windows, options):
+    copied = loadstone.load(llama, **options).state_dict()
     assert not windows
-    mapped = loadstone.load(llama, **options).state_dict()
+    mapped = loadstone.load(llama, mmap=True, **options).state_dict()
     assert windows
     torch.testing.assert_close(mapped, copied, rtol=0, atol=0)
 
@@ -182,7 +180,7 @@ def test_a_file_that_has_changed_is_noticed_before_a_mapped_block_is_touched(
             return loadstone.ModelChange("replace", replace, stage="fsdp")
 
     with pytest.raises(loadstone.CheckpointError, match=message):
-        loadstone.load(llama, dtype="float16", plugins=[Meddler()])
+        loadstone.load(llama, mmap=True, dtype="float16", plugins=[Meddler()])
     assert windows
 
 
@@ -232,5 +230,5 @@ def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
 
     monkeypatch.setattr(assembly, "execute", execute_beside_a_writer)
     with pytest.raises(loadstone.CheckpointError, match="changed while"):
-        loadstone.load(llama, dtype="float16")
+        loadstone.load(llama, mmap=True, dtype="float16")
     assert windows

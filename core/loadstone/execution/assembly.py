@@ -10,7 +10,8 @@ from torch import nn
 from loadstone.backend import Backend
 from loadstone.errors import ResourceError
 from loadstone.execution import pages
-from loadstone.execution.downloads import Downloads
+from loadstone.execution.checksums import check_read, leave_for_save
+from loadstone.execution.downloads import Downloads, checkpoints_of
 from loadstone.execution.executor import Transfer, execute, spans_of
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import DenseSink, PackedSink
@@ -58,12 +59,15 @@ def assemble(draft: Draft, work: Work, downloads: Downloads, team: Team) -> nn.M
             results[index] = mappings.tensors(stored_as_held(job.source, job.packing))
             if not results[index]:
                 transfers.append(copied(index, job))
-    # This one outlives the load, so that the first forward computes while the disk still reads.
-    ReadAhead(span for job in work.jobs if job.entry.mapped for span in spans_of(job.source))
+    mapped = (span for job in work.jobs if job.entry.mapped for span in spans_of(job.source))
     total = sum(job.source.nbytes for job in work.jobs)
-    with progress_bar("Loading", total, request.progress, team) as advance:
-        advance(total - sum(transfer.source.nbytes for transfer in transfers))
+    with (
+        ReadAhead(mapped) as ahead,
+        progress_bar("Loading", total, request.progress, team) as advance,
+    ):
         execute(transfers, request.staging_bytes, advance, backend)
+        ahead.finish()
+        advance(total - sum(transfer.source.nbytes for transfer in transfers))
     windows.check()
     backend.synchronize()
 
@@ -76,7 +80,10 @@ def assemble(draft: Draft, work: Work, downloads: Downloads, team: Team) -> nn.M
     for slots in slot_groups(model, saved=False):
         fill(slots, slots[0].get().to(backend.device))
     team.exchange(None)
-    return _apply(model, (claim for claim in work.changes if claim.answer.stage == "loaded"))
+    model = _apply(model, (claim for claim in work.changes if claim.answer.stage == "loaded"))
+    # Last, since attaching an adapter reads its file.
+    leave_for_save(draft.model, check_read(checkpoints_of(draft), team=team), mappings.files)
+    return model
 
 
 def _prepare(job: Job, freeze: Sequence[str]) -> None:

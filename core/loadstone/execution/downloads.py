@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
+from loadstone.checkpoint import Checkpoint
 from loadstone.execution.clock import Clock
 from loadstone.execution.executor import Transfer, execute
 from loadstone.files.file import File
@@ -23,6 +24,11 @@ _GRACE_SECONDS = 1
 
 class _Abandoned(Exception):
     pass
+
+
+def checkpoints_of(draft: Draft) -> list[Checkpoint]:
+    """All that a load reads tensors from."""
+    return [draft.checkpoint, *(c for a in draft.lora.adapters if (c := a.checkpoint) is not None)]
 
 
 def _is_awaited(file: File) -> bool:
@@ -57,8 +63,8 @@ class Downloads:
         if self._finished:
             return
         self._finished, draft = True, self._draft
-        for checkpoint in (draft.checkpoint, *(each.checkpoint for each in draft.lora.adapters)):
-            if checkpoint is not None and checkpoint.folder is not None:
+        for checkpoint in checkpoints_of(draft):
+            if checkpoint.folder is not None:
                 self._team.meanwhile(functools.partial(checkpoint.folder.fetch, checkpoint.files))
         self._clock.lap("download")
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 
 import torch
 
+from loadstone.checkpoint import Checkpoint
 from loadstone.errors import ResourceError
 from loadstone.execution import pages
+from loadstone.execution.checksums import check_read
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.sinks import DenseSink
 from loadstone.files.direct import DirectFile
@@ -28,7 +29,7 @@ def _best_way(file: File) -> File:
     return DirectFile(file) if is_cold(file) else file
 
 
-def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def read_all(tensors: Checkpoint) -> dict[str, torch.Tensor]:
     results, transfers, best_way = {}, [], functools.cache(_best_way)
     # The executor's threads may not write to tensors that were made under inference mode.
     with torch.inference_mode(False):
@@ -51,4 +52,5 @@ def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             sink = DenseSink(name, results[name], lambda values: values)
             transfers.append(Transfer(node, sink, block))
     execute(transfers, LoadRequest.staging_bytes, lambda done: None)
+    check_read([tensors])
     return results

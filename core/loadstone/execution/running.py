@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from loadstone.errors import warn
+from loadstone.errors import hiding_secrets, warn
 from loadstone.execution.clock import Clock
 from loadstone.execution.downloads import Downloads
 from loadstone.execution.ties import untie_differing
@@ -25,7 +25,7 @@ _REPORT = "_loadstone_report"
 @contextmanager
 def timed() -> Iterator[Clock]:
     # Tensors made under the caller's inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), hiding_secrets():
         yield Clock()
 
 

@@ -104,7 +104,7 @@ class DenseSink(MemorySink):
         target = self.tensor[region.slices]
         direct = target.is_cpu and target.dtype == source.dtype and target.is_contiguous()
         if direct and (extent := source.extent(region)):
-            extent[0].read_into([(extent[1], bytes_of(target))])
+            extent[0].read_checked([(extent[1], bytes_of(target))])
         else:
             checked_copy(self.name, target, self.upload(self.read(source, region)))
 

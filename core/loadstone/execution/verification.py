@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,15 +13,13 @@ from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import Sink
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
-from loadstone.files.hashes import KnownHash, listed_hashes, published_hash
-from loadstone.files.manifest import MANIFEST, saved_hashes
+from loadstone.files.hashes import KnownHash, digests_of, listed_hashes, published_hash
+from loadstone.files.manifest import MANIFEST, saved_files
 from loadstone.files.opening import weight_files
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import node_of
 from loadstone.request import LoadRequest
-
-_CHUNK_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,10 @@ class _Counter(Sink):
 def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     files, listed, saved, gone = weight_files(checkpoint), {}, {}, []
     if (folder := checkpoint.folder) is not None:
-        listed, saved = listed_hashes(folder), saved_hashes(folder)
+        listed, saved = (
+            listed_hashes(folder),
+            {n: each.sha256 for n, each in saved_files(folder).items()},
+        )
         # Of a whole saved folder, the config and the tokenizer are checked too.
         for name in saved if folder.selected is None else ():
             if _has(folder, name):
@@ -76,12 +76,14 @@ def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
     checks, problems = [], [f"{name} was saved in this folder, and is gone." for name in gone]
     with progress_bar("Verifying", total, request.progress) as advance:
+        for file in files.values():
+            file.tally.strict = False
+        execute(transfers, request.staging_bytes, advance)
         for name, file in files.items():
             known = published_hash(file), listed.get(name), saved.get(name)
             check, faults = _check_file(name, file, [each for each in known if each], advance)
             checks.append(check)
             problems += faults
-        execute(transfers, request.staging_bytes, advance)
     problems += [f"{name} holds {c.nans:,} NaN." for name, c in counters.items() if c.nans]
     # Masks hold infinities on purpose.
     notes = [f"{n} holds {c.infinities:,} infinite." for n, c in counters.items() if c.infinities]
@@ -106,21 +108,16 @@ def _has(folder: Folder, name: str) -> bool:
 def _check_file(
     name: str, file: File, known: list[KnownHash], advance: Callable[[int], None]
 ) -> tuple[FileCheck, list[str]]:
-    hashes = {"sha256": hashlib.sha256()}
-    if any(each.algorithm == "md5" for each in known):
-        hashes["md5"] = hashlib.md5(usedforsecurity=False)
-    buffer = memoryview(bytearray(min(file.size, _CHUNK_BYTES)))
-    for offset in range(0, file.size, _CHUNK_BYTES):
-        chunk = buffer[: file.size - offset]
-        file.read_into([(offset, chunk)])
-        for running in hashes.values():
-            running.update(chunk)
-        advance(len(chunk))
+    found = digests_of(file, {"sha256", *(each.algorithm for each in known)}, advance)
     faults = [
-        f"{name} has the {each.algorithm} {found}, but {each.origin} gives {each.digest}. "
-        "It has been changed or damaged."
+        f"{name} has the {each.algorithm} {found[each.algorithm]}, but {each.origin} gives "
+        f"{each.digest}. It has been changed or damaged."
         for each in known
-        if (found := hashes[each.algorithm].hexdigest()) != each.digest
+        if found[each.algorithm] != each.digest
     ]
-    matches = not faults if known else None
-    return FileCheck(name, file.size, hashes["sha256"].hexdigest(), matches), faults
+    stretches = file.tally.stretches
+    for stretch in stretches:
+        stretch.conclude(file.crc32)
+    faults = faults or list(dict.fromkeys(each.complaint for each in stretches if not each.matches))
+    matches = not faults if known or stretches else None
+    return FileCheck(name, file.size, found["sha256"], matches), faults

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import mmap
 import sys
@@ -11,8 +10,9 @@ from pathlib import Path
 import torch
 
 from loadstone.execution.pages import HUGE_PAGE, allocate
+from loadstone.files.disks import is_on_local_disk, is_safe_to_map
 from loadstone.files.file import File
-from loadstone.files.mapping import is_on_local_disk
+from loadstone.files.mapped import Memory, advise, map_file
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.stored import bytes_of
@@ -30,7 +30,7 @@ def read_block(source: Node, region: Region) -> torch.Tensor:
     if extent is None:
         return source.read(region)
     block = allocate(region.shape, source.dtype)
-    extent[0].read_into([(extent[1], bytes_of(block))])
+    extent[0].read_checked([(extent[1], bytes_of(block))])
     return block
 
 
@@ -42,7 +42,7 @@ class Windows:
 
     def __init__(self, mode: bool | str):
         self._mode = sys.platform == "linux" and mode
-        self._is_local = functools.cache(is_on_local_disk)
+        self._may_map = functools.cache(is_safe_to_map if mode == "auto" else is_on_local_disk)
         self._mapped: set[File] = set()
 
     def check(self) -> None:
@@ -57,24 +57,19 @@ class Windows:
             return read_block(source, region)
         start, end = offset // HUGE_PAGE * HUGE_PAGE, offset + region.numel * source.dtype.itemsize
         stop = min(-(-end // HUGE_PAGE) * HUGE_PAGE, file.size)
-        window = _window(file.path, start, stop) if self._is_local(file.path) else None
+        window = _window(file.path, start, stop) if self._may_map(file.path) else None
         if window is None:
             return read_block(source, region)
         file.read(0, 1)  # Raises if the file has changed since its header was read.
         self._mapped.add(file)
-        flat = torch.frombuffer(
-            window, dtype=source.dtype, count=region.numel, offset=offset - start
-        )
-        return flat.view(region.shape)
+        block = window[offset - start : end - start]
+        file.tally.add([(offset, block.data)], file.crc32)
+        return torch.frombuffer(block, dtype=source.dtype).view(region.shape)
 
 
-def _window(path: Path, start: int, stop: int) -> mmap.mmap | None:
+def _window(path: Path, start: int, stop: int) -> Memory | None:
     assert sys.platform == "linux"
-    try:
-        with path.open("rb", buffering=0) as handle:
-            window = mmap.mmap(handle.fileno(), stop - start, flags=mmap.MAP_PRIVATE, offset=start)
-    except (OSError, ValueError):
+    if (window := map_file(path, start, stop)) is None or len(window) < stop - start:
         return None
-    with contextlib.suppress(OSError):
-        window.madvise(mmap.MADV_HUGEPAGE)  # What is not cached is then read in large requests.
+    advise(window, mmap.MADV_HUGEPAGE)  # What is not cached is then read in large requests.
     return window

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.files.file import File
+from loadstone.files.tally import Tally
 
 _ALIGNMENT = 4096  # Of offsets, lengths and memory. A disk that needs more refuses the read.
 _BUFFER_BYTES = 2 << 20
@@ -36,6 +37,10 @@ class DirectFile(File):
     @property
     def size(self) -> int:
         return self._file.size
+
+    @property
+    def tally(self) -> Tally:
+        return self._file.tally
 
     def skew(self, offset: int) -> int:
         """Memory that starts this far into a page is filled from `offset` by the disk itself."""

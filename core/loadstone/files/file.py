@@ -11,7 +11,12 @@ from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
+from zlib_ng.zlib_ng import crc32
+
 from loadstone.errors import CheckpointError
+from loadstone.files.tally import Tally
+
+_CHUNK_BYTES = 2 << 20
 
 
 class File(ABC):
@@ -57,6 +62,34 @@ class File(ABC):
             self.read_into([(offset, memoryview(buffer))])
         return bytes(buffer)
 
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        """A range from start to end. Each chunk is valid until the next is taken."""
+        step = max(_CHUNK_BYTES, 8 * self.request_cost)
+        buffer = memoryview(bytearray(min(stop - start, step)))
+        for offset in range(start, stop, step):
+            self.read_into([(offset, buffer[: stop - offset])])
+            yield buffer[: stop - offset]
+
+    def crc32(self, start: int, stop: int) -> int:
+        """The CRC-32 of a range, which is read for it."""
+        return functools.reduce(lambda crc, chunk: crc32(chunk, crc), self.chunks(start, stop), 0)
+
+    def expect_crc32(self, offset: int, count: int, crc: int, complaint: str) -> None:
+        """For a format that stores checksums. If these bytes differ, reading the tensors in them
+        raises `CheckpointError` with the `complaint`."""
+        self.tally.expect(offset, offset + count, crc, complaint)
+
+    @property
+    def tally(self) -> Tally:
+        # A subclass need not call a constructor, and two threads must get the same one.
+        tally: Tally = vars(self).get("_tally") or vars(self).setdefault("_tally", Tally())
+        return tally
+
+    def read_checked(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        """`read_into` for the bytes of tensors, which count towards the file's checksums."""
+        self.read_into(ranges)
+        self.tally.add(ranges, self.crc32)
+
 
 class LocalFile(File):
     """A file on this machine. No handle stays open, and a file that changes is noticed."""
@@ -85,6 +118,17 @@ class LocalFile(File):
     @property
     def size(self) -> int:
         return self._status.st_size
+
+    def pinned(self) -> LocalFile:
+        """This file, as it is now if it has not been looked at yet."""
+        _ = self._status
+        return self
+
+    def is_unchanged(self) -> bool:
+        try:
+            return _identity(self._path.stat()) == _identity(self._status)
+        except OSError:
+            return False
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         with self._open() as handle:

@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from zlib_ng.zlib_ng import crc32
+
 from loadstone.errors import CheckpointError
+from loadstone.files.file import LocalFile
 from loadstone.files.folder import Folder
-from loadstone.files.hashes import SHA256, KnownHash
+from loadstone.files.hashes import SHA256, KnownHash, remedy_for
+from loadstone.files.stamp import fill_stamp
+from loadstone.files.tally import Piece
 from loadstone.files.weightset import inside
 
 FORMAT_VERSION = 1
 MANIFEST = "loadstone.json"
+
+_BLOCK_BYTES = 8 << 20
+_THREADS = 8
+_CRC = re.compile(r"[0-9a-f]{8}")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a manifest says of one file. It may give nothing but the SHA-256."""
+
+    sha256: KnownHash
+    size: int | None = None
+    stamp: str | None = None
+    crcs: Sequence[Piece] = ()
 
 
 def sha256(path: Path) -> str:
@@ -22,9 +44,35 @@ def sha256(path: Path) -> str:
 
 
 def manifest_of(paths: Mapping[str, Path]) -> dict[str, Any]:
-    """The manifest of the files at these paths, under the names that they are to have."""
-    hashes = {name: sha256(path) for name, path in paths.items()}
-    return {"format_version": FORMAT_VERSION, "sha256": hashes}
+    """The manifest of the files at these paths, under the names that they are to have.
+
+    It first fills in their blank stamps. ``sha256`` gives each name's hash, and ``contents`` tells
+    more of the file with each hash.
+    """
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        records = [_record(name, path, pool) for name, path in paths.items()]
+        hashes = dict(zip(paths, pool.map(sha256, paths.values()), strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    contents = dict(zip(hashes.values(), records, strict=True))
+    return {"format_version": FORMAT_VERSION, "sha256": hashes, "contents": contents}
+
+
+def _blocks(size: int, step: int) -> list[tuple[int, int]]:
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _record(name: str, path: Path, pool: ThreadPoolExecutor) -> dict[str, Any]:
+    file = LocalFile(path)
+    if not name.endswith(".safetensors") or not file.size:
+        return {"size": file.size}
+    blocks = _blocks(file.size, _BLOCK_BYTES)
+    crcs = list(pool.map(lambda block: file.crc32(*block), blocks))
+    if stamp := fill_stamp(path, crc32(repr(crcs).encode())):
+        crcs[0] = LocalFile(path).crc32(*blocks[0])
+    text = " ".join(f"{crc:08x}" for crc in crcs)
+    return {"size": file.size, "stamp": stamp, "block_bytes": _BLOCK_BYTES, "crc32": text}
 
 
 def is_newer(record: object) -> bool:
@@ -46,8 +94,32 @@ def check_version(record: Mapping[str, Any] | None, where: str) -> None:
         )
 
 
-def saved_hashes(folder: Folder) -> dict[str, KnownHash]:
-    return hashes_in(folder.json(MANIFEST), f"{MANIFEST} of {folder.name}")
+def saved_files(folder: Folder) -> dict[str, Saved]:
+    manifest, where = folder.json(MANIFEST), f"{MANIFEST} of {folder.name}"
+    contents = (manifest or {}).get("contents", {})
+    return {
+        name: _saved(known, contents.get(known.digest) if isinstance(contents, dict) else {}, where)
+        for name, known in hashes_in(manifest, where).items()
+    }
+
+
+def _saved(known: KnownHash, record: object, where: str) -> Saved:
+    match record:
+        case None:
+            return Saved(known)
+        case {"size": int(size), **rest} if "crc32" not in rest:
+            return Saved(known, size)
+        case {
+            "size": int(size),
+            "stamp": str() | None as stamp,
+            "block_bytes": int(step),
+            "crc32": str(text),
+        } if step > 0 and len(crcs := _CRC.findall(text)) == -(-size // step):
+            pairs = zip(_blocks(size, step), crcs, strict=True)
+            return Saved(known, size, stamp, [(*block, int(crc, 16)) for block, crc in pairs])
+    raise CheckpointError(
+        f"{where} is damaged: a file's checksums are malformed. The model loads without that file."
+    )
 
 
 def hashes_in(manifest: Mapping[str, Any] | None, where: str) -> dict[str, KnownHash]:
@@ -59,7 +131,8 @@ def hashes_in(manifest: Mapping[str, Any] | None, where: str) -> dict[str, Known
             f"{where} is damaged: it has no table of hashes. The model loads without that file."
         )
     return {
-        recorded_name(name, where): KnownHash("sha256", h, MANIFEST) for name, h in hashes.items()
+        recorded_name(name, where): KnownHash("sha256", digest, MANIFEST, remedy_for(MANIFEST))
+        for name, digest in hashes.items()
     }
 
 

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from loadstone.checkpoint import Checkpoint, Embedded, FileFormat
-from loadstone.errors import CheckpointError, listing, without_secrets
+from loadstone.errors import CheckpointError, hiding_secrets, listing
 from loadstone.files import ranknames, weightset
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import check_content
+from loadstone.files.known import KnownChecksums
 from loadstone.files.manifest import MANIFEST, check_version
 from loadstone.files.pending import as_committed
 from loadstone.plugins.claims import Claim, blaming, strongest
@@ -39,15 +40,15 @@ def locate(
             places.append(Claim(claim.plugin, claim.answer))
     if not places:
         raise CheckpointError(
-            f"No installed plugin can open {without_secrets(request.source)!r}.{plugins.failures()}"
+            f"No installed plugin can open {request.source!r}.{plugins.failures()}"
         )
-    subject = f"the source {without_secrets(request.source)!r}"
+    subject = f"the source {request.source!r}"
     return strongest(places, lambda p: p.priority if isinstance(p, Folder) else 0, subject), formats
 
 
 def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
     """The checkpoint at the request's source. With ``weights=False`` it has no tensors."""
-    with plugins._explaining():
+    with hiding_secrets(), plugins._explaining():
         return open_located(*locate(request, plugins), request)
 
 
@@ -136,10 +137,14 @@ def weight_files(checkpoint: Checkpoint) -> dict[str, File]:
 def _read_headers(
     folder: Folder, chosen: weightset.WeightSet, plugin: str
 ) -> dict[str, Mapping[str, LazyTensor]]:
+    known = KnownChecksums(folder)
+
     def read(name: str) -> Mapping[str, LazyTensor]:
         with blaming(plugin, f"reading {name}"):
             check_content(folder.file(name))
-            return chosen.format.read(folder, name)
+            tensors = chosen.format.read(folder, name)
+            known.expect_crcs(name)
+            return tensors
 
     remote = folder.file(chosen.files[0]).request_cost > File.request_cost
     pool = ThreadPoolExecutor(_HEADER_THREADS)
@@ -193,11 +198,14 @@ def _merge(
     index: Mapping[str, str] | None,
 ) -> dict[str, LazyTensor]:
     index = index or {}
-    if lost := [f"{key} (in {name})" for key, name in index.items() if key not in contents[name]]:
+    stored = {key for tensors in contents.values() for key in tensors}
+    if lost := [f"{key} (in {name})" for key, name in index.items() if key not in stored]:
         raise CheckpointError(
             f"The index of {folder.name} lists tensors that are not in their files: "
             f"{listing(lost)}."
         )
+    if any(key not in contents[name] for key, name in index.items()):
+        index = {}  # It is left from another sharding into as many files.
     homes = dict(index)
     for name, tensors in contents.items():
         for key in tensors:

@@ -8,8 +8,6 @@ does not bring is read as usual, and that read reports any error.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
 import mmap
 import os
@@ -19,11 +17,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
 
+from loadstone.files.disks import is_on_local_disk
 from loadstone.files.file import File
-from loadstone.files.mapping import is_on_local_disk
+from loadstone.files.mapped import Memory, advise, is_resident, map_file
 
 #: A file, an offset and a length.
 Span = tuple[File, int, int]
@@ -35,46 +33,33 @@ _HEAD_START = 2 << 30  # More than a fast disk reads while a model is built.
 _MADV_POPULATE_READ = 22  # From Linux 5.14. Unlike touching a page, it cannot raise SIGBUS.
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    # mmap's own madvise would hold the interpreter lock while the disk works.
-    return ctypes.CDLL(None)
-
-
 class _Window:
     """A mapping of one file that nothing is read through."""
 
-    def __init__(self, path: Path):
-        with path.open("rb") as handle:
-            self._memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
+    def __init__(self, path: Path, memory: Memory):
+        self._memory = memory
         # For a file that the caller may not write, Linux reports every page as cached.
         self.tells = os.access(path, os.W_OK) or path.stat().st_uid == os.geteuid()
-        with contextlib.suppress(OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-
-    def _range(self, start: int, length: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-        length = max(0, min(length, len(self._memory) - start))
-        return ctypes.c_void_p(self._address + start), ctypes.c_size_t(length)
+        advise(memory, mmap.MADV_HUGEPAGE)
 
     def seems_cached(self, chunk: int) -> bool:
         # The start may have come with a header, or with the chunk before.
-        last = (min((chunk + 1) * _CHUNK, len(self._memory)) - 1) // mmap.PAGESIZE * mmap.PAGESIZE
-        state = ctypes.c_ubyte()
-        _libc().mincore(*self._range(last, mmap.PAGESIZE), ctypes.byref(state))
-        return self.tells and bool(state.value & 1)
+        last = min((chunk + 1) * _CHUNK, len(self._memory)) - 1
+        return self.tells and is_resident(self._memory, last)
 
     def fetch(self, chunk: int) -> None:
-        where = self._range(chunk * _CHUNK, _CHUNK)
-        _libc().madvise(*where, _MADV_POPULATE_READ)
-        # The pages stay cached, and stop counting as this process's memory.
-        _libc().madvise(*where, mmap.MADV_DONTNEED)
+        if len(pages := self._memory[chunk * _CHUNK :][:_CHUNK]):
+            advise(pages, _MADV_POPULATE_READ)
+            # The pages stay cached, and stop counting as this process's memory.
+            advise(pages, mmap.MADV_DONTNEED)
 
 
 def _window(file: File) -> _Window | None:
+    path = file.path
     try:
-        return _Window(file.path) if file.path and is_on_local_disk(file.path) else None
-    except (OSError, ValueError):
+        memory = map_file(path) if path and is_on_local_disk(path) else None
+        return None if path is None or memory is None else _Window(path, memory)
+    except OSError:
         return None
 
 
@@ -88,7 +73,7 @@ def is_cold(file: File) -> bool:
 
 
 class ReadAhead:
-    """Starts to fetch `spans`, in their order. It ends by itself, or soon after `stop`.
+    """Starts to fetch `spans`, in their order. No thread outlives its ``with`` block.
 
     It takes no more than half of the free memory, since later pages would push out earlier ones.
     """
@@ -124,14 +109,16 @@ class ReadAhead:
                 return
             window.fetch(chunk)
 
-    def stop(self) -> None:
-        self._queue.clear()
+    def finish(self) -> None:
+        for thread in self.threads:
+            thread.join()
 
     def __enter__(self) -> ReadAhead:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self._queue.clear()
+        self.finish()
 
 
 def head_start(files: Iterable[File]) -> Iterator[Span]:

@@ -97,12 +97,29 @@ def _standard(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
                 "index as the source."
             )
         return WeightSet(form, [name])
-    if name + INDEX in names:
-        return _indexed(folder, form, name + INDEX)
     stem, _, suffix = name.rpartition(".")
     shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+\.{re.escape(suffix)}")
     shards = [each for each in names if shard.fullmatch(each)]
-    return _unindexed(folder, form, shards) if shards else None
+    if name + INDEX not in names:
+        return _unindexed(folder, form, shards) if shards else None
+    indexed = set(_weight_map(folder, name + INDEX).values())
+    others = [each for each in shards if each not in indexed]
+    absent = sorted(each for each in indexed - set(names) if "/" not in each)
+    if not (absent and _is_whole_series(others)):
+        return _indexed(folder, form, name + INDEX)
+    if len(absent) < len(indexed):
+        # The whole set may be an older model, beside a download of the new one that broke off.
+        raise CheckpointError(
+            f"{folder.name} lacks {listing(absent)}, which {name}{INDEX} names, and holds a whole "
+            f"set from another save: {listing(others)}. Complete the first set, or give the "
+            "second, as a glob, for the source."
+        )
+    return _unindexed(folder, form, others)
+
+
+def _is_whole_series(files: Sequence[str]) -> bool:
+    counts = {int(match[4]) for name in files if (match := _SHARD.fullmatch(name))}
+    return counts == {len(files)}
 
 
 def _from_selection(

@@ -85,7 +85,7 @@ class Stored(Node):
             starts = [at + i * self.strides[dim] for i in range(shape[dim]) for at in starts]
         buffer = torch.empty(fetched, dtype=self.dtype, device="cpu")
         memory, size = bytes_of(buffer), runs.length * width
-        self.file.read_into(
+        self.file.read_checked(
             [
                 (self.offset + start * width, memory[i * size : (i + 1) * size])
                 for i, start in enumerate(starts)

@@ -46,10 +46,14 @@ def check_memory(plan: Plan, backend: Backend, held: int = 0, offloaded: int = 0
 
 
 def _refusal(plan: Plan, need: str, available: int, limit: str) -> ResourceError:
+    mapping = (
+        f" mmap=True would map {format_bytes(plan.mappable_bytes)} of that from the files instead, "
+        "which is safe while nothing rewrites them."
+    )
     return ResourceError(
         f"Loading {plan.source} needs {need}, and {format_bytes(available)} of memory is "
-        f"available{limit}. Use quantize= or a smaller dtype=, or pass check_memory=False to try "
-        "anyway."
+        f"available{limit}.{mapping if plan.mappable_bytes else ''} Use quantize= or a smaller "
+        "dtype=, or pass check_memory=False to try anyway."
     )
 
 

@@ -79,6 +79,8 @@ class Plan:
     unused: tuple[str, ...]
     warnings: tuple[str, ...]
     staging_bytes: int
+    #: What ``mmap="auto"`` copies and ``mmap=True`` would map.
+    mappable_bytes: int = 0
 
     def __getitem__(self, name: str) -> PlanEntry:
         for entry in self.entries:

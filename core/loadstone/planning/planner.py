@@ -114,6 +114,7 @@ def make_plan(draft: Draft) -> Work:
         unused=tuple(matching.unused),
         warnings=(*matching.warnings, *notes),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
+        mappable_bytes=mapper.declined_bytes,
     )
     return Work(plan, jobs, changes)
 

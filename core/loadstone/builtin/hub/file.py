@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import shutil
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,11 +11,9 @@ from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, hf_ra
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from loadstone import CheckpointError, File, LocalFile, ResourceError, format_bytes
+from loadstone.builtin.hub.downloads import Download
 from loadstone.builtin.hub.refusals import Unreachable
 from loadstone.builtin.hub.repo import TIMEOUT_SECONDS, Listed, Repo
-
-#: The wait, in seconds, before each further try at a range.
-PAUSES: tuple[float, ...] = (0.25, 1, 2)
 
 # Configs and tokenizers are needed whole, and are worth having in the cache.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
@@ -72,11 +69,19 @@ class HubFile(File):
         blob = self.path.readlink().name if self.path.is_symlink() else ""
         return self._listed.sha256 or (blob if len(blob) == 64 else None)
 
+    @functools.cached_property
+    def _download(self) -> Download:
+        return Download(self._repo, self._name)
+
+    def is_cached(self) -> bool:
+        return self._download.is_done()
+
     def _local(self) -> LocalFile | None:
         if self._cached is None and self._listed:
-            if self._name.endswith(_SMALL_FILES) and not self.path.is_file():
+            is_needed_now = self._name.endswith(_SMALL_FILES) or self._repo.snapshot.offline
+            if is_needed_now:
                 self.download()
-            if self.path.is_file():
+            if self._download.is_sound():
                 self._cached, self.has_arrived = LocalFile(self.path), True
         return self._cached
 
@@ -86,13 +91,13 @@ class HubFile(File):
             return local.size
         if self._listed.size is not None:
             return self._listed.size
-        with self._repo.explaining():
-            token = self._repo.token
-            size = get_hf_file_metadata(self._url, token=token, timeout=TIMEOUT_SECONDS).size
+        url, token = self._url, self._repo.token
+        ask = functools.partial(get_hf_file_metadata, url, token=token, timeout=TIMEOUT_SECONDS)
+        size = self._repo.ask(ask).size
         return self._without_ranges().size if size is None else size
 
     def download(self) -> None:
-        self._repo.download(self._name, quietly=self._name.endswith(_SMALL_FILES))
+        self._download.run(self._listed, quietly=self._name.endswith(_SMALL_FILES))
         self.has_arrived = True
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
@@ -111,15 +116,7 @@ class HubFile(File):
             return b""
         if local := self._local():
             return local.read(start, stop - start)
-        for pause in (*PAUSES, None):
-            try:
-                with self._repo.explaining():
-                    data = self._get(start, stop)
-                break
-            except Unreachable:
-                if pause is None:
-                    raise
-                time.sleep(pause)
+        data = self._repo.ask(lambda: self._get(start, stop), again=Unreachable)
         return self._without_ranges().read(start, stop - start) if data is None else data
 
     def _get(self, start: int, stop: int) -> bytes | None:

@@ -79,7 +79,7 @@ class HubFolder(Folder):
         return f"Only the cache {self._repo.cache} was looked at: load it once while online."
 
     def fetch(self, names: Sequence[str]) -> None:
-        absent = [file for file in map(self.file, dict.fromkeys(names)) if not file.path.is_file()]
+        absent = [file for file in map(self.file, dict.fromkeys(names)) if not file.is_cached()]
         check_space(self._repo, absent)
         if len(absent) == 1:
             absent[0].download()  # On this thread, Ctrl-C also removes the partial file.

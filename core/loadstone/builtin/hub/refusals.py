@@ -17,6 +17,10 @@ class Unreachable(CheckpointError):
     """The Hub gave no answer, so the cache may stand in for it."""
 
 
+class Busy(Unreachable):
+    """The Hub answered with a server error, or asked for a pause."""
+
+
 def or_a_path(source: str, message: str) -> str:
     """An id looks like a relative path. Lead with the path where that is the likelier meaning."""
     path = Path(source)
@@ -60,7 +64,8 @@ def explained(
         )
     refusal = _refusal(error, repo_id) if isinstance(error, errors.HfHubHTTPError) else None
     message = refusal or _silence(error, repo_id)
-    kind = CheckpointError if refusal else Unreachable
+    silence = Busy if isinstance(error, errors.HfHubHTTPError) else Unreachable
+    kind = CheckpointError if refusal else silence
     return kind(message if path is None else or_a_path(path, message))
 
 

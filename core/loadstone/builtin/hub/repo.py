@@ -7,44 +7,32 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from huggingface_hub import HfApi, constants, hf_hub_download, is_offline_mode
+from huggingface_hub import HfApi, ModelInfo, constants, is_offline_mode
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils.tqdm import tqdm
 
 from loadstone import CheckpointError, LoadRequest, LoadstoneError, LoadstoneWarning, OptionError
-from loadstone.builtin.hub.refusals import Unreachable, explained, or_a_path
+from loadstone.builtin.hub.refusals import Busy, Unreachable, explained, or_a_path
+
+T = TypeVar("T")
 
 TIMEOUT_SECONDS = 15
+#: The wait, in seconds, before each further try at a request.
+PAUSES: tuple[float, ...] = (0.25, 1, 2)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-
-
-def _bar(silent: bool, stop: threading.Event) -> type[tqdm]:
-    """A progress bar that also ends its download, which has no other way to be told."""
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any):
-            options |= {"disable": True} if silent else {}
-            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> Any:
-            if stop.is_set():
-                raise CheckpointError("The download was stopped.")
-            return super().update(n)
-
-    return Bar
 
 
 @dataclass(frozen=True)
 class Listed:
     size: int | None = None
     sha256: str | None = None
+    git_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +56,7 @@ class Repo:
         self.stop = threading.Event()
         self.cache = Path(request.cache_dir or constants.HF_HUB_CACHE).expanduser()
         self._home = self.cache / repo_folder_name(repo_id=repo_id, repo_type="model")
+        self.locks = self.cache / ".locks" / self._home.name
 
     def path(self, name: str) -> Path:
         """Where a file is in the cache, or will be."""
@@ -76,18 +65,18 @@ class Repo:
     def has_blob(self, sha256: str) -> bool:
         return (self._home / "blobs" / sha256).is_file()
 
-    def download(self, name: str, quietly: bool) -> None:
-        """Put a file in the cache. Its lock makes other processes wait rather than repeat it."""
-        silent = quietly or self.request.progress is False
-        with self.explaining():
-            hf_hub_download(
-                self.id,
-                name,
-                revision=self.snapshot.commit,
-                cache_dir=self.cache,
-                token=self.token,
-                tqdm_class=_bar(silent, self.stop),
-            )
+    def ask(
+        self, request: Callable[[], T], again: type[Unreachable] = Busy, found: bool = True
+    ) -> T:
+        """The answer to a request, which is made again after a failure of the kind `again`."""
+        pauses = iter(PAUSES)
+        while True:
+            try:
+                with self.explaining(found):
+                    return request()
+            except again:
+                if (pause := next(pauses, None)) is None or self.stop.wait(pause):
+                    raise
 
     @functools.cached_property
     def snapshot(self) -> Snapshot:
@@ -110,7 +99,7 @@ class Repo:
             return cached
 
     def _listed(self) -> Snapshot:
-        with self.explaining(found=False):
+        def listing() -> ModelInfo:
             info = HfApi().model_info(
                 self.id,
                 revision=self.revision,
@@ -120,8 +109,14 @@ class Repo:
             )
             if not _COMMIT.fullmatch(info.sha or ""):
                 raise ValueError(f"it named the commit {info.sha!r}")
+            return info
+
+        # Not after a failure to connect, or a machine that is offline would wait for its cache.
+        info = self.ask(listing, found=False)
         files = {
-            each.rfilename: Listed(each.size, each.lfs.sha256 if each.lfs else None)
+            each.rfilename: Listed(each.size, each.lfs.sha256)
+            if each.lfs
+            else Listed(each.size, git_id=each.blob_id)
             for each in info.siblings or ()
         }
         # An earlier commit stays in use offline until this one's weights have arrived.

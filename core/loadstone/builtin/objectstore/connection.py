@@ -10,8 +10,7 @@ from urllib.parse import unquote
 
 import fsspec
 
-from loadstone import CheckpointError
-from loadstone.builtin.objectstore.redaction import public
+from loadstone import CheckpointError, without_secrets
 from loadstone.builtin.objectstore.retrying import retrying
 from loadstone.builtin.objectstore.s3 import S3Store
 from loadstone.builtin.objectstore.store import Store
@@ -36,15 +35,16 @@ class Connection:
 
     def __init__(self, url: str):
         self._url = url
-        protocols = re.findall(r"(?:^|::)([A-Za-z][\w+.-]*)(?=://|::)", public(url))
+        name = without_secrets(url)
+        protocols = re.findall(r"(?:^|::)([A-Za-z][\w+.-]*)(?=://|::)", name)
         for protocol in protocols:
-            _check_installed(protocol, public(url))
+            _check_installed(protocol, name)
         if protocols in (["s3"], ["s3a"], ["gs"], ["gcs"]) and _has_user(url):
             raise CheckpointError(
-                f"The URL of {public(url)} holds credentials, which {_PACKAGES[protocols[0]]} does "
+                f"The URL of {name} holds credentials, which {_PACKAGES[protocols[0]]} does "
                 "not take from there. Give them in the environment or in fsspec's config."
             )
-        self.store, self.start = self.ask(self._open, public(url))
+        self.store, self.start = self.ask(self._open, name)
         self.is_local = "file" in self.store.protocols and len(protocols) == 1
         self.is_web = isinstance(self.store, WebStore)
         self.has_buckets = bool(self.store.protocols & {"s3", "gs"})

@@ -11,16 +11,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import PurePath
 
-from loadstone import CheckpointError, File, Folder, LocalFile, OptionError, parse_json
+from loadstone import (
+    CheckpointError,
+    File,
+    Folder,
+    LocalFile,
+    OptionError,
+    parse_json,
+    without_secrets,
+)
 from loadstone.builtin.objectstore.connection import Connection
 from loadstone.builtin.objectstore.file import ObjectFile
-from loadstone.builtin.objectstore.redaction import public
 from loadstone.builtin.objectstore.retrying import Absent, Refused
 
 # What is asked for by name where there is no listing.
 _USUAL_NAMES = (
     "config.json",
     "generation_config.json",
+    "loadstone.json",
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -52,7 +60,7 @@ class ObjectFolder(Folder):
         self._below = [part for part in PurePath(subfolder).parts if part.strip("/\\")]
         self._files: dict[str, File] = {}
         self._guessed = False
-        self.name = public(url)
+        self.name = without_secrets(url)
         self._is_chained = bool(_CHAIN.search(self.name))
         if self._below and self._is_chained:
             self.name = f"{'/'.join(self._below)} in {self.name}"
@@ -72,7 +80,7 @@ class ObjectFolder(Folder):
     def _name_of(self, path: str) -> str:
         """The URL of another path in the same store."""
         if self._is_chained:
-            return f"{path} in {public(self._url)}"
+            return f"{path} in {without_secrets(self._url)}"
         shared = posixpath.commonpath([path.lstrip("/"), self._path.lstrip("/")])
         steps = _depth(self._path) - _depth(shared)
         base = self.name.rstrip("/").rsplit("/", steps)[0]

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from loadstone import CheckpointError, LoadstoneError
-from loadstone.builtin.objectstore.redaction import scrubbed
+from loadstone import CheckpointError, LoadstoneError, without_secrets
 
 T = TypeVar("T")
 
@@ -43,7 +42,7 @@ def retrying(action: Callable[[], T], name: str, url: str) -> T:
         except (LoadstoneError, MemoryError, Warning):
             raise
         except Exception as error:
-            cause = scrubbed(str(error) or type(error).__name__, url).rstrip(". ")
+            cause = without_secrets(str(error) or type(error).__name__, url).rstrip(". ")
             verdict = _verdict(error, name, cause)
         # Raised out here, since a chained error would print the URL in a traceback.
         if verdict is not None:

@@ -119,6 +119,7 @@ class Archive:
         data = self._pickle(members[pickles[0]])
         self._big_endian = self._byte_order() == b"big"
         self.root = Unpickler(io.BytesIO(data), len(data), where).load()
+        self._zip.expect_crcs()
 
     def _pickle(self, member: Member) -> bytes:
         check_size(member.size, self.where)
@@ -144,7 +145,9 @@ class Archive:
             inflate = functools.partial(_inflate, self._zip, member, view)
             tensor = view.from_reader(inflate, splits=False)
         else:
-            tensor = view.in_file(self._zip.file, self._zip.offset(member))
+            offset = self._zip.offset(member)
+            self._zip.expect_crc(member, offset)
+            tensor = view.in_file(self._zip.file, offset)
         if self._big_endian:
             return view.from_reader(lambda part: _swapped(tensor.read(part)), not member.compressed)
         return tensor
@@ -158,7 +161,7 @@ def _inflate(archive: Zip, member: Member, view: View, whole: Region) -> torch.T
         if low < high:
             memory[low - view.start : high - view.start] = piece[low - at : high - at]
         at += len(piece)
-        if at >= view.stop:
+        if at >= view.stop and member.is_checked:
             break
     return span.view(view.dtype).as_strided(view.shape, view.strides)
 

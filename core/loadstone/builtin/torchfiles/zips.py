@@ -40,6 +40,7 @@ class Member:
     header: int
     #: Where whatever follows this member starts.
     limit: int = 0
+    is_checked: bool = False
 
     @property
     def compressed(self) -> bool:
@@ -132,6 +133,17 @@ class Zip:
                 raise damaged(self.where, f"the header of its zip member {_shown(member)} is wrong")
         return self._start + start
 
+    def expect_crc(self, member: Member, start: int) -> None:
+        """Have a stored member, whose bytes lie at `start`, checked as its tensors are read."""
+        if member.crc:
+            self.file.expect_crc32(start, member.size, member.crc, str(self._differs(member)))
+
+    def expect_crcs(self) -> None:
+        """The same for each member that can be found with no further request."""
+        for member in reversed(self.members.values()):
+            if (start := _as_torch_writes(member)) is not None:
+                self.expect_crc(member, self._start + start)
+
     def contents(self, member: Member) -> bytes:
         """The whole of a member, whose size the caller has limited."""
         self.check(member)
@@ -164,7 +176,11 @@ class Zip:
     def _check_crc(self, member: Member, crc: int) -> None:
         # torch writes zero when told not to compute checksums.
         if member.crc not in (0, crc):
-            raise damaged(self.where, f"the checksum of {_shown(member)} is wrong")
+            raise self._differs(member)
+        member.is_checked = True
+
+    def _differs(self, member: Member) -> CheckpointError:
+        return damaged(self.where, f"the checksum of {_shown(member)} is wrong")
 
 
 def _shown(member: Member) -> str:
