@@ -281,7 +281,7 @@ def test_what_cannot_stream_attaches_and_refuses_to_merge(llama, tmp_path, confi
 def test_initialisers_that_read_the_base_give_pefts_values_or_are_refused(llama):
     dora = peft.LoraConfig(target_modules=ATTENTION, use_dora=True)
     state = torch.get_rng_state()
-    model = loadstone.load(llama, lora=dora, quantize="int4")
+    model = loadstone.load(llama, lora=dora, quantize="int4", seed=0)
     assert torch.equal(state, torch.get_rng_state())
     expected = peft.get_peft_model(dequantized(reference(llama), loadstone.report(model)), dora)
     magnitudes = {n: p for n, p in model.named_parameters() if "magnitude" in n}

@@ -228,11 +228,36 @@ def test_a_weighted_adapter_is_saved_as_it_computes_under_any_name(llama, tmp_pa
     assert_same(model, peft.PeftModel.from_pretrained(reference(llama), tmp_path / "out" / "model"))
 
 
-def test_pissa_takes_no_weight_and_no_second(llama, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "pissa", "use_rslora": True},
+        {"init_lora_weights": "pissa", "use_dora": True, "alpha_pattern": {"v_proj": 3}},
+        {"init_lora_weights": "olora", "rank_pattern": {"v_proj": 2}},
+    ],
+)
+def test_an_adapter_that_rewrites_its_base_leaves_it_for_others(llama, tmp_path, options):
+    expected = {
+        "plain": trained(reference(llama), tmp_path / "plain"),
+        "first": trained(reference(llama), tmp_path / "first", seed=2, **options),
+        "second": trained(reference(llama), tmp_path / "second", seed=3, init_lora_weights="pissa"),
+    }
+    model = loadstone.load(llama, lora=[Lora(tmp_path / name, name=name) for name in expected])
+    for name, alone in expected.items():
+        model.set_adapter(name)
+        assert_same(model, alone)
+    loadstone.save(model, tmp_path / "out")
+    again = peft.PeftModel.from_pretrained(reference(llama), tmp_path / "out" / "first")
+    assert_same(again, expected["first"])
+
+
+def test_pissa_takes_a_weight_and_trains_only_alone(llama, tmp_path):
     folder = tmp_path / "adapter"
     trained(reference(llama), folder, init_lora_weights="pissa")
-    for lora in (Lora(folder, weight=0.5), [folder, folder]):
-        with pytest.raises(OptionError, match="rewrites the base"):
+    assert_same(loadstone.load(llama, lora=Lora(folder, weight=0)), reference(llama))
+    new = peft.LoraConfig(target_modules=ATTENTION, init_lora_weights="pissa")
+    for lora in ([Lora(folder, trainable=True), peft.LoraConfig()], [folder, new]):
+        with pytest.raises(OptionError, match="rewrites the base.*Train it alone"):
             loadstone.plan(llama, lora=lora)
 
 

@@ -7,26 +7,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from loadstone.errors import CheckpointError, LoadstoneError, OptionError, listing
 from loadstone.lazy.tensor import as_lazy
-from loadstone.lora.opening import Adapter
+from loadstone.lora.adapter import Adapter
+from loadstone.lora.record import Selection
+from loadstone.lora.recording import forget_model, record_on_save
+from loadstone.lora.residual import as_plain, must_be_plain
+from loadstone.lora.selection import keep_through_resume, select
+from loadstone.lora.tensors import Read, plain_name, prefix_of
 from loadstone.lowbit.module import LowBit
 from loadstone.model.build import seeded
+from loadstone.model.slots import Slot, slots_of
 
-Tensors = Mapping[str, torch.Tensor]
 
-
-def attach(model: Any, adapters: Sequence[tuple[Adapter, Tensors]], seed: int) -> nn.Module:
+def attach(model: Any, reads: Sequence[Read], seed: int, fill: bool) -> nn.Module:
+    """`fill` is false for a plan, which reads no values."""
     import peft
 
-    base_name = getattr(model, "name_or_path", None)
-    base, of_base = model, set(model.parameters())
-    for adapter, tensors in adapters:
-        config = copy.deepcopy(adapter.config)
-        config.inference_mode, config.base_model_name_or_path = not adapter.trainable, base_name
+    base, base_name = model, getattr(model, "name_or_path", None)
+    slots, of_base = {slot.name: slot for slot in slots_of(base)}, set(base.parameters())
+    with seeded(seed):
+        adapters = [as_plain(r, base) if must_be_plain(r, reads) else r.adapter for r in reads]
+    for read, adapter in zip(reads, adapters, strict=True):
+        config = forget_model(copy.deepcopy(adapter.config))
+        config.inference_mode, config.base_model_name_or_path = not _trains(adapter), base_name
         if adapter.weight != 1:
             # In the config, unlike in a layer's scale, the weight is saved with the adapter.
             config.lora_alpha *= adapter.weight
@@ -37,16 +43,22 @@ def attach(model: Any, adapters: Sequence[tuple[Adapter, Tensors]], seed: int) -
                     model.add_adapter(adapter.name, config)
                 else:
                     model = peft.get_peft_model(model, config, adapter.name)
-            if tensors:
-                _fill(model, adapter, tensors, of_base)
+            if fill and adapter.tensors:
+                _fill(model, adapter, {name: slots[name] for name in read.found.values}, of_base)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             kind = CheckpointError if adapter.checkpoint else OptionError
             raise kind(f"peft cannot attach {adapter.label}: {error!r}") from error
-    _activate(model, [adapter for adapter, _ in adapters])
+    _activate(model, adapters)
+    keep_through_resume(model)
+    record_on_save(model, model.peft_config)
     if any(isinstance(getattr(module, "base_layer", None), LowBit) for module in model.modules()):
         model.base_model.merge_and_unload = model.base_model.merge_adapter = _refuse_merge
     wrapped: nn.Module = model
     return wrapped
+
+
+def _trains(adapter: Adapter) -> bool:
+    return adapter.trainable or adapter.was_training
 
 
 @contextmanager
@@ -60,12 +72,22 @@ def _not_bitsandbytes(base: nn.Module, adapter: Adapter) -> Iterator[None]:
         vars(base).update(hidden)
 
 
-def _fill(model: Any, adapter: Adapter, tensors: Tensors, of_base: set[nn.Parameter]) -> None:
+def _fill(
+    model: Any, adapter: Adapter, replaced: Mapping[str, Slot], of_base: set[nn.Parameter]
+) -> None:
+    """`replaced` has the slots of the base for which the adapter brings values."""
     import peft
 
-    values = {key: as_lazy(tensor).read() for key, tensor in tensors.items()}
+    values = {key: as_lazy(tensor).read() for key, tensor in adapter.tensors.items()}
     result: Any = peft.set_peft_model_state_dict(model, values, adapter.name)
-    unused = [key for key in result.unexpected_keys if not _is_read_elsewhere(key, model)]
+    unused = []
+    for key in (key for key in result.unexpected_keys if not _is_read_elsewhere(key, model)):
+        # peft knows a tensor of the base by another key once any adapter has wrapped its module.
+        slot = replaced.get(plain_name(key.removeprefix(prefix_of(adapter))))
+        if slot is None or key not in values:
+            unused.append(key)
+        else:
+            slot.get().detach().copy_(values[key])
     own = {
         name
         for name, parameter in model.named_parameters()
@@ -89,14 +111,18 @@ def _is_read_elsewhere(key: str, model: Any) -> bool:
 
 
 def _activate(model: Any, adapters: Sequence[Adapter]) -> None:
-    if len(adapters) > 1:
-        try:
-            model.base_model.set_adapter([adapter.name for adapter in adapters])
-        except (ValueError, AttributeError) as error:
-            reason = str(error).partition("\n")[0]
-            raise OptionError(f"peft cannot run these adapters together: {reason}") from error
-        for adapter in adapters:
-            model.set_requires_grad(adapter.name, adapter.trainable)
+    if len(adapters) == 1:
+        return
+    selection = Selection(
+        names=tuple(each.name for each in adapters),
+        active=tuple(each.name for each in adapters if each.active),
+        trainable=tuple(each.name for each in adapters if _trains(each)),
+    )
+    try:
+        select(model, selection)
+    except (ValueError, AttributeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise OptionError(f"peft cannot run these adapters together: {reason}") from error
 
 
 def _refuse_merge(*args: object, **options: object) -> NoReturn:

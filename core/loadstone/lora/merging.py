@@ -14,8 +14,9 @@ from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lora import tokens
 from loadstone.lora.tensors import Read, is_transposed
+from loadstone.lora.ties import Ties
 from loadstone.model import bridge
-from loadstone.model.slots import Slot, untie
+from loadstone.model.slots import untie
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -71,18 +72,18 @@ def _with_delta(
 
 
 def merged(
-    tensors: Tensors, reads: Sequence[Read], model: nn.Module, groups: Mapping[str, Sequence[Slot]]
+    tensors: Tensors, reads: Sequence[Read], model: nn.Module, ties: Ties
 ) -> dict[str, torch.Tensor]:
-    base = dict(tensors)
+    base, groups = dict(tensors), ties.groups
 
     def value(name: str) -> torch.Tensor | None:
-        return next((base[n] for n in (name, *(s.name for s in groups[name])) if n in base), None)
+        return base.get(ties.stored_as(name, base))
 
-    # Every tied name changes, as when peft writes into the shared tensor. Where there are values
-    # under two tied names both are kept, since they may turn out to differ.
-    values = _agreed([read.found.values for read in reads])
-    for slot in (slot for name in values for slot in groups[name]):
-        base.pop(slot.name, None)
+    # All that share a tensor change, as when peft writes into it. Where there are values under two
+    # tied names both are kept, since they may turn out to differ.
+    values = agreed([read.found.values for read in reads])
+    for name, tensor in values.items():
+        base |= {each: tensor for each in ties.sharing(name) if each in base}
     base |= values
     taken: set[tuple[str, int]] = set()
     for read in reads:
@@ -98,7 +99,7 @@ def merged(
                 base[each] = tokens.with_rows(base[each], rows, indices, where)
 
     # These belong to one module, so a weight that it shared becomes its own.
-    own = _agreed([read.found.copies for read in reads])
+    own = agreed([read.found.copies for read in reads])
     for read in reads:
         for module, target in read.survey.targets.items():
             assert target is not None
@@ -111,8 +112,8 @@ def merged(
                 if "bias" in parts:
                     own[bias] = _wide(own.get(bias, base[bias])) + parts["bias"].float() * scaling
     for name in own:
-        if len(groups[name]) > 1 and (shared := value(name)) is not None:
-            base |= {slot.name: base.get(slot.name, shared) for slot in groups[name]}
+        if len(groups[name]) > 1:
+            base |= {s.name: held for s in groups[name] if (held := value(s.name)) is not None}
     for name, tensor in own.items():
         place = next(slot.place for slot in groups[name] if slot.name == name)
         slots = [slot for slot in groups[name] if slot.place == place]
@@ -120,12 +121,12 @@ def merged(
         if len(slots) < len(groups[name]):
             untie(slots)
     # One flag in a config stands for all its ties, so it stays set while any of them holds.
-    find, ties = model.state_dict(keep_vars=True).get, bridge.tie_targets(model)
-    bridge.forget_ties(model, in_config=not any(find(a) is find(b) for a, b in ties.items()))
+    find, tied = model.state_dict(keep_vars=True).get, bridge.tie_targets(model)
+    bridge.forget_ties(model, in_config=not any(find(a) is find(b) for a, b in tied.items()))
     return base
 
 
-def _agreed(mappings: Sequence[Tensors]) -> dict[str, torch.Tensor]:
+def agreed(mappings: Sequence[Tensors]) -> dict[str, torch.Tensor]:
     """Whole tensors cannot be added up, so adapters that each bring one must bring the same."""
     result: dict[str, torch.Tensor] = {}
     for mapping in mappings:

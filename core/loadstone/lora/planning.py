@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,17 +14,20 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import OptionError
-from loadstone.lazy.encoded import holds_encoded
-from loadstone.lazy.tensor import node_of
-from loadstone.lora import merging, tokens
+from loadstone.lora import tokens
+from loadstone.lora.adapter import Adapter
+from loadstone.lora.attachable import check_attachable, low_bit_targets
 from loadstone.lora.attaching import attach
-from loadstone.lora.opening import Adapter
+from loadstone.lora.merging import merged
+from loadstone.lora.names import renamed
+from loadstone.lora.origins import lacking
+from loadstone.lora.residual import changes_base
 from loadstone.lora.survey import survey
-from loadstone.lora.tensors import Read, check_complete, sort_tensors
+from loadstone.lora.tensors import Read, check_carried, check_complete, sort_tensors
+from loadstone.lora.ties import Ties
 from loadstone.lora.unloaded import Attachment
 from loadstone.model.classes import head_modules
-from loadstone.model.slots import Slot, slot_groups
-from loadstone.request import LoadRequest, matches
+from loadstone.request import LoadRequest
 from loadstone.strategy import ModelChange
 
 Tensors = Mapping[str, torch.Tensor]
@@ -41,8 +46,6 @@ _VARIANTS = (
     "use_qalora",
     "velora_config",
 )
-# The other initialisers, such as PiSSA's, change the base as well.
-_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
 _WHOLE_WEIGHT_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -54,6 +57,8 @@ class LoraPlan:
         notes: the step that the plan shows for each tensor that an adapter changes.
         dense: the tensors that peft will write to or train, which must not be low-bit.
         early: attaches the adapters while the plan is made, if a strategy is to split them too.
+        merged: the adapters that are merged, in rounds that each see the result of the last.
+        carried: the base's tensors whose values come from attached adapters, and from no source.
     """
 
     adapters: Sequence[Adapter] = ()
@@ -61,6 +66,8 @@ class LoraPlan:
     notes: Mapping[str, str] = field(default_factory=dict)
     dense: frozenset[str] = frozenset()
     early: Attachment | None = None
+    merged: Sequence[Sequence[Adapter]] = ()
+    carried: Sequence[str] = ()
 
 
 def resized_config(
@@ -73,7 +80,7 @@ def resized_config(
     vocabulary = getattr(config.get_text_config(), "vocab_size", None)
     changed = False
     for adapter in adapters:
-        for name, tensor in sort_tensors(adapter, model, set()).values.items():
+        for name, tensor in sort_tensors(renamed(adapter, model), model, set()).values.items():
             module = model.get_submodule(name.rpartition(".")[0])
             own = module._parameters.get("weight") if name.endswith(".weight") else None
             if own is None or own.ndim != 2 or tensor.ndim != 2 or len(own) == len(tensor):
@@ -88,12 +95,29 @@ def resized_config(
 def plan_adapters(
     adapters: Sequence[Adapter], model: nn.Module, tensors: Tensors, request: LoadRequest
 ) -> tuple[Tensors, LoraPlan]:
+    """Those that are a part of another's base are merged first, in the rounds of its training."""
+    rounds: list[Sequence[Adapter]] = []
+    notes: dict[str, str] = {}
+    for _, together in itertools.groupby(adapters, lambda adapter: adapter.round):
+        group = list(together)
+        forced = dataclasses.replace(request, merge_lora=True)
+        tensors, plan = _plan(group, model, tensors, request if group[0].round is None else forced)
+        rounds += plan.merged
+        notes |= plan.notes
+    return tensors, dataclasses.replace(plan, adapters=adapters, notes=notes, merged=rounds)
+
+
+def _plan(
+    adapters: Sequence[Adapter], model: nn.Module, tensors: Tensors, request: LoadRequest
+) -> tuple[Tensors, LoraPlan]:
     reads = []
-    for adapter in adapters:
+    for adapter in (each for each in adapters if each.active or not request.merge_lora):
+        adapter = renamed(adapter, model)
         seen = survey(adapter, model)
         reads.append(Read(adapter, seen, sort_tensors(adapter, model, seen.copied)))
     obstacles = [_obstacle(each, model) for each in reads]
     for each, obstacle in zip(reads, obstacles, strict=True):
+        check_carried(each.adapter, each.found, model)
         if each.adapter.checkpoint and obstacle is None:
             check_complete(each.adapter, each.found, each.survey, model)
     obstacles = [
@@ -103,32 +127,32 @@ def plan_adapters(
     if blocked and request.merge_lora:
         raise OptionError(f"Cannot merge {blocked[0][0].label}: {blocked[0][1]}.")
 
-    groups = {slot.name: slots for slots in slot_groups(model) for slot in slots}
-    tensors = _completed(tensors, reads, groups)
+    ties, absent = Ties(model, tensors, compare=not request.headers_only), lacking(model, tensors)
+    tensors = _completed(tensors, reads, ties)
     changed = {f"{module}.weight" for each in reads for module in each.survey.targets}
     changed |= {f"{module}.weight" for each in reads for module in each.found.deltas}
     whole = {name for each in reads for name in (*each.found.values, *each.found.copies)}
     whole |= {name for each in reads for name in each.survey.parameters}
     copied = tuple(f"{module}." for each in reads for module in each.survey.copied)
-    whole |= {name for name in groups if name.startswith(copied)}
+    whole |= {name for name in ties.groups if name.startswith(copied)}
+    used = [each.adapter for each in reads]
     if not blocked and request.merge_lora is not False:
-        merged = merging.merged(tensors, reads, model, groups)
-        return merged, LoraPlan(adapters, notes=dict.fromkeys(changed | whole, "lora"))
+        notes = dict.fromkeys(changed | whole, "lora")
+        return merged(tensors, reads, model, ties), LoraPlan(notes=notes, merged=[used])
 
-    _check_attachable(reads, tensors, request)
-    pairs = [(each.adapter, {} if request.headers_only else each.found.for_peft) for each in reads]
-    apply = functools.partial(attach, adapters=pairs, seed=request.seed)
-    notes = dict.fromkeys(changed | whole, "lora (attached)")
-    if request.strategies:
-        early = Attachment(model, apply, whole)
-        change = ModelChange("attach-lora", lambda _: early.result.model, stage="lora")
-        return tensors, LoraPlan(adapters, change, notes, frozenset(whole), early)
-    change = ModelChange("attach-lora", apply, stage="loaded")
-    return tensors, LoraPlan(adapters, change, notes, frozenset(whole))
-
-
-def _rewrites_base(adapter: Adapter) -> bool:
-    return getattr(adapter.config, "init_lora_weights", True) not in _PLAIN_INITS
+    check_attachable(reads, tensors, request)
+    apply = functools.partial(attach, reads=reads, seed=request.seed, fill=not request.headers_only)
+    plan = LoraPlan(
+        change=ModelChange("attach-lora", apply, stage="loaded"),
+        notes=dict.fromkeys(changed | whole, "lora (attached)"),
+        dense=frozenset(whole),
+        carried=(*absent, *(name for each in reads for name in each.found.values)),
+    )
+    if not request.strategies:
+        return tensors, plan
+    early = Attachment(model, apply, whole)
+    change = ModelChange("attach-lora", lambda _: early.result.model, stage="lora")
+    return tensors, dataclasses.replace(plan, change=change, early=early)
 
 
 def _obstacle(read: Read, model: nn.Module) -> str | None:
@@ -138,7 +162,7 @@ def _obstacle(read: Read, model: nn.Module) -> str | None:
         return (
             f"{read.adapter.method} cannot be merged as a stream; attach it with merge_lora=False"
         )
-    if _rewrites_base(read.adapter):
+    if changes_base(read.adapter):
         return f"its initialiser, {config.init_lora_weights}, changes the base too; attach it"
     for variant in _VARIANTS:
         if getattr(config, variant, None):
@@ -157,18 +181,19 @@ def _obstacle(read: Read, model: nn.Module) -> str | None:
     return None
 
 
-def _low_bit_targets(read: Read, tensors: Tensors) -> list[str]:
-    names = (f"{module}.weight" for module in read.survey.targets)
-    return [name for name in names if name in tensors and holds_encoded(node_of(tensors[name]))]
-
-
 def _loss(read: Read, tensors: Tensors, request: LoadRequest) -> str | None:
     """What merging a plain adapter would lose."""
     if read.adapter.trainable:
         return "it is to be trained"
+    record = read.adapter.record
+    several = record is not None and len(record.selection.names) > 1
+    if read.adapter.was_training and several and not request.merge_lora:
+        return "which of the adapters train would be lost"
+    if not read.adapter.active:
+        return "it is not active"
     if not request.weights:
         return "with weights=False there is no base to merge it into"
-    if low_bit := _low_bit_targets(read, tensors):
+    if low_bit := low_bit_targets(read, tensors):
         return (
             f"{low_bit[0]} is low-bit already, and rounding again would swallow the delta. Merge "
             "it into the original checkpoint, with quantize="
@@ -179,50 +204,9 @@ def _loss(read: Read, tensors: Tensors, request: LoadRequest) -> str | None:
     return None
 
 
-def _check_attachable(reads: Sequence[Read], tensors: Tensors, request: LoadRequest) -> None:
-    for read in reads if request.strategies else ():
-        if _rewrites_base(read.adapter):
-            raise OptionError(
-                f"The initialiser of {read.adapter.label} rewrites the base's weights, which no "
-                "rank holds whole under a strategy. Convert it to a plain LoRA with peft."
-            )
-    rewriting = [read.adapter for read in reads if _rewrites_base(read.adapter)]
-    if len(rewriting) > 1 or any(adapter.weight != 1 for adapter in rewriting):
-        raise OptionError(
-            f"The initialiser of {rewriting[-1].label} rewrites the base's weights, so it takes no "
-            "weight= and no second adapter of its kind. Convert it to a plain LoRA with peft."
-        )
-    for read in reads:
-        adapter = read.adapter
-        _check_experts(read, tensors, request)
-        if adapter.weight != 1 and adapter.method != "LORA":
-            raise OptionError(f"weight= is for LoRA, and {adapter.label} is {adapter.method}.")
-        if _rewrites_base(adapter) and (request.quantize or _low_bit_targets(read, tensors)):
-            init = adapter.config.init_lora_weights
-            raise OptionError(
-                f"The initialiser {init!r} of {adapter.label} rewrites the base's weights, which "
-                "low-bit ones do not allow. Load the base dense."
-            )
-
-
-def _check_experts(read: Read, tensors: Tensors, request: LoadRequest) -> None:
-    """peft passes over a low-bit parameter, and experts are too large to keep dense unasked."""
-    skip = request.quantization.skip if request.quantization else ()
-    for name in sorted(read.survey.parameters):
-        if name not in tensors or tensors[name].ndim < 3 or matches(name, skip):
-            continue
-        if request.quantize or holds_encoded(node_of(tensors[name])):
-            raise OptionError(
-                f"peft cannot attach {read.adapter.label} to the low-bit {name}. Keep the experts "
-                "dense with Quantization(skip=...), or leave them out of a new adapter's targets."
-            )
-
-
-def _completed(
-    tensors: Tensors, reads: Sequence[Read], groups: Mapping[str, Sequence[Slot]]
-) -> dict[str, torch.Tensor]:
+def _completed(tensors: Tensors, reads: Sequence[Read], ties: Ties) -> dict[str, torch.Tensor]:
     """The base, with what only the adapters have: a new head, or the rows of added tokens."""
-    result = dict(tensors)
+    result, groups = dict(tensors), ties.groups
     for read in reads:
         for name, tensor in (read.found.copies | read.found.values).items():
             present = [slot.name for slot in groups[name] if slot.name in result]
@@ -232,6 +216,8 @@ def _completed(
                 base = result[each]
                 if base.ndim and base.shape[1:] == tensor.shape[1:] and len(base) != len(tensor):
                     result[each] = torch.cat([base[: len(tensor)], tensor[len(base) :]])
+                elif base.shape != tensor.shape == groups[name][0].get().shape:
+                    result[each] = tensor
     # BART and its kind have a bias for each token, which transformers resizes with zeros.
     name = "final_logits_bias"
     if name in result and name in groups:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from loadstone.errors import CheckpointError, OptionError
-from loadstone.lora.opening import Adapter
+from loadstone.lora.adapter import Adapter
 from loadstone.model.build import seeded
 
 

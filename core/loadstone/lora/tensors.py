@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -13,16 +12,15 @@ from transformers import PreTrainedModel
 
 from loadstone.errors import CheckpointError, listing
 from loadstone.lora import tokens
-from loadstone.lora.opening import Adapter
+from loadstone.lora.adapter import Adapter
 from loadstone.lora.survey import Survey
-from loadstone.model import bridge
 from loadstone.model.linear import input_dim
 
 _DELTA = re.compile(
     r"(?P<module>.+)\.(?:lora_(?:embedding_)?(?P<part>A|B|magnitude_vector)(?:\.default)?"
     r"(?:\.weight|(?P<bias>\.bias))?|token_adapter\.trainable_tokens_(?P<tokens>delta))"
 )
-_WRAPPERS = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
+PEFT_WRAPPERS = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
 _COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
@@ -36,57 +34,50 @@ class Sorted:
         values: whole tensors that replace the base's, by name.
         copies: whole tensors of the modules that the adapter has its own copy of, by name.
         others: the keys that are none of these.
-        for_peft: every tensor, under the key that peft expects for this model.
     """
 
     deltas: dict[str, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
     values: dict[str, torch.Tensor] = field(default_factory=dict)
     copies: dict[str, torch.Tensor] = field(default_factory=dict)
     others: list[str] = field(default_factory=list)
-    for_peft: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+def prefix_of(adapter: Adapter) -> str:
+    return "base_model." if adapter.config.is_prompt_learning else "base_model.model."
+
+
+def plain_name(path: str) -> str:
+    """The name of the base's tensor that an adapter's tensor changes, given its key's path."""
+    delta = _DELTA.fullmatch(path)
+    return f"{delta['module']}.weight" if delta else _COPY.sub("", PEFT_WRAPPERS.sub("", path))
 
 
 def sort_tensors(adapter: Adapter, model: nn.Module, copied: set[str]) -> Sorted:
-    tensors: Mapping[str, torch.Tensor] = adapter.checkpoint or {}
-    found = Sorted()
-    prefix = "base_model." if adapter.config.is_prompt_learning else "base_model.model."
-    plain = {}
-    for key in tensors:
-        name = key.removeprefix(prefix)
-        delta = _DELTA.fullmatch(name)
-        plain[key] = (
-            f"{delta['module']}.weight" if delta else _COPY.sub("", _WRAPPERS.sub("", name))
-        )
-    # The adapter may have been trained under older names, or with or without a head.
-    routes = bridge.route(set(plain.values()), model) if isinstance(model, PreTrainedModel) else {}
-    known = set(model.state_dict(keep_vars=True))
-
-    for key, tensor in tensors.items():
-        route = routes.get(plain[key])
-        name = plain[key] if route is None or route.converter else route.target
-        old, new = plain[key].rpartition(".")[0], name.rpartition(".")[0]
-        saved = key.removeprefix(prefix)
-        if name not in known:
-            renamed = key
-        elif name == plain[key]:
-            renamed = prefix + saved
-        elif saved == plain[key]:
-            renamed = prefix + name
-        else:
-            renamed = prefix + new + saved.removeprefix(old)
-        if renamed in found.for_peft:
-            raise CheckpointError(f"{adapter.label} has more than one tensor for {renamed}.")
-        found.for_peft[renamed] = tensor
+    found, known = Sorted(), set(model.state_dict(keep_vars=True))
+    for key, tensor in adapter.tensors.items():
+        path = key.removeprefix(prefix_of(adapter))
+        name = plain_name(path)
         if name not in known:
             found.others.append(key)
-        elif delta := _DELTA.fullmatch(saved):
+        elif delta := _DELTA.fullmatch(path):
             part = "tokens" if delta["tokens"] else "bias" if delta["bias"] else delta["part"]
-            found.deltas[new][part] = tensor
-        elif any(name.startswith(f"{each}.") for each in copied) and not _WRAPPERS.search(saved):
+            found.deltas[delta["module"]][part] = tensor
+        elif any(name.startswith(f"{each}.") for each in copied) and not PEFT_WRAPPERS.search(path):
             found.copies[name] = tensor
         else:
             found.values[name] = tensor
     return found
+
+
+def check_carried(adapter: Adapter, found: Sorted, model: nn.Module) -> None:
+    """What no source has must come with the adapter, under one of its tied names at least."""
+    state = model.state_dict(keep_vars=True)
+    held = {id(state[name]) for name in (*found.values, *found.copies)}
+    if absent := [n for n in adapter.base.carried if n in state and id(state[n]) not in held]:
+        raise CheckpointError(
+            f"T{adapter.label[1:]} lacks {listing(absent, 4)}, which had other values in training "
+            "than in its base. Save it again with loadstone.save, on every rank."
+        )
 
 
 def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Module) -> None:

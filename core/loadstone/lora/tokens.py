@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.errors import CheckpointError
-from loadstone.lora.opening import Adapter
+from loadstone.lora.adapter import Adapter
 
 
 def declared(adapter: Adapter, model: nn.Module) -> dict[str, list[int]]:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,8 +18,12 @@ from loadstone.files.file import File
 from loadstone.files.opening import locate, open_located, weight_files
 from loadstone.files.readahead import ReadAhead, head_start
 from loadstone.lazy.node import Node
-from loadstone.lora.opening import open_adapters, task_class, with_base
+from loadstone.lora.adapter import Adapter, task_class
+from loadstone.lora.bases import as_trained, request_for_base
+from loadstone.lora.opening import is_adapter, open_adapters
+from loadstone.lora.origins import lacking, origin_of
 from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
+from loadstone.lora.recording import remember
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
 from loadstone.model.fresh import fresh_values, own_values
@@ -32,7 +35,7 @@ from loadstone.plugins.claims import Claim, blaming
 from loadstone.plugins.manager import PluginManager, manager_for
 from loadstone.quantizer import Quantizer
 from loadstone.ranks.holding import is_distributed
-from loadstone.request import LoadRequest
+from loadstone.request import LoadRequest, Lora
 from loadstone.units import dtype_name
 
 
@@ -80,17 +83,21 @@ def draft(
         request = _for_module(request, module)
     plugins = plugins or manager_for(request.plugins)
     backend = plugins.select_device(request)
-    quantizer = plugins.quantize(request)
-    asked = classes.named_class(request.model_class) if module is None else type(module)
+    quantizer, scheme = plugins.quantize(request), request.quantize
+    classes.named_class(request.model_class)  # A wrong name is refused before anything is opened.
     files: Iterable[File] = ()
-    if checkpoint is None:
+    if checkpoint is not None:
+        adapters = open_adapters(request, plugins)
+    else:
         with plugins._explaining():
-            request, checkpoint = _open(request, plugins)
+            request, checkpoint, adapters = _open(request, plugins, builds=module is None)
         # One of several ranks may need only a part, and a plan needs nothing.
         if request.world_size == 1 and not request.headers_only:
             files = weight_files(checkpoint).values()
+    if request.quantize != scheme:
+        quantizer = plugins.quantize(request)
     with ReadAhead(head_start(files)):
-        return _draft(request, module, checkpoint, plugins, backend, quantizer, asked)
+        return _draft(request, module, checkpoint, plugins, backend, quantizer, adapters)
 
 
 def _draft(
@@ -100,13 +107,14 @@ def _draft(
     plugins: PluginManager,
     backend: Backend,
     quantizer: Claim[Quantizer] | None,
-    asked: type[Any] | None,
+    adapters: Sequence[Adapter],
 ) -> Draft:
-    adapters = open_adapters(request, plugins)
+    asked = classes.named_class(request.model_class) if module is None else type(module)
     if asked is None and (task := task_class(adapters)):
         request, asked = dataclasses.replace(request, model_class=task), classes.named_class(task)
     with plugins._explaining():
-        reading = Reading(checkpoint, request, plugins, configuring.given_config(request, plugins))
+        given_config = configuring.given_config(request, plugins)
+        reading = Reading(checkpoint, request, plugins, given_config)
     remote = configuring.remote_code(request, reading, plugins)
 
     config = None
@@ -143,6 +151,10 @@ def _draft(
         tensors, lora = plan_adapters(adapters, model, adapted.tensors, request)
         adapted = dataclasses.replace(adapted, tensors=tensors)
     given = module is not None
+    if not hasattr(model, "peft_config"):
+        carried = [*lacking(model, adapted.tensors), *lora.carried]
+        origin = origin_of(request, checkpoint, given_config, model, given, lora.merged, carried)
+        remember(model, origin)
     return Draft(
         request,
         plugins,
@@ -160,19 +172,27 @@ def _draft(
     )
 
 
-def _open(request: LoadRequest, plugins: PluginManager) -> tuple[LoadRequest, Checkpoint]:
-    """The checkpoint at the source, or its base if the source is an adapter."""
+def _open(
+    request: LoadRequest, plugins: PluginManager, builds: bool
+) -> tuple[LoadRequest, Checkpoint, list[Adapter]]:
+    """The checkpoint at the source, or its base if the source is an adapter, and the adapters."""
     place, formats = locate(request, plugins)
     with blaming(place.plugin, f"reading {place.answer.name}"):
-        on_base = with_base(request, place.answer)
-    if on_base is None:
-        return request, open_located(place, formats, request)
+        from_adapter = is_adapter(request, place.answer)
+    own = None
+    if from_adapter:
+        own = Lora(request.source, revision=request.revision, subfolder=request.subfolder)
+    adapters = open_adapters(request, plugins, own)
+    on_base = request if own is None else request_for_base(request, own, adapters[0])
+    on_base, adapters = as_trained(on_base, adapters, plugins, from_adapter, builds)
+    if not from_adapter and on_base.revision == request.revision:
+        return on_base, open_located(place, formats, on_base), adapters
     try:
-        return on_base, open_located(*locate(on_base, plugins), on_base)
+        return on_base, open_located(*locate(on_base, plugins), on_base), adapters
     except CheckpointError as error:
         raise CheckpointError(
-            f"Cannot open the base of the adapter {place.answer.name}: {error} If the base is "
-            "elsewhere, give it as the source, and the adapter as lora=."
+            f"Cannot open the base of {adapters[-1].label}: {error} If the base is elsewhere, give "
+            "it as the source, with any revision=, and the adapter as lora=."
         ) from error
 
 

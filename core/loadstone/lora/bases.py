@@ -1,0 +1,164 @@
+"""Loading the base that an adapter was trained on. What it records is data, and runs nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedModel
+
+from loadstone.errors import CheckpointError, OptionError, listing, warn
+from loadstone.lora.adapter import Adapter
+from loadstone.lora.opening import anchored, is_same, open_one
+from loadstone.lora.record import Base, Merged
+from loadstone.model import bridge
+from loadstone.plugins.manager import PluginManager
+from loadstone.request import LoadRequest, Lora
+
+
+def request_for_base(request: LoadRequest, own: Lora, adapter: Adapter) -> LoadRequest:
+    """For a source that is an adapter: a request for its base, in the precision of training."""
+    base = adapter.base
+    if base.source is None:
+        raise CheckpointError(
+            f"{adapter.label.removeprefix('the adapter ')} is an adapter that names no base model. "
+            "Give the base as the source, and this as lora=."
+        )
+    request = dataclasses.replace(
+        request.for_source(base.source),
+        revision=base.revision,
+        subfolder=base.subfolder,
+        checkpoint_sharding=request.checkpoint_sharding,
+        lora=(own, *request.loras),
+    )
+    # A merge is made in the original weights, since rounded ones would swallow the delta.
+    if request.merge_lora:
+        return request
+    if request.dtype == "auto" and base.dtype is not None:
+        request = dataclasses.replace(request, dtype=base.dtype)
+    if request.quantize is None and base.quantize is not None:
+        request = dataclasses.replace(request, quantize=base.quantize, merge_lora=False)
+    return request
+
+
+def as_trained(
+    request: LoadRequest,
+    adapters: Sequence[Adapter],
+    plugins: PluginManager,
+    from_adapter: bool,
+    builds: bool,
+) -> tuple[LoadRequest, list[Adapter]]:
+    """Where the source is an adapter's own base, give it what it had in training.
+
+    The caller's options come first. `builds` is false if the caller has built the model.
+    """
+    on_it = [a for a in adapters if a.record and _is_source(a.base, request)]
+    chosen = adapters[0] if from_adapter else next((a for a in on_it if a.base.merged), None)
+    chosen = chosen or next(iter(on_it), None)
+    result = list(adapters)
+    if chosen is not None:
+        request = _with_options(request, chosen, builds)
+        beneath = _merged_into(chosen, request, plugins)
+        beneath = [each for each in beneath if not any(is_same(each, a) for a in adapters)]
+        places = [each.place.lora for each in beneath if each.place]
+        request = dataclasses.replace(request, lora=(*places, *request.loras))
+        result = [*beneath, *adapters]
+    for adapter in adapters:
+        if adapter is not chosen and (lacks := _lacking(adapter.base, request, result)):
+            warn(
+                f"T{adapter.label[1:]} was trained on {adapter.base.source} with {listing(lacks)}. "
+                "Check that the model which it is given has the same."
+            )
+    return request, result
+
+
+def _is_source(base: Base, request: LoadRequest) -> bool:
+    source, subfolder = anchored(request.source, request.subfolder)
+    if base.source is not None and os.path.lexists(source):
+        return os.path.realpath(source) == os.path.realpath(base.source)
+    return (source, subfolder) == (base.source, base.subfolder)
+
+
+def _lacking(base: Base, request: LoadRequest, adapters: Sequence[Adapter]) -> list[str]:
+    present = {each.place.source for each in adapters if each.place}
+    lacks = [
+        f"{m.source} merged in" for each in base.merged for m in each if m.source not in present
+    ]
+    if "config" in base.changed and request.config is None:
+        lacks.append("a config of its own" if base.whole_config else f"config={dict(base.config)}")
+    return lacks
+
+
+def _with_options(request: LoadRequest, adapter: Adapter, builds: bool) -> LoadRequest:
+    base = adapter.base
+    recorded: dict[str, Any] = {
+        "revision": base.revision,
+        "layout": base.layout,
+        "checkpoint_sharding": base.checkpoint_sharding,
+    }
+    if builds:
+        if base.custom_class and request.model_class is None:
+            raise OptionError(
+                f"T{adapter.label[1:]} was trained on a {base.custom_class}, which is not a class "
+                "of transformers. Pass that class as model_class=."
+            )
+        recorded["model_class"] = base.model_class if is_stock(base.model_class) else None
+        if request.model_class is None or base.custom_class:
+            recorded["model_kwargs"] = base.model_kwargs or None
+    options = {key: value for key, value in recorded.items() if getattr(request, key) is None}
+    if builds and base.config and isinstance(request.config, Mapping | None):
+        options["config"] = _config(adapter, request.config or {})
+    weights = request.weights and (base.weights or not builds)
+    return dataclasses.replace(request, weights=weights, **options)
+
+
+def is_stock(name: str | None) -> bool:
+    """Whether transformers has a model class, or an Auto class, of this name."""
+    kind = getattr(transformers, name, None) if name and name[0].isupper() else None
+    return isinstance(kind, type) and (
+        issubclass(kind, PreTrainedModel) or bridge.is_auto_class(kind)
+    )
+
+
+def _config(adapter: Adapter, overrides: Mapping[str, Any]) -> Any:
+    fields = dict(adapter.base.config)
+    if "num_labels" in overrides or "id2label" in overrides:
+        fields = {
+            k: v for k, v in fields.items() if k not in ("num_labels", "id2label", "label2id")
+        }
+    kind = str(fields.get("model_type"))
+    try:
+        if isinstance(labels := fields.get("id2label"), Mapping):
+            fields["id2label"] = {int(index): label for index, label in labels.items()}
+        if adapter.base.whole_config and kind in CONFIG_MAPPING and not overrides:
+            return CONFIG_MAPPING[kind].from_dict(fields)
+    except Exception as error:
+        raise CheckpointError(
+            f"The config that {adapter.label} records is not valid: {error}. Pass config=."
+        ) from error
+    return {**fields, **overrides}
+
+
+def _merged_into(adapter: Adapter, request: LoadRequest, plugins: PluginManager) -> list[Adapter]:
+    """The list is complete, so their own records are not followed, and no chain can be endless."""
+
+    def opened(merged: Merged) -> Adapter:
+        try:
+            found = open_one(merged.lora, request, plugins)
+            if merged.digest and not request.headers_only and found.digest() != merged.digest:
+                raise CheckpointError("Another adapter has been saved there since.")
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"T{adapter.label[1:]} was trained with {merged.source} merged into its base. "
+                f"{error} If it has moved, correct its source in the adapter's config."
+            ) from error
+        return found
+
+    return [
+        dataclasses.replace(opened(merged), name="default", round=index)
+        for index, each in enumerate(adapter.base.merged)
+        for merged in each
+    ]

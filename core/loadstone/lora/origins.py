@@ -1,0 +1,173 @@
+"""Where a loaded model came from, in the terms that an adapter's record needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.checkpoint import Checkpoint
+from loadstone.lora.adapter import Adapter
+from loadstone.lora.opening import anchored
+from loadstone.lora.record import Base, Merged, as_data
+from loadstone.model import bridge
+from loadstone.model.slots import slot_groups
+from loadstone.request import LoadRequest, Quantization
+from loadstone.units import dtype_name
+
+# Scripts set these on a model that is built already, which reads them as it runs.
+_LIVE_FIELDS = ("pad_token_id", "id2label", "label2id", "problem_type")
+# With other values for these, the same weights give the same outputs.
+_INERT_FIELDS = frozenset(
+    {
+        *_LIVE_FIELDS,
+        *("num_labels", "use_cache", "dtype", "torch_dtype", "architectures", "bos_token_id"),
+        *("eos_token_id", "transformers_version"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model's base, and what is needed to tell how the model has changed since it was loaded.
+
+    Attributes:
+        live: some fields of its config, as they were.
+        part: the key of its config within the source's, if it is only a part of that model.
+        rows: the length of each of its embeddings and its head, by the weight's name.
+    """
+
+    base: Base = field(default_factory=Base)
+    live: Mapping[str, Any] = field(default_factory=dict)
+    part: str | None = None
+    rows: Mapping[str, int] = field(default_factory=dict)
+
+    def base_now(self, model: nn.Module) -> Base:
+        edits = {k: v for k, v in _live(model).items() if k in self.live and v != self.live[k]}
+        if not edits:
+            return self.base
+        config = dict(self.base.config)
+        if self.part is not None and not self.base.whole_config:
+            config[self.part] = {**config.get(self.part, {}), **edits}
+        else:
+            config |= edits
+        if "id2label" in edits:
+            config.pop("num_labels", None)
+        return dataclasses.replace(self.base, config=config)
+
+
+def _live(model: nn.Module) -> dict[str, Any]:
+    config = model.config if isinstance(model, PreTrainedModel) else None
+    return as_data({key: getattr(config, key) for key in _LIVE_FIELDS if hasattr(config, key)})
+
+
+def origin_of(
+    request: LoadRequest,
+    checkpoint: Checkpoint,
+    given_config: Mapping[str, Any] | None,
+    model: nn.Module,
+    given: bool,
+    merged: Sequence[Sequence[Adapter]],
+    carried: Sequence[str],
+) -> Origin:
+    """`given` tells whether the caller built the model, and `carried` what its source lacks."""
+    source, subfolder = anchored(request.source, request.subfolder)
+    whole = model.config.to_dict() if given and isinstance(model, PreTrainedModel) else given_config
+    config = as_data(whole or (request.config if isinstance(request.config, Mapping) else {}))
+    saved = (
+        (checkpoint.config or {})
+        if whole is None or "config.json" not in checkpoint.embedded
+        else {}
+    )
+    options = as_data(request.model_kwargs or {})
+    options = {k: v for k, v in options.items() if isinstance(v, int | float | None)}
+    rounds = tuple(tuple(_place(each, request) for each in adapters) for adapters in merged)
+    compared = {k: v for k, v in config.items() if whole is None or k in saved}
+    changes = {
+        "subfolder": subfolder,
+        "config": _differs(compared, as_data(saved)),
+        "model_kwargs": options,
+        "merged": rounds,
+    }
+    quantize = request.quantization
+    base = Base(
+        source,
+        revision=(checkpoint.folder and checkpoint.folder.revision) or request.revision,
+        subfolder=subfolder,
+        layout=request.layout,
+        checkpoint_sharding=request.checkpoint_sharding,
+        weights=request.weights,
+        **_class_of(model, request, given),
+        model_kwargs=options,
+        config=config,
+        whole_config=whole is not None,
+        dtype=dtype_name(request.dtype) if isinstance(request.dtype, torch.dtype) else None,
+        quantize=quantize
+        and Quantization(quantize.scheme, group_size=quantize.group_size, skip=quantize.skip),
+        merged=rounds,
+        carried=tuple(carried),
+        changed=tuple(name for name, change in changes.items() if change),
+    )
+    return Origin(base, _live(model), _part(model, saved), _rows(model))
+
+
+def _differs(fields: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    return any(
+        _differs({k: v for k, v in value.items() if k in saved[key]}, saved[key])
+        or (key not in _INERT_FIELDS and "model_type" not in value and value != saved[key])
+        if isinstance(value, Mapping) and isinstance(saved.get(key), Mapping)
+        else value != saved.get(key)
+        for key, value in fields.items()
+        if key not in _INERT_FIELDS
+    )
+
+
+def _place(adapter: Adapter, request: LoadRequest) -> Merged:
+    assert adapter.place is not None
+    if adapter.place.revision is not None or request.headers_only:
+        return adapter.place
+    return dataclasses.replace(adapter.place, digest=adapter.digest())
+
+
+def _class_of(model: nn.Module, request: LoadRequest, given: bool) -> dict[str, Any]:
+    kind, asked = type(model), request.model_class
+    if asked is None and not given:
+        return {}
+    if getattr(transformers, kind.__name__, None) is kind:
+        return {"model_class": kind.__name__}
+    if isinstance(asked, str) or (asked is not None and bridge.is_auto_class(asked)):
+        return {"model_class": getattr(asked, "__name__", asked)}
+    return {"custom_class": kind.__name__}
+
+
+def _part(model: nn.Module, saved: Mapping[str, Any]) -> str | None:
+    kind = model.config.model_type if isinstance(model, PreTrainedModel) else None
+    parts = (k for k, v in saved.items() if isinstance(v, Mapping) and v.get("model_type") == kind)
+    return None if kind in (None, saved.get("model_type")) else next(parts, None)
+
+
+def _rows(model: nn.Module) -> dict[str, int]:
+    head: object = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    return {
+        f"{name}.{attribute}": len(tensor)
+        for name, module in model.named_modules()
+        if module is head or isinstance(module, nn.Embedding)
+        for attribute, tensor in module.named_parameters(recurse=False)
+        if tensor.ndim
+    }
+
+
+def lacking(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    """The parameters for which there are no values, so that they are initialised."""
+    return [
+        slots[0].name
+        for slots in slot_groups(model)
+        if not slots[0].is_buffer
+        and not any(s.name in tensors and tensors[s.name].shape == s.get().shape for s in slots)
+    ]
