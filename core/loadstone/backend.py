@@ -83,9 +83,9 @@ class DeviceKind:
         priority: ``"auto"`` tries the highest first. CUDA has 40, XPU 30, NPUs 20, other
             accelerators 10 and the CPU 0.
         aliases: other names, which several kinds may share.
-        visibility: the environment variable that hides devices, for messages.
-        current: the index that the process has made current, for when neither ``device=`` nor a
-            local rank gives one.
+        visibility: the environment variable that hides devices.
+        current: the index that the process has made current. Unless it is 0, it comes before the
+            local rank.
         planned: a backend that touches no device, with which `loadstone.plan` can plan for this
             kind on a machine that lacks it.
     """

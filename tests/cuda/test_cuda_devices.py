@@ -35,9 +35,12 @@ def test_auto_takes_this_ranks_gpu_and_changes_nothing_until_it_is_activated(mon
 
 def test_one_visible_gpu_or_the_current_one(monkeypatch):
     pretend(monkeypatch, "cuda", [card()])
+    with pytest.raises(OptionError, match="at least 4 ranks, and has 1 visible cuda device"):
+        cuda(local_rank=3)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "3")
     assert cuda(local_rank=3).device.index == 0
     pretend(monkeypatch, "cuda", [card()] * 4, current=2)
-    assert cuda(device="cuda").device.index == 2
+    assert cuda(device="cuda").device.index == cuda(local_rank=1).device.index == 2
 
 
 def test_each_card_gets_the_kernels_that_it_has(monkeypatch):

@@ -46,7 +46,7 @@ def bare(monkeypatch):
     monkeypatch.setattr("loadstone.builtin.accelerators._intel_npus", list)
     for name in ("LOADSTONE_DEVICE", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
-    for name in ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"):
+    for name in ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ROCR_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
 
 

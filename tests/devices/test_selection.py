@@ -5,6 +5,7 @@ import json
 import sys
 import types
 
+import psutil
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -13,7 +14,9 @@ import loadstone
 from loadstone import Backend, DeviceKind, LoadstoneWarning, OptionError, PluginError
 from loadstone.builtin.accelerators import _intel_npus
 from loadstone.cli import app
+from loadstone.ranks.groups import start_group
 from tests.devices.machines import bare, card, manager_of, offering, pretend, selected
+from tests.ranks.workers import Ranks
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +70,6 @@ def test_only_a_kind_in_the_running_is_probed():
     [
         (1, {"local_rank": 3, "rank": 3, "world_size": 4}, 0),
         (8, {"local_rank": 5, "rank": 13, "world_size": 16}, 5),
-        (2, {"local_rank": 3, "rank": 3, "world_size": 4}, 1),
     ],
 )
 @pytest.mark.parametrize("device", ["auto", "toy"])
@@ -77,8 +79,64 @@ def test_the_index_follows_the_local_rank_and_what_is_visible(count, ranks, inde
     assert choice(device="cpu", **ranks) == ("cpu", None)
 
 
-def test_without_a_local_rank_the_current_device_is_used():
-    assert choice(kind("toy", 40, 4, current=lambda: 2)) == ("toy", 2)
+@pytest.mark.parametrize("local_rank", [0, 1, 7])
+def test_the_current_device_comes_before_the_local_rank(local_rank):
+    toy = kind("toy", 40, 4, current=lambda: 2)
+    assert choice(toy, local_rank=local_rank) == ("toy", 2)
+    assert choice(toy, local_rank=local_rank, device=3) == ("toy", 3)
+
+
+def test_the_first_device_is_kept_if_it_is_the_default_or_that_of_the_group():
+    def indices():
+        toy, found = kind("meta", 40, 4), []
+        with torch.device("meta:0"):
+            found.append(choice(toy, local_rank=1)[1])
+        found.append(choice(toy, local_rank=1)[1])
+        start_group(Backend("meta", torch.device("meta", 0)))
+        found.append(choice(toy, local_rank=1)[1])
+        torch.distributed.destroy_process_group()
+        torch.distributed.init_process_group("gloo")
+        found.append(choice(toy, local_rank=1)[1])
+        torch.distributed.group.WORLD.bound_device_id = torch.device("meta", 0)
+        return [*found, choice(toy, local_rank=1)[1]]
+
+    with Ranks(1) as alone:
+        assert alone.run(indices) == [[0, 1, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("local_rank", [0, 2])
+@pytest.mark.parametrize("device", ["auto", "toy"])
+def test_more_local_ranks_than_devices_is_refused_on_each(monkeypatch, local_rank, device):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    for count in (1, 2):
+        toy = kind("toy", 40, count, visibility="TOY_VISIBLE")
+        with pytest.raises(OptionError, match=f"3 ranks, and has {count} visible toy.*'toy:0'"):
+            choice(toy, device=device, local_rank=local_rank)
+        assert choice(toy, device="toy:0", local_rank=local_rank) == ("toy", 0)
+    assert choice(kind("toy", 40, 3), device=device, local_rank=local_rank) == ("toy", local_rank)
+    assert choice(local_rank=local_rank) == ("cpu", None)
+
+
+@pytest.mark.parametrize(
+    ("parent", "shared"),
+    [
+        ({"TOY_VISIBLE": "1"}, True),
+        ({"TOY_VISIBLE": "0,1"}, False),
+        ({}, False),
+        ({"TOY_VISIBLE": "1", "RANK": "1", "WORLD_SIZE": "2"}, False),
+    ],
+    ids=["inherited", "narrowed", "set by the launcher", "set by a wrapper of this rank"],
+)
+def test_one_visible_device_is_a_ranks_own_unless_all_inherit_it(monkeypatch, parent, shared):
+    for name, value in {"TOY_VISIBLE": "1", "RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: parent)
+    toy = kind("toy", 40, visibility="TOY_VISIBLE")
+    if shared:
+        with pytest.raises(OptionError, match="1 visible toy device with TOY_VISIBLE='1'"):
+            choice(toy, local_rank=1)
+    else:
+        assert choice(toy, local_rank=1) == ("toy", 0)
 
 
 def test_a_bare_index_means_the_best_kind_and_never_the_next():
@@ -206,7 +264,10 @@ def test_any_other_accelerator_of_torchs_is_used(monkeypatch):
         selected(device="mtia")
     monkeypatch.setattr(torch.mtia, "is_available", lambda: True)
     monkeypatch.setattr(torch.mtia, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     assert selected(local_rank=1).device == torch.device("mtia:1")
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 1)
+    assert selected().device == torch.device("mtia:1")
 
 
 def test_a_plan_needs_no_device(llama):

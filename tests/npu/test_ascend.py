@@ -126,6 +126,8 @@ def test_a_device_by_its_index(torch_npu, device):
     assert (torch_npu.npu.current, torch_npu.npu.started) == (0, {5})
     backend.activate()
     assert torch_npu.npu.current == 5
+    on_rank_two = LoadRequest("-", device="ascend", local_rank=2)
+    assert PluginManager().select_device(on_rank_two).device.index == 5
 
 
 def test_npu_means_ascend_where_there_is_one(torch_npu, has_openvino):

@@ -30,6 +30,8 @@ def test_auto_takes_this_ranks_gpu_and_xccl(monkeypatch):
     assert backend.runtime is torch.xpu and not made_current
     backend.activate()
     assert made_current == [backend.device]
+    pretend(monkeypatch, "xpu", [card()] * 4, current=2)
+    assert xpu(local_rank=3).device.index == 2
     assert xpu(device=0).device == torch.device("xpu:0")
 
 

@@ -33,7 +33,8 @@ def select_device(device: str) -> Iterator[DeviceKind]:
     yield DeviceKind("mps", _find_mps, _mps)
     yield DeviceKind("xla", functools.partial(_find_xla, device.startswith("xla")), _xla)
     if other := _other_accelerator():
-        yield DeviceKind(other, functools.partial(_find, other), functools.partial(_plain, other))
+        find, backend = functools.partial(_find, other), functools.partial(_plain, other)
+        yield DeviceKind(other, find, backend, current=_current_accelerator)
 
 
 def _stand_in(name: str, plugin: str, priority: int, look: Callable[[], list[str]]) -> DeviceKind:
@@ -95,6 +96,12 @@ def _other_accelerator() -> str | None:
 
     device = torch.accelerator.current_accelerator()
     return None if device is None or device.type in _NOT_PLAIN else device.type
+
+
+def _current_accelerator() -> int:
+    import torch
+
+    return torch.accelerator.current_device_index()
 
 
 def _find(name: str) -> list[str]:

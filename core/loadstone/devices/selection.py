@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadstone.backend import Backend, DeviceKind
+from loadstone.devices.placement import check_one_for_each_rank, hidden_by, selected_index
 from loadstone.errors import OptionError, PluginError, suggestion, warn
 from loadstone.plugins.claims import Claim, blaming, strongest
 from loadstone.request import LoadRequest
@@ -87,7 +88,7 @@ def visible(plugin: str, kind: DeviceKind) -> Sequence[str]:
     with blaming(plugin, f"looking for {kind.name} devices"):
         found = kind.find()
     if not found:
-        raise OptionError(f"No {kind.name} device is visible{_hidden_by(kind)}.")
+        raise OptionError(f"No {kind.name} device is visible{hidden_by(kind)}.")
     return found
 
 
@@ -140,18 +141,18 @@ def _unknown(offers: Sequence[Offer], wish: Wish, idle: str) -> OptionError:
 
 
 def _attempt(offer: Offer, wish: Wish, request: LoadRequest) -> Backend | _Refusal:
-    answer, present = offer.answer, False
+    answer, count, asked = offer.answer, 0, wish.index
     try:
         if isinstance(answer, Backend):
             backend = answer
         else:
             count = len(visible(offer.plugin, answer))
-            present = True
             with blaming(offer.plugin, f"opening a {answer.name} device"):
-                backend = answer.backend(_index(answer, count, wish, request.local_rank))
+                asked = selected_index(answer) if asked is None else asked
+                backend = answer.backend(_index(answer, count, asked, request.local_rank))
                 backend = dataclasses.replace(backend, priority=answer.priority)
     except OptionError as error:
-        return _Refusal(answer.name, str(error), present)
+        return _Refusal(answer.name, str(error), present=count > 0)
     except PluginError as error:
         # A faulty driver must not keep a machine from using its CPU.
         if not wish.is_auto:
@@ -161,25 +162,23 @@ def _attempt(offer: Offer, wish: Wish, request: LoadRequest) -> Backend | _Refus
     if lacks and wish.is_auto:
         dtype = str(request.dtype).removeprefix("torch.")
         return _Refusal(backend.name, f"{backend.name} has no {dtype}.", present=True)
+    # This is no refusal that "auto" passes over: the ranks would all train on the CPU.
+    if isinstance(answer, DeviceKind) and asked is None and backend.device.type != "cpu":
+        check_one_for_each_rank(answer, count, request.local_rank)
     return backend
 
 
-def _index(kind: DeviceKind, count: int, wish: Wish, local_rank: int) -> int:
-    if wish.index is None:
+def _index(kind: DeviceKind, count: int, asked: int | None, local_rank: int) -> int:
+    if asked is None:
         # A launcher that shows each rank only its own device leaves the local rank as it was.
-        return local_rank % count if local_rank else kind.current()
-    if wish.index >= count:
+        return local_rank % count
+    if asked >= count:
         there = "is 1 visible" if count == 1 else f"are {count} visible"
         raise OptionError(
-            f"There {there} {kind.name} device{'s' * (count > 1)}{_hidden_by(kind)}, and indices "
+            f"There {there} {kind.name} device{'s' * (count > 1)}{hidden_by(kind)}, and indices "
             "start at 0."
         )
-    return wish.index
-
-
-def _hidden_by(kind: DeviceKind) -> str:
-    value = os.environ.get(kind.visibility) if kind.visibility else None
-    return "" if value is None else f" with {kind.visibility}={value!r}"
+    return asked
 
 
 def _account_for(refusals: list[_Refusal], backend: Backend, wish: Wish, idle: str) -> None:

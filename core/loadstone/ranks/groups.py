@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from loadstone.backend import Backend
+from loadstone.devices.placement import note_group_device
 from loadstone.errors import OptionError, RankError
 from loadstone.plugins.manager import manager_for
 from loadstone.ranks.launchers import place, rendezvous
@@ -105,6 +106,7 @@ def start_group(
                 f"Rank {here.rank} of {here.world_size} could not join a process group{where}: "
                 f"{str(error).partition(chr(10))[0]}"
             ) from error
+        note_group_device(dist.group.WORLD, backend.device)
 
 
 def device_mesh(backend: Backend, axes: Mapping[str, int]) -> DeviceMesh:

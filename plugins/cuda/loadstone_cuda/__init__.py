@@ -1,8 +1,11 @@
 """Loadstone's backend for NVIDIA GPUs. Importing it imports no torch."""
 
+import os
 from types import ModuleType
 
 from loadstone import DeviceKind, hookimpl
+
+VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @hookimpl
@@ -12,7 +15,7 @@ def select_device() -> DeviceKind:
         find=lambda: _devices().find(),
         backend=lambda index: _devices().backend(index),
         priority=40,
-        visibility="CUDA_VISIBLE_DEVICES",
+        visibility=next((name for name in VISIBILITY if name in os.environ), VISIBILITY[0]),
         current=lambda: _devices().current(),
         planned=lambda: _devices().planned(),
     )

@@ -10,12 +10,12 @@ import psutil
 import torch
 
 from loadstone import Backend, Encoding, OptionError, Packing, SymmetricInt, format_bytes
+from loadstone_cuda import VISIBILITY
 
 # PyTorch's int4 kernel needs bfloat16 tensor cores, and Triton supports nothing older.
 _AMPERE = (8, 0)
 # One chip, which CUDA 13 renumbered.
 _THOR = {(10, 1), (11, 0)}
-_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 def find() -> list[str]:
@@ -37,7 +37,7 @@ def _why_none() -> str:
         said = " ".join(str(error).split()).rstrip(".")
     if "driver" in said.lower():
         return f"The GPU driver is missing, or does not suit this build of torch: {said}."
-    for variable in _VISIBILITY:
+    for variable in VISIBILITY:
         if variable in os.environ:
             return f"No GPU is visible with {variable}={os.environ[variable]!r}."
     return f"There is no GPU, or this container was not given one{f': {said}' * bool(said)}."

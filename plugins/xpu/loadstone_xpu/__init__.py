@@ -1,8 +1,11 @@
 """Loadstone's backend for Intel GPUs, on upstream ``torch.xpu``. Importing it imports no torch."""
 
+import os
 from types import ModuleType
 
 from loadstone import DeviceKind, LoadRequest, hookimpl
+
+VISIBILITY = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
 
 
 @hookimpl
@@ -12,7 +15,7 @@ def select_device(request: LoadRequest) -> DeviceKind:
         find=lambda: _devices().find(),
         backend=lambda index: _devices().backend(index, request),
         priority=30,
-        visibility="ZE_AFFINITY_MASK",
+        visibility=next((name for name in VISIBILITY if name in os.environ), VISIBILITY[0]),
         current=lambda: _devices().current(),
         planned=lambda: _devices().planned(),
     )

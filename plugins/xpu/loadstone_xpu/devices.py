@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from loadstone import Backend, LoadRequest, OptionError, format_bytes
+from loadstone_xpu import VISIBILITY
 from loadstone_xpu.kernels import pack
 
-_VISIBILITY = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
 _PCI = Path("/sys/bus/pci/devices")
 _INTEL, _DISPLAY_CLASS = "0x8086", "0x03"
 
@@ -28,7 +28,7 @@ def find() -> list[str]:
 
 
 def _why_none() -> str:
-    for variable in _VISIBILITY:
+    for variable in VISIBILITY:
         if variable in os.environ:
             return f"No Intel GPU is visible with {variable}={os.environ[variable]!r}."
     if not _PCI.is_dir():

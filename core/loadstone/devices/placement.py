@@ -1,0 +1,72 @@
+"""Which of a kind's devices a rank takes when ``device=`` gives no index."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from loadstone.backend import DeviceKind
+from loadstone.errors import OptionError
+from loadstone.ranks.launchers import place
+
+if TYPE_CHECKING:
+    import torch
+
+_GROUP_DEVICES: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
+
+
+def note_group_device(group: Any, device: torch.device) -> None:
+    """Later loads take the device that a process group was started for."""
+    _GROUP_DEVICES[group] = device
+
+
+def selected_index(kind: DeviceKind) -> int | None:
+    """The device that this process has chosen. A current index of 0 is torch's own default."""
+    import torch
+    import torch.distributed as dist
+
+    if current := kind.current():
+        return current
+    devices: list[torch.device | None] = [torch.get_default_device()]
+    if dist.is_available() and (group := dist.group.WORLD) is not None:
+        devices += [group.bound_device_id, _GROUP_DEVICES.get(group)]
+    own = (each for each in devices if each and each.type in (kind.name, *kind.aliases))
+    return next((each.index for each in own if each.index is not None), None)
+
+
+def check_one_for_each_rank(kind: DeviceKind, count: int, local_rank: int) -> None:
+    """All ranks of a crowded machine are refused, so that none waits for the others."""
+    ranks = max(place().local_size or 0, local_rank + 1)
+    if ranks > count and not (count == 1 and _may_be_this_ranks_own(kind)):
+        raise OptionError(
+            f"This machine runs at least {ranks} ranks, and has {count} visible {kind.name} "
+            f"device{'s' * (count > 1)}{hidden_by(kind)}. Launch at most {count} here, or make "
+            f"ranks share a device by giving each an index, as in device='{kind.name}:0'."
+        )
+
+
+def hidden_by(kind: DeviceKind) -> str:
+    value = os.environ.get(kind.visibility) if kind.visibility else None
+    return "" if value is None else f" with {kind.visibility}={value!r}"
+
+
+def _may_be_this_ranks_own(kind: DeviceKind) -> bool:
+    """Whether each rank may see another single device, as with Slurm's ``--gpus-per-task=1``."""
+    if kind.visibility is None:
+        return True
+    if (value := os.environ.get(kind.visibility)) is None:
+        return False
+    # What a rank has inherited from its launcher, the other ranks have too.
+    parent = _parents_environment()
+    return place(parent).launcher == place().launcher or parent.get(kind.visibility) != value
+
+
+def _parents_environment() -> Mapping[str, str]:
+    import psutil
+
+    try:
+        return psutil.Process(os.getppid()).environ()
+    except psutil.Error:  # Slurm's daemon belongs to another user.
+        return {}
