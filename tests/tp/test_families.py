@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from loadstone_tp import TensorParallel
 
 import loadstone
 from tests.models import TOKENS, assert_identical, inputs_for, reference, saved
@@ -37,8 +38,9 @@ def count_all_reduces(model):
     return len(calls)
 
 
-def check_family(folder, saved_folder):
-    model, whole = loadstone.load(folder, strategy="tp"), reference(folder)
+def check_family(folder, saved_folder, split_head=False):
+    model = loadstone.load(folder, strategy=TensorParallel(split_head=split_head))
+    whole = reference(folder)
     for name, parameter in model.named_parameters():  # transformers thaws Whisper's positions.
         whole.get_parameter(name).requires_grad_(parameter.requires_grad)
     assert_same_pass(model, whole)
@@ -52,7 +54,11 @@ def check_family(folder, saved_folder):
     plan = loadstone.report(model)
     rows = sum(plan[name].shard == "row" for name in names)
     look_ups = 2 if whole.config.is_encoder_decoder and whole.main_input_name == "input_ids" else 1
+    tied = whole.get_output_embeddings().weight is whole.get_input_embeddings().weight
+    if not split_head and (tied or whole.main_input_name != "input_ids"):
+        look_ups = 0
     assert count_all_reduces(model) == rows + look_ups
+    assert (len(model.get_output_embeddings().weight) < whole.config.vocab_size) == split_head
     assert not any("on its own" in note for note in plan.notes)
     loadstone.save(model, saved_folder)
 
@@ -61,7 +67,7 @@ def check_family(folder, saved_folder):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_gradients_text_and_saved_weights_equal_one_process(ranks, tmp_path, family, size):
     folder = saved(tmp_path / "source", family, **FAMILIES[family])
-    ranks(size).run(check_family, folder, tmp_path / "saved")
+    ranks(size).run(check_family, folder, tmp_path / "saved", split_head=size == 3)
     assert_identical(reference(tmp_path / "saved"), reference(folder))
 
 

@@ -167,7 +167,8 @@ def test_a_wrong_plan_is_refused(llama, plan, message):
 def test_each_rank_reads_only_its_part_and_planning_leaves_no_trace(tmp_path):
     whole = loadstone.plan(saved(tmp_path, "gpt2"))
     state = torch.get_rng_state()
-    plans = [loadstone.plan(tmp_path, strategy="tp", world_size=4, rank=rank) for rank in range(4)]
+    tp = TensorParallel(split_head=True)
+    plans = [loadstone.plan(tmp_path, strategy=tp, world_size=4, rank=rank) for rank in range(4)]
     assert torch.equal(state, torch.get_rng_state())
     for name in ("transformer.wte.weight", "transformer.h.0.attn.c_attn.weight"):
         assert [plan[name].read_bytes for plan in plans] == [whole[name].read_bytes // 4] * 4

@@ -85,7 +85,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, llama):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         scaler.scale(model(**batch_for(model)).loss).backward()
         if dist.get_rank() == 1:
-            model.lm_head.weight.grad[0, 0] = torch.inf
+            model.model.layers[0].mlp.up_proj.weight.grad[0, 0] = torch.inf
         scaler.step(optimizer)
         scaler.update()
         return scaler.get_scale()
@@ -114,7 +114,10 @@ def test_mistakes_that_would_be_silent_are_refused(ranks, llama):
         with pytest.raises(IndexError):
             model(TOKENS + 100)
         with pytest.raises(RuntimeError, match="outside the vocabulary"):
-            model(TOKENS, labels=TOKENS + 100)
+            split(llama, strategy=TensorParallel(split_head=True))(TOKENS, labels=TOKENS + 100)
+        differing = torch.no_grad() if dist.get_rank() else torch.enable_grad()
+        with differing, pytest.raises(loadstone.RankError, match="no_grad"):
+            model(TOKENS)
         with pytest.raises(loadstone.OptionError, match="max_time"):
             generated(model, max_time=1.0)
         with pytest.raises(loadstone.LoadstoneError, match="loadstone.save"):
@@ -202,7 +205,7 @@ def test_a_callers_own_mesh_gives_two_models_of_two_ranks(ranks, tmp_path):
         loadstone.init_distributed()
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "models"))
         model = split(folders[dist.get_rank() % 2], strategy=TensorParallel(mesh=mesh["tp"]))
-        return len(model.lm_head.weight), outputs(model)
+        return len(model.model.embed_tokens.weight), outputs(model)
 
     for rank, (rows, each) in enumerate(ranks(4).run(logits)):
         assert rows == 64
@@ -226,8 +229,8 @@ def test_the_commands_launch_ranks_and_plan_for_them(llama, capsys):
         e
         for plan in json.loads(capsys.readouterr().out)
         for e in plan["entries"]
-        if "lm_head" in e["name"]
+        if "embed_tokens" in e["name"]
     ]
     assert [(e["name"], e["held_shape"][0]) for e in heads] == [
-        ("lm_head.weight", rows) for rows in (43, 43, 42)
+        ("model.embed_tokens.weight", rows) for rows in (43, 43, 42)
     ]

@@ -38,6 +38,9 @@ class TensorParallel:
             ``"tp"``.
         example_inputs: a tensor, a tuple or a dict of arguments to trace the model with. Models of
             transformers that take text, images or sound need none.
+        split_head: whether each rank holds only its own tokens' rows of the head, and of an
+            embedding that is tied to it. That saves memory, but code that computes with the head's
+            weight itself, as TRL and fused losses do, would see only those rows.
     """
 
     name: ClassVar[str] = "tp"
@@ -46,10 +49,15 @@ class TensorParallel:
     plan: Mapping[str, str] | None = None
     mesh: DeviceMesh | ProcessGroup | None = field(default=None, repr=False)
     example_inputs: Any = field(default=None, repr=False)
+    split_head: bool = False
 
     def __post_init__(self) -> None:
         if self.size is not None and (type(self.size) is not int or self.size < 1):
             raise OptionError(f"size must be a number of ranks, not {self.size!r}.")
+        if not isinstance(self.split_head, bool):
+            raise OptionError(f"split_head must be True or False, not {self.split_head!r}.")
+        if self.split_head and self.plan is not None:
+            raise OptionError("Only what a plan names is split. Name the head in it instead.")
         if not isinstance(self.plan, Mapping | None):
             raise OptionError("plan must be a dict from globs of modules to styles.")
         for pattern, style in (self.plan or {}).items():

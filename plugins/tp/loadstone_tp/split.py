@@ -109,6 +109,8 @@ class Split:
         scatters: likewise, those that take their own part of a whole input.
         embeddings: likewise, the embeddings that are cut by rows.
         head: the one of `gathers` on whose columns alone the loss can be computed.
+        whole_head: the head that every rank holds whole, and of whose outputs each computes its
+            own when no gradient is taken.
         notes: what the plan says.
     """
 
@@ -125,6 +127,7 @@ class Split:
     scatters: dict[str, str] = field(default_factory=dict)
     embeddings: dict[str, str] = field(default_factory=dict)
     head: str | None = None
+    whole_head: str | None = None
     notes: list[str] = field(default_factory=list)
 
 

@@ -20,7 +20,7 @@ from loadstone_tp.inference.examples import examples_for, outermost
 from loadstone_tp.inference.proof import Prover
 from loadstone_tp.inference.recording import Trace, record
 from loadstone_tp.inference.single import cut_alone
-from loadstone_tp.inference.vocabulary import head_for_loss, vocabulary_of
+from loadstone_tp.inference.vocabulary import head_for_loss, head_of, vocabulary_of
 from loadstone_tp.options import TensorParallel
 from loadstone_tp.split import Held, Split
 
@@ -43,6 +43,10 @@ class _Splitter:
         self.split = Split()
         #: Why a matrix stays whole.
         self.reasons: dict[str, str] = {}
+        #: What belongs to a head that stays whole.
+        self.kept: set[str] = set()
+        if not self.imposed and not options.split_head:
+            self.split.whole_head, self.kept = head_of(model, params)
         needless = self.imposed and not set(_PAIRED) & set(self.styles.values())
         self.trace = None if needless else self._traced(options.example_inputs)
 
@@ -68,7 +72,7 @@ class _Splitter:
             self._add(block)
         alone = [name for name, style in self.styles.items() if style in _ALONE]
         for name in dict.fromkeys([*self.vocabulary, *alone]):
-            if name not in self.split.held and not _ADAPTER.search(name):
+            if name not in self.split.held and name not in self.kept and not _ADAPTER.search(name):
                 across = self.styles.get(name) == "scatter"
                 try:
                     cut_alone(
@@ -88,7 +92,7 @@ class _Splitter:
             again = record(self.model, trace.examples, trace.eager, shared)
             self.trace = trace = dataclasses.replace(again, generates=trace.generates)
             demand = demand_in(trace)
-        finder, blocks, taken = Blocks(trace, demand), [], set(self.vocabulary)
+        finder, blocks, taken = Blocks(trace, demand), [], {*self.vocabulary, *self.kept}
         for cut in sorted(cuts_in(trace, demand), key=self._preference, reverse=True):
             if taken.intersection(cut.matrices) or not self._is_allowed(cut):
                 continue
@@ -154,6 +158,8 @@ class _Splitter:
             split.uneven.update(block.exits)
 
     def _reason(self, name: str) -> str:
+        if name in self.kept:
+            return "a loss may be computed from the head's weight (see split_head=)"
         if name in self.reasons:
             return self.reasons[name]
         if self.trace is None or not self.trace.users[name]:
@@ -179,7 +185,7 @@ class _Splitter:
                 f"{self._reason(named[0])}. Leave it out, or use the styles colwise_gather_output "
                 "and rowwise_split_input."
             )
-        if not self.split.held:
+        if not self.split.held and self.split.whole_head is None:
             why = f" {whole[0]} stays whole: {self._reason(whole[0])}." if whole else ""
             raise OptionError(
                 f"Tensor parallel finds nothing in {kind} to split over {self.size} ranks.{why} "

@@ -31,6 +31,17 @@ def vocabulary_of(model: nn.Module, params: Mapping[str, Param]) -> list[str]:
     ]
 
 
+def head_of(model: nn.Module, params: Mapping[str, Param]) -> tuple[str | None, set[str]]:
+    """The name of a transformers model's head, and those of all that it holds, tied or adapted."""
+    inner = outermost(model)
+    head = inner.get_output_embeddings() if isinstance(inner, PreTrainedModel) else None
+    path = next((name for name, module in model.named_modules() if module is head), None)
+    if head is None or path is None:
+        return None, set()
+    own = {id(each) for each in head.parameters()}
+    return path, {n for n, p in params.items() if id(getattr(p.module, p.attribute)) in own}
+
+
 def head_for_loss(model: nn.Module, trace: Trace, gathers: Mapping[str, str]) -> str | None:
     """The head, if each logit comes from its own column of the head's result.
 

@@ -105,7 +105,7 @@ def refuse_resizing(model: Any, tokens: int) -> None:
         multiple = (args[0] if args else kwargs.get("pad_to_multiple_of")) or 1
         if -(-(new_num_tokens or tokens) // multiple) * multiple != tokens:
             raise LoadstoneError(
-                f"The {tokens} embeddings are split over the ranks, and cannot be resized. Resize "
+                f"The {tokens} embeddings of a tensor-parallel model cannot be resized. Resize "
                 "the whole model, and then call loadstone.distribute on it."
             )
         return model.get_input_embeddings()

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from loadstone_tp.arguments import argument_names, map_arguments
 from loadstone_tp.running.collectives import Ranks, enter, gather, leave, scatter
 from loadstone_tp.running.stepping import realign_randomness
+from loadstone_tp.split import even_edges
 
 
 def sum_gradients_of(module: nn.Module, arguments: Collection[str], ranks: Ranks) -> None:
@@ -44,6 +47,21 @@ def sum_outputs(
 def gather_outputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> None:
     sum_gradients_of(module, [_first_argument(module)], ranks)
     module.register_forward_hook(lambda _, __, part: gather(part, ranks, sizes), prepend=True)
+
+
+def share_columns(module: nn.Linear, ranks: Ranks) -> None:
+    """A whole layer's outputs are computed in parts, unless its weight may get a gradient."""
+
+    def forward(input: torch.Tensor) -> torch.Tensor:
+        weight, bias = module._parameters.get("weight"), module.bias
+        if weight is None or torch.is_grad_enabled():  # A low-bit layer has no such parameter.
+            return type(module).forward(module, input)
+        edges = even_edges(len(weight), ranks.size)
+        own = slice(edges[ranks.rank], edges[ranks.rank + 1])
+        part = F.linear(input, weight[own], None if bias is None else bias[own])
+        return ranks.joined(part, [stop - start for start, stop in itertools.pairwise(edges)])
+
+    vars(module)["forward"] = forward
 
 
 def scatter_inputs(module: nn.Module, sizes: Sequence[int], ranks: Ranks) -> None:

@@ -39,7 +39,7 @@ class Installer:
             (module, params[name].shape[0])
             for module in model.modules()
             for name in vocabulary_of(module, params)[:1]
-            if any(each in split.held for each in vocabulary_of(module, params))
+            if split.whole_head or any(each in split.held for each in vocabulary_of(module, params))
         ]
 
     def _sizes(self, weight: str) -> list[int]:
@@ -67,6 +67,10 @@ class Installer:
             edges.scatter_inputs(modules[name], self._sizes(weight), ranks)
         for name, weight in split.embeddings.items():
             edges.look_up_own_tokens(modules[name], self._sizes(weight), ranks)
+        head = modules.get(split.whole_head) if split.whole_head else None
+        if head is not None and type(head).forward is nn.Linear.forward:
+            edges.share_columns(head, ranks)
+            vars(head)[_RANKS] = ranks
         if split.head is not None and self._has_causal_loss():
             self._root.loss_function = causal_loss(self._sizes(split.gathers[split.head]), ranks)
         self._stepper = Stepper(self._root, ranks, self._caches)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from transformers import GenerationConfig, MaxTimeCriteria
+from transformers import GenerationConfig, MaxTimeCriteria, PreTrainedModel
 
 from loadstone import OptionError, RankError
 from loadstone_tp.arguments import argument_names
@@ -27,6 +27,7 @@ _COMPLAINTS = (
     "have different values in a parameter that was added after the split. Seed them alike before "
     "making it, or add it first and call loadstone.distribute.",
     "are not all in training mode. Call train() or eval() on every rank.",
+    "do not all compute gradients. Use torch.no_grad() on every rank, or on none.",
 )
 
 
@@ -102,26 +103,17 @@ def _refuse_drifting(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 class Stepper:
-    """Checks each call of the model, but for the passes that `generate` makes itself."""
+    """Checks each call of the model or of its backbone, but for those that the model makes."""
 
     def __init__(self, model: Any, ranks: Ranks, caches: OwnCaches | None):
         self._ranks, self._caches, self._generating = ranks, caches, False
+        self._in_forward = False
         self.alterations: Alterations | None = None
-        forward, generate = model.forward, getattr(model, "generate", None)
-        names = argument_names(model)
-
-        # Not hooks: peft calls `forward` directly.
-        @functools.wraps(forward)
-        def checked_forward(*args: Any, **kwargs: Any) -> Any:
-            if not model.training and (torch.compiler.is_compiling() or self._generating):
-                return forward(*args, **kwargs)
-            self._synchronise(dict(zip(names, args, strict=False)) | kwargs, model.training)
-            output = forward(*args, **kwargs)
-            if caches is not None and torch.is_grad_enabled():
-                caches.note(output)
-            return output
-
-        vars(model)["forward"] = checked_forward
+        self._check_forward(model)
+        # Code that computes its own loss calls only this part, and then uses the head's weight.
+        if isinstance(model, PreTrainedModel) and model.base_model is not model:
+            self._check_forward(model.base_model)
+        generate = getattr(model, "generate", None)
         if generate is None or isinstance(generate, nn.Module):
             return
 
@@ -138,6 +130,27 @@ class Stepper:
 
         vars(model)["generate"] = checked_generate
 
+    def _check_forward(self, module: nn.Module) -> None:
+        forward, names = module.forward, argument_names(module)
+
+        # Not hooks: peft calls `forward` directly.
+        @functools.wraps(forward)
+        def checked_forward(*args: Any, **kwargs: Any) -> Any:
+            skips = not module.training and (torch.compiler.is_compiling() or self._generating)
+            if skips or self._in_forward:
+                return forward(*args, **kwargs)
+            self._synchronise(dict(zip(names, args, strict=False)) | kwargs, module.training)
+            self._in_forward = True
+            try:
+                output = forward(*args, **kwargs)
+            finally:
+                self._in_forward = False
+            if self._caches is not None and torch.is_grad_enabled():
+                self._caches.note(output)
+            return output
+
+        vars(module)["forward"] = checked_forward
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _synchronise(self, inputs: Mapping[str, Any], random: bool) -> None:
         """Ranks with different batches would add up parts of different sentences, unawares."""
@@ -151,7 +164,7 @@ class Stepper:
         decoding = not torch.is_grad_enabled() and any(inputs.get(n) is not None for n in CACHES)
         new = [] if decoding or self.alterations is None else self.alterations.check()
         named = [inputs[name] for name in sorted(inputs) if name not in CACHES]
-        own = [_fingerprint(named), _fingerprint(new), int(random)]
+        own = [_fingerprint(named), _fingerprint(new), int(random), int(torch.is_grad_enabled())]
         told = ranks.joined(torch.tensor(own, device=ranks.device), [len(own)] * ranks.size)
         same = (told.view(ranks.size, -1) == told[: len(own)]).all(0).tolist()
         for agreed, complaint in zip(same, _COMPLAINTS, strict=True):
