@@ -126,7 +126,7 @@ def test_a_save_that_fails_leaves_the_earlier_state_and_a_later_one_replaces_it(
     assert_identical(model, reference(llama))
     save_state(model, None, state, extra={"step": 3})
     assert load_state(model, None, state) == {"step": 3}
-    assert len(list(state.iterdir())) == 2
+    assert len(list(state.glob("*.distcp"))) == 1
 
 
 def test_a_state_that_does_not_fit_is_refused_before_anything_changes(llama, tmp_path):

@@ -57,6 +57,7 @@ class DataParallel:
         param_dtype: the dtype to compute in. The optimizer still sees the model's own.
         reduce_dtype: the dtype in which gradients are averaged; by default the one computed in.
         buffer_dtype: what floating buffers are cast to; by default they stay as they are.
+        broadcast_buffers: whether all copies take the first one's buffers, as in PyTorch's DDP.
         activation_checkpointing: whether blocks are run again in the backward pass, in place of
             keeping their activations.
         mesh: the ranks, if not all. An axis named ``"tp"`` is left to tensor parallel.
@@ -67,6 +68,7 @@ class DataParallel:
     param_dtype: torch.dtype | str | None = None
     reduce_dtype: torch.dtype | str | None = None
     buffer_dtype: torch.dtype | str | None = None
+    broadcast_buffers: bool = True
     activation_checkpointing: bool = False
     mesh: DeviceMesh | None = field(default=None, repr=False)
 
@@ -74,7 +76,7 @@ class DataParallel:
         for option in ("param_dtype", "reduce_dtype", "buffer_dtype"):
             if (value := getattr(self, option)) is not None:
                 object.__setattr__(self, option, _dtype(option, value))
-        self._expect_flags("activation_checkpointing")
+        self._expect_flags("broadcast_buffers", "activation_checkpointing")
         valid = self.mesh is None or hasattr(self.mesh, "mesh_dim_names")
         _expect("mesh", self.mesh, valid, "a DeviceMesh")
 

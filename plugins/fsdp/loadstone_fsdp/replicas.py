@@ -147,6 +147,9 @@ class Replicas:
         finally:
             self._syncs = before
 
+    def syncs(self) -> bool:
+        return self._syncs
+
     def _watch(self, replicas: list[Replica]) -> None:
         for replica in replicas:
             if replica.twin.requires_grad and not replica.watched:

@@ -6,8 +6,8 @@ import io
 import os
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
 import loadstone
-from loadstone import CheckpointError, LoadstoneError, OptionError, RankError
+from loadstone import CheckpointError, OptionError
+from loadstone_fsdp.adapters import select, selection_of, train_only
+from loadstone_fsdp.failures import together
 from loadstone_fsdp.grid import host_group
 from loadstone_fsdp.optimizers import Tensors, blank_state, describe
 from loadstone_fsdp.pieces import Loading, Part, Saving
 from loadstone_fsdp.sharding import local, reshard
-from loadstone_fsdp.storage import Reader, Writer
+from loadstone_fsdp.storage import Reader, Writer, rewriting
 
 _VERSION = 1
 _RECORD = "loadstone"
@@ -40,25 +42,36 @@ def save_state(
     """Write what training needs to resume. Call it on every rank, with a folder that all share.
 
     Each rank writes its own part. Whenever this stops, the folder holds the state that it held
-    before or this one. Low-bit weights, and the frozen base of a ``PeftModel``, are left out.
+    before or this one, and a second writer is refused meanwhile. Low-bit weights, and the frozen
+    base of a ``PeftModel``, are left out.
 
     Args:
         extra: plain values and tensors, such as the step and a scheduler's ``state_dict()``.
             `load_state` returns those of the first rank.
     """
     group, path = _group_of(model), Path(folder).expanduser()
-    with _together(group):
-        tensors = _tensors(model)
+    first, model = group is None or group.rank() == 0, _resharded(model)
+    with together(group):
+        stepped = {id(each) for each in optimizer.state} if optimizer is not None else set()
+        tensors = _tensors(
+            model, {n for n, each in model.named_parameters() if id(each) in stepped}
+        )
         parts = {f"model.{name}": part for name, (_, part) in tensors.items()}
         record: dict[str, Any] = {"version": _VERSION, "extra": dict(extra or {})}
+        record["adapters"] = selection_of(model)
         if optimizer is not None:
             record["optimizer"] = describe(optimizer, tensors, parts)
         data = _as_bytes(record)
-        if group is None or group.rank() == 0:
+        if first:
             parts[_RECORD] = Part.whole(data)
-    with _plain_failures(f"Cannot save to {path}"):
-        options = {"process_group": group, "no_dist": group is None}
-        state_dict_saver.save({}, storage_writer=Writer(path), planner=Saving(parts), **options)
+    with ExitStack() as lock:
+        with together(group), _plain_failures(f"Cannot save to {path}"):
+            if first:
+                lock.enter_context(rewriting(path))
+        # No rank returns while the lock is held, so any of them may write there next.
+        with together(group), lock, _plain_failures(f"Cannot save to {path}"):
+            options = {"process_group": group, "no_dist": group is None}
+            state_dict_saver.save({}, storage_writer=Writer(path), planner=Saving(parts), **options)
 
 
 def load_state(
@@ -66,22 +79,36 @@ def load_state(
 ) -> dict[str, Any]:
     """Put what `save_state` wrote into a model and its optimizer, and return its ``extra``.
 
-    Call it on every rank. Their number and the strategy may differ from those that saved.
+    Call it on every rank. Their number and the strategy may differ from those that saved. The
+    peft adapters that were active, and those that trained, are so again.
     """
     group, path = _group_of(model), Path(folder).expanduser()
-    with _together(group):
-        reader, tensors = Reader(path), _tensors(model)
-        record = _record_in(reader, path)
+    model = _resharded(model)
+    with together(group):
+        reader = Reader(path)
+        record, stored = _record_in(reader, path), reader.metadata.state_dict_metadata
+        tensors = _tensors(model, {key.removeprefix("model.") for key in stored})
         parts = {f"model.{name}": part for name, (_, part) in tensors.items()}
-        _check_fits(parts, reader.metadata.state_dict_metadata, path)
+        _check_fits(parts, stored, path)
         if optimizer is not None:
             state = blank_state(optimizer, record, tensors, parts, reader, path)
-    with _together(group):
+    with together(group):
         _read(parts, reader, path)
         if optimizer is not None:
             optimizer.load_state_dict(state)
+        if selection := record.get("adapters"):
+            select(model, selection)
     extra: dict[str, Any] = record["extra"]
     return extra
+
+
+def thaw_optimized(model: nn.Module, folder: Path) -> None:
+    """Make the adapters train that a state's optimizer has, for one that is about to be made."""
+    with together(_group_of(model)):
+        record = _record_in(Reader(folder), folder)
+    if record.get("adapters") and "optimizer" in record and hasattr(model, "peft_config"):
+        groups = record["optimizer"]["groups"]
+        train_only(_resharded(model), {name for group in groups for name in group["params"]})
 
 
 def _group_of(model: nn.Module) -> dist.ProcessGroup | None:
@@ -90,14 +117,18 @@ def _group_of(model: nn.Module) -> dist.ProcessGroup | None:
     return host_group(model)
 
 
-def _tensors(model: nn.Module) -> Tensors:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+def _resharded(model: nn.Module) -> nn.Module:
     reshard(model)
+    return getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+
+
+def _tensors(model: nn.Module, trained: Collection[str]) -> Tensors:
+    """`trained` names parameters that count even if they are a frozen base's by now."""
     adapters, found, seen = set(getattr(model, "peft_config", ())), {}, set()
 
     def is_base(name: str) -> bool:
         """A frozen part of an adapter is none: it may be random, or have trained earlier."""
-        return bool(adapters) and adapters.isdisjoint(name.split("."))
+        return bool(adapters) and name not in trained and adapters.isdisjoint(name.split("."))
 
     for path, module in model.named_modules():
         own: dict[str, torch.Tensor] = {
@@ -181,22 +212,3 @@ def _plain_failures(what: str) -> Iterator[None]:
         raise CheckpointError(f"{what}: {cause}") from cause
     except OSError as error:
         raise CheckpointError(f"{what}: {error}") from error
-
-
-@contextmanager
-def _together(group: dist.ProcessGroup | None) -> Iterator[None]:
-    """Every rank leaves this block with an exception, or none does."""
-
-    def exchange(failure: str | None) -> list[str]:
-        told: list[Any] = [None] * (group.size() if group else 0)
-        if group is not None:
-            dist.all_gather_object(told, failure and f"Rank {dist.get_rank()}: {failure}", group)
-        return [each for each in told if each]
-
-    try:
-        yield
-    except Exception as error:
-        exchange(str(error) if isinstance(error, LoadstoneError) else repr(error))
-        raise
-    if failures := exchange(None):
-        raise RankError(failures[0])

@@ -14,6 +14,7 @@ from torch import nn
 import loadstone
 from loadstone import LoadRequest, ModelChange, OptionError, Param, Region, Shard
 from loadstone_fsdp import sharding
+from loadstone_fsdp.buffers import BufferBroadcaster
 from loadstone_fsdp.checkpointing import checkpoint_blocks, require_blocks
 from loadstone_fsdp.grid import Grid
 from loadstone_fsdp.options import FSDP, DataParallel
@@ -116,6 +117,8 @@ def _finish(model: nn.Module, grid: Grid, options: Any) -> None:
                 setattr(module, name, buffer.to(options.buffer_dtype))
     sharded = isinstance(options, FSDP)
     replicas = Replicas(model, grid.mesh(), options.param_dtype, options.reduce_dtype, sharded)
+    if options.broadcast_buffers:
+        BufferBroadcaster(model, grid.mesh(), grid.backend.device, replicas.syncs)
     if not sharded:
         vars(model)["no_sync"] = replicas.no_sync
     loadstone.mark_data_parallel(model)

@@ -12,16 +12,18 @@ import torch
 import transformers
 from torch import nn
 from transformers import TrainingArguments
-from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import rotate_checkpoints
 
 import loadstone
 from loadstone import CheckpointError, OptionError
 from loadstone_fsdp.accelerator import GridAccelerator, on_grid
-from loadstone_fsdp.grid import Grid, grid_of, laid_out
+from loadstone_fsdp.grid import Grid, grid_of, host_group, laid_out
 from loadstone_fsdp.latecomers import refusal
 from loadstone_fsdp.scaling import GradScaler
 from loadstone_fsdp.sharding import reshard
-from loadstone_fsdp.state import load_state, save_state
+from loadstone_fsdp.staging import recover, staged
+from loadstone_fsdp.state import load_state, save_state, thaw_optimized
 from loadstone_fsdp.storage import INDEX
 
 _STATE = "state"
@@ -51,7 +53,9 @@ class Trainer(transformers.Trainer):
                 )
             # One rank would deal out a different batch to each.
             args.accelerator_config.dispatch_batches = False  # type: ignore[union-attr]
+        self._aside: Path | None = None
         super().__init__(model, args, *rest, **options)
+        recover(Path(self.args.output_dir or ""))
 
     @property
     def is_distributed_loading_by_transformers(self) -> bool:
@@ -99,7 +103,8 @@ class Trainer(transformers.Trainer):
         return super().create_optimizer(*args, **options)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        """As in transformers, but ``True`` passes over a checkpoint that a kill left unfinished."""
+        """As in transformers, but ``True`` passes over a checkpoint that cannot be resumed."""
+        recover(Path(self.args.output_dir or ""))
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_finished(Path(self.args.output_dir or ""))
         folder = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
@@ -108,8 +113,6 @@ class Trainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Call it on every rank."""
         folder = Path(output_dir or self.args.output_dir or "")
-        if _internal_call and self.args.should_save:
-            _forget_earlier_run(folder)
         loadstone.save(self._network, folder, progress=False)
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
             save_state(self._network, None, folder / _STATE)
@@ -122,14 +125,38 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """transformers writes aside. What it does by a checkpoint's path is done again here."""
+        args, state, output = self.args, self.state, Path(self._get_output_dir(trial))
+        folder, best = output / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        with staged(folder, host_group(self._network)) as new:
+            self._aside = new.parent
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self._aside, state.best_model_checkpoint = None, best
+            candidate = output / f"checkpoint-{state.best_global_step}"
+            if state.best_global_step and (candidate == folder or candidate.exists()):
+                state.best_model_checkpoint = str(candidate)
+            if args.should_save:
+                state.save_to_json(str(new / TRAINER_STATE_NAME))
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+        if args.should_save:
+            limit, best = args.save_total_limit, state.best_model_checkpoint
+            rotate_checkpoints(str(output), limit, best_model_checkpoint=best, use_mtime=True)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._aside or super()._get_output_dir(trial))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._aside is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save_state(self._network, self.optimizer, Path(output_dir, _STATE))
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # The file that marks a finished checkpoint is next.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The weights are read later, with the optimizer's state."""
@@ -139,6 +166,8 @@ class Trainer(transformers.Trainer):
                 "not saved with its optimizer by loadstone_fsdp.Trainer. To start from its "
                 "weights, load it with loadstone.load."
             )
+        if self.optimizer is None:
+            thaw_optimized(self._network, Path(resume_from_checkpoint, _STATE))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
@@ -198,13 +227,6 @@ def _refuse_second_wrap(args: TrainingArguments, grid: Grid) -> None:
             f"accelerate sees {args.world_size} ranks, and the model has {len(grid.ranks)}. "
             "Set LOCAL_RANK on each, as torchrun does."
         )
-
-
-def _forget_earlier_run(folder: Path) -> None:
-    """What this run does not write again must not pass for its own. The mark goes first."""
-    for name in (TRAINER_STATE_NAME, SCHEDULER_NAME, SCALER_NAME, "rng_state*.pth"):
-        for path in folder.glob(name):
-            path.unlink(missing_ok=True)
 
 
 def _is_finished(folder: Path) -> bool:
