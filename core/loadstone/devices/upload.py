@@ -59,7 +59,7 @@ class Lane:
             self._send(target, source.read(region))
             return
         for start, buffer, piece in self._pieces(target):
-            extent[0].read_into([(extent[1] + start, bytes_of(buffer))])
+            extent[0].read_checked([(extent[1] + start, bytes_of(buffer))])
             self._copy(piece, buffer)
 
     def upload(self, values: torch.Tensor) -> torch.Tensor:
