@@ -58,6 +58,7 @@ def test_a_folder_loads_converts_and_is_saved_in_place(name):
     assert not list(folder.glob(".loadstone-*"))
 
 
+@pytest.mark.filterwarnings("ignore:.*does not record whether")
 @pytest.mark.parametrize("name", ["adapter", "adapters", "adapters/second"])
 def test_an_adapter_finds_its_base_and_attaches_or_merges(name):
     assert_computes(loadstone.load(Path(name)), name)
