@@ -97,6 +97,23 @@ class Scenario:
     models: bool = True
 
 
+def _checksums(**options: Any) -> dict[str, Callable[[], Work]]:
+    return {
+        "no checksum": _loadstone("made", subfolder="plain", **options),
+        "CRC-32": _loadstone("made", **options),
+        "SHA-256 alone": _loadstone("made", subfolder="sha256", **options),
+    }
+
+
+def _copying(**options: Any) -> dict[str, Callable[[], Work]]:
+    return {
+        "mapped": _loadstone("made", subfolder="plain", mmap=True, **options),
+        "copied": _loadstone("made", subfolder="plain", **options),
+    }
+
+
+# Mapped, like the model in the Hub cache that it is compared with.
+_RESIZED = {"loadstone": _loadstone("made", quantize="int4", mmap=True)}
 _BF16 = {"loadstone": _loadstone(), "transformers": _transformers()}
 _READERS = {
     "loadstone": _reading(readers.loadstone),
@@ -124,9 +141,17 @@ SCENARIOS = {
     "bf16": Scenario(_BF16),
     "bf16-cold": Scenario(_BF16, cold=True),
     "int4-cold": Scenario({"loadstone": _loadstone(quantize="int4")}, cold=True),
-    "reload": Scenario({"loadstone": _loadstone("made")}, "made"),
-    "int4-smaller": Scenario({"loadstone": _loadstone("made", quantize="int4")}, "made"),
-    "int4-larger": Scenario({"loadstone": _loadstone("made", quantize="int4")}, "made"),
+    "reload": Scenario(
+        {"loadstone": _loadstone("made"), "loadstone, mmap=True": _loadstone("made", mmap=True)},
+        "made",
+    ),
+    "int4-smaller": Scenario(_RESIZED, "made"),
+    "int4-larger": Scenario(_RESIZED, "made"),
+    "checksums": Scenario(_checksums(), "made"),
+    "checksums-int4": Scenario(_checksums(quantize="int4"), "made"),
+    "checksums-cold": Scenario(_checksums(), "made", cold=True),
+    "copying": Scenario(_copying(), "made"),
+    "copying-int4": Scenario(_copying(quantize="int4"), "made"),
     "read": Scenario(
         {
             **_READERS,

@@ -1,5 +1,6 @@
 """What scenarios need beside the model, made once in a scratch folder and not timed."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import loadstone
 
+MANIFEST = "loadstone.json"
 LORA_RANK = 16
 TIMES_LARGER = 4
 SMALLER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,14 +46,35 @@ def larger(model: Path, folder: Path) -> None:
 
     config = {"num_hidden_layers": depth * TIMES_LARGER}
     loadstone.convert(model, folder, config=config, plugins=[Repeat()], progress=False)
+    (folder / MANIFEST).unlink()  # The model that it is compared with has none.
 
 
 def smaller(model: Path, folder: Path) -> None:
     loadstone.convert(SMALLER, folder, progress=False)
+    (folder / MANIFEST).unlink()
+
+
+def saved(model: Path, folder: Path) -> None:
+    """A saved folder, with the same files again in ``plain``, which has no checksums, and in
+    ``sha256``, which has no CRC-32s."""
+    loadstone.convert(model, folder, progress=False)
+    files = [path for path in folder.iterdir() if path.is_file() and path.name != MANIFEST]
+    for name in ("plain", "sha256"):
+        (folder / name).mkdir()
+        for path in files:
+            (folder / name / path.name).hardlink_to(path)
+    hashes = json.loads((folder / MANIFEST).read_text())["sha256"]
+    lines = (f"{digest}  {name}\n" for name, digest in hashes.items())
+    (folder / "sha256" / "SHA256SUMS").write_text("".join(lines))
 
 
 NEEDS = {
     "reload": low_bit,
+    "checksums": saved,
+    "checksums-int4": saved,
+    "checksums-cold": saved,
+    "copying": saved,
+    "copying-int4": saved,
     "merge-lora": adapter,
     "int4-smaller": smaller,
     "int4-larger": larger,
