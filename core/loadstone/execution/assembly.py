@@ -82,7 +82,8 @@ def assemble(draft: Draft, work: Work, downloads: Downloads, team: Team) -> nn.M
     team.exchange(None)
     model = _apply(model, (claim for claim in work.changes if claim.answer.stage == "loaded"))
     # Last, since attaching an adapter reads its file.
-    leave_for_save(draft.model, check_read(checkpoints_of(draft), team=team), mappings.files)
+    if not draft.own_values:
+        leave_for_save(draft.model, check_read(checkpoints_of(draft), team=team), mappings)
     return model
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from loadstone.files.disks import is_in_hub_cache
 from loadstone.files.file import File, LocalFile
 from loadstone.files.hashes import KnownHash, check_hashes
 from loadstone.files.known import KnownChecksums
-from loadstone.files.mapping import MappedFile
+from loadstone.files.mapping import Mappings
 from loadstone.files.tally import Piece, Stretch
 from loadstone.ranks.team import Team
 
@@ -135,7 +135,20 @@ def _share(
     return own, unread
 
 
-class _Unchecked(list[FileChecks]):
+@dataclass(frozen=True)
+class _Later:
+    checks: FileChecks
+    mapped: Callable[[], File | None]
+
+    def now(self) -> FileChecks | None:
+        """None if the bytes that were loaded are gone."""
+        file = self.checks.file
+        if (mapped := self.mapped()) is not None:
+            return replace(self.checks, file=mapped)
+        return self.checks if isinstance(file, LocalFile) and file.is_unchanged() else None
+
+
+class _Unchecked(list[_Later]):
     """A copy of the model shares it, and a pickle has an empty list in its place."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -145,14 +158,17 @@ class _Unchecked(list[FileChecks]):
         return self
 
 
-def leave_for_save(model: nn.Module, left: Iterable[FileChecks], mapped: set[File]) -> None:
-    """A mapping of its own keeps a mapped file's bytes at hand, even once it has been replaced."""
+def leave_for_save(model: nn.Module, left: Iterable[FileChecks], mappings: Mappings) -> None:
+    """Keep with the model the checks of the files that it maps, and any skipped hashes."""
     kept = _Unchecked()
     for each in left:
-        if each.file in mapped and (same := MappedFile.of(each.file)):
-            kept.append(FileChecks(same, each.stretches, each.hashes))
-        elif each.hashes and each.file.path is not None:
-            kept.append(FileChecks(LocalFile(each.file.path).pinned(), (), each.hashes))
+        mapped = mappings.original(each.file)
+        if each.file.path is not None and (mapped() or each.hashes):
+            # The file itself may hold a token, or a connection.
+            file = LocalFile(each.file.path).pinned()
+            kept.append(
+                _Later(FileChecks(file, each.stretches if mapped() else (), each.hashes), mapped)
+            )
     vars(model).pop(_UNCHECKED, None)
     if kept:
         vars(model)[_UNCHECKED] = kept
@@ -162,9 +178,8 @@ def check_origin(model: nn.Module) -> None:
     """Check what a model's load left unchecked, so that damage is not saved under a fresh hash."""
     for module in model.modules():
         left = vars(module).get(_UNCHECKED, [])
-        there = [e for e in left if not isinstance(e.file, LocalFile) or e.file.is_unchanged()]
         try:
-            _run(there, Team([0], 0))
+            _run(filter(None, (each.now() for each in left)), Team([0], 0))
         except CheckpointError as error:
             raise CheckpointError(
                 f"This model was loaded from a damaged file, so it is not saved. {error} To keep "

@@ -6,8 +6,9 @@ import bisect
 import functools
 import mmap
 import sys
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -67,8 +68,16 @@ class Mappings:
     """One private, copy-on-write mapping of each file: training never writes to the checkpoint."""
 
     def __init__(self) -> None:
-        self._of = functools.cache(_map)
-        self.files: set[File] = set()
+        self._of: dict[File, Memory | None] = {}
+
+    def original(self, file: File) -> Callable[[], File | None]:
+        """A weak reference to a mapped file's own bytes, which lasts as long as its tensors do,
+        whatever they are changed to and whatever becomes of the file's name."""
+        if (mapping := self._of.get(file)) is None or (untouched := _map(file)) is None:
+            return lambda: None
+        keeper = [_MappedFile(file.name, untouched)]
+        weakref.finalize(mapping, keeper.clear)
+        return weakref.ref(keeper[0])
 
     def tensors(self, sources: Sequence[Node]) -> list[torch.Tensor]:
         """What a `Mapper` has claimed, backed by the files. Empty if a file system refuses."""
@@ -78,9 +87,10 @@ class Mappings:
     def _tensor(self, source: Node) -> torch.Tensor | None:
         shape, dtype = source.shape, source.dtype
         file, offset = source.extent(Region.whole(shape)) or (None, 0)
-        if file is None or (mapping := self._of(file)) is None:
+        if file is not None and file not in self._of:
+            self._of[file] = _map(file)
+        if file is None or (mapping := self._of[file]) is None:
             return None
-        self.files.add(file)
         own = mapping[offset : offset + source.nbytes]
         if sys.platform == "linux":
             # Any flag makes the range an area of its own. A page fault maps up to 2 MiB around it,
@@ -99,15 +109,9 @@ def _map(file: File) -> Memory | None:
     return mapping
 
 
-class MappedFile(File):
-    """The bytes of a file, whatever becomes of its name."""
-
+class _MappedFile(File):
     def __init__(self, name: str, memory: Memory):
         self.name, self._memory = name, memory
-
-    @classmethod
-    def of(cls, file: File) -> MappedFile | None:
-        return None if (memory := _map(file)) is None else cls(file.name, memory)
 
     @property
     def size(self) -> int:

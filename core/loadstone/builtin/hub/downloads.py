@@ -88,7 +88,8 @@ class Download:
     def _leave_note(self, digest: str) -> None:
         self._note.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self._note.with_suffix(".lock")):
-            self._note.write_text(digest)
+            if not self._path.is_file():  # Or another process has it, and may have checked it.
+                self._note.write_text(digest)
 
     def _discard(self) -> None:
         """Delete the snapshot's link, the blob, and the shared blob that this may be a link to."""
