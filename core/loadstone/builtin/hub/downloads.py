@@ -73,15 +73,14 @@ class Download:
             )
 
         for _ in range(0 if repo.snapshot.offline else 2):
-            if digest := listed.sha256 or listed.git_id:
-                with repo.explaining():
-                    self._leave_note(digest)
+            with repo.explaining():
+                self._leave_note(listed.sha256 or listed.git_id or "")
             repo.ask(fetch)
             if self.is_sound():
                 return
         raise CheckpointError(
             f"{repo.id}/{self._name} was damaged on its way from the Hub: it differs from the "
-            "checksum in the Hub's listing, so it is not kept in the cache. Try again online, and "
+            "checksum that the Hub gives, so it is not kept in the cache. Try again online, and "
             "check any mirror or proxy."
         )
 
@@ -101,7 +100,11 @@ class Download:
 
 
 def _has_digest(path: Path, digest: str) -> bool:
-    """A large file is listed with its SHA-256, and a small one with its id in git."""
+    """A large file is listed with its SHA-256, and a small one with its id in git. Where a mirror lists
+    neither, the cache still names a large file after the SHA-256 that came with it."""
+    blob = path.readlink().name if path.is_symlink() else ""
+    if not (digest := digest or (blob if len(blob) == 64 else "")):
+        return True
     prefix = b"blob %d\0" % path.stat().st_size
     running = hashlib.sha256() if len(digest) == 64 else hashlib.sha1(prefix, usedforsecurity=False)
     with path.open("rb") as file:
