@@ -7,13 +7,13 @@ report is true, and a forward pass has nothing to look up.
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Hashable
 
 import torch
 
 from loadstone.backend import Backend
 from loadstone.errors import ResourceError, warn
+from loadstone.forks import Lock
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.units import dtype_name
@@ -28,7 +28,7 @@ _TOLERANCE = 0.05
 
 _faults: dict[Hashable, str | None] = {}
 _alike: dict[Hashable, bool] = {}
-_lock = threading.RLock()
+_lock = Lock()
 
 
 def with_checked_kernels(backend: Backend) -> Backend:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import math
 import re
+import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -28,6 +30,8 @@ from loadstone.ranks.holding import is_dtensor, is_split
 
 # Newer releases of Trainer leave the placing and the gradients of such a model to the model.
 _SHARDED = "is_distributed_loading_by_transformers"
+
+_FROM_CONFIG = vars(PreTrainedModel)["_from_config"].__func__
 
 # Buffers that older checkpoints saved and that models now compute.
 _ONCE_SAVED = (
@@ -66,11 +70,31 @@ def class_from_auto(auto: Any, config: PreTrainedConfig) -> type[PreTrainedModel
 def construct(
     kind: type[PreTrainedModel],
     config: PreTrainedConfig,
-    dtype: torch.dtype,
+    shown_dtype: torch.dtype | None,
     options: Mapping[str, Any],
 ) -> PreTrainedModel:
-    model: PreTrainedModel = kind._from_config(copy.deepcopy(config), dtype=dtype, **options)
+    """Build as ``from_config`` does, but leave the process's default dtype alone.
+
+    The constructor finds `shown_dtype` in its config.
+    """
+
+    def stand_in(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+        config.dtype = shown_dtype
+        return kind(config, **options)
+
+    build: Any = kind._from_config
+    is_stock = build.__func__ is _FROM_CONFIG
+    model: PreTrainedModel = build.__func__(
+        stand_in if is_stock else kind, config, **{**options, "dtype": None}
+    )
     return model
+
+
+def configs_being_built() -> list[PreTrainedConfig]:
+    """The config of each ``from_config`` that this thread is within, outermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    code = inspect.unwrap(_FROM_CONFIG).__code__
+    return [frame.f_locals["config"] for frame in reversed(frames) if frame.f_code is code]
 
 
 def recompute_buffers(model: nn.Module, owner: PreTrainedModel | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -11,34 +12,45 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import LoadstoneError
+from loadstone.forks import Lock
 from loadstone.model import bridge
+from loadstone.model.default_dtype import DefaultDtype
+from loadstone.model.generators import OwnGenerators
+from loadstone.model.nesting import NestedDtypes, builds_from_config
 from loadstone.model.slots import Slot, plain_attributes, rebind
 
-# The default dtype and the random generator belong to the process, so builds take turns.
-_BUILD_LOCK = threading.RLock()
+# torch has one table of registration hooks, which breaks a thread that is reading it if a second
+# hook comes or goes. So builds take turns.
+_BUILD_LOCK = Lock()
 
 _LARGE_ELEMENTS = 1 << 23
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _FILLS = frozenset({"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_", "zero_", "fill_"})
 
 
-class _Shortcuts(TorchFunctionMode):
-    """Skips, on this thread only, the work of making values that are about to be thrown away."""
+class _Building(OwnGenerators):
+    """Gives this thread a build's seed and default dtype, and skips the work of making values that
+    are about to be thrown away. It is one mode, since each mode costs time in every call."""
 
-    def __init__(self, spared_shapes: Collection[tuple[int, ...]] | None):
-        super().__init__()
+    def __init__(self, seed: int, spared_shapes: Collection[tuple[int, ...]] | None):
+        super().__init__(seed)
         self.spared_shapes = spared_shapes
         self.diverted = False
+        self.dtype = DefaultDtype(lambda: torch.float32)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", None) in _FILLS:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", None)
+        if name in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        if name in _FILLS:
             target = args[0] if args else kwargs.get("tensor")
             if isinstance(target, torch.Tensor) and target.is_meta:
                 return target
@@ -46,7 +58,7 @@ class _Shortcuts(TorchFunctionMode):
             shape = tuple(args[0] if isinstance(args[0], tuple | list) else args)
             if math.prod(shape) >= _LARGE_ELEMENTS and shape not in self.spared_shapes:
                 kwargs, self.diverted = {**kwargs, "device": "meta"}, True
-        return func(*args, **kwargs)
+        return self.dtype.call(func, args, self.keywords(func, args, kwargs))
 
 
 @dataclass(frozen=True)
@@ -73,29 +85,26 @@ class Blueprint:
         shapes), or for all of them if `whole`."""
         real = real or {}
         keep = (lambda _: True) if whole else real.__contains__
-        shortcuts = _Shortcuts(None if whole else set(real.values()))
+        mode = _Building(seed, None if whole else set(real.values()))
         try:
-            built = self._build(seed, keep, shortcuts)
-            if not (shortcuts.diverted and any(meta_leftovers(built.model, buffers_only=True))):
+            built = self._build(keep, mode)
+            if not (mode.diverted and any(meta_leftovers(built.model, buffers_only=True))):
                 return built
         except LoadstoneError:
-            if not shortcuts.diverted:
+            if not mode.diverted:
                 raise
         # One of the large tensors was not a parameter after all, so its values matter.
-        return self._build(seed, keep, _Shortcuts(None))
+        return self._build(keep, _Building(seed, None))
 
-    def _build(self, seed: int, keep: Callable[[int], bool], shortcuts: _Shortcuts) -> Built:
-        with seeded(seed), torch.device("cpu"):
+    def _build(self, keep: Callable[[int], bool], mode: _Building) -> Built:
+        with _BUILD_LOCK, torch.device("cpu"):
             try:
-                with (
-                    _parameters_on_meta(keep) as (order, replaced),
-                    shortcuts,
-                    _default_dtype(self.dtype),
-                ):
-                    model = self._construct()
+                with _parameters_on_meta(keep, mode) as (order, replaced):
+                    model = self._construct(mode)
                 kept = list(replaced.items())
                 rebind(model, {id(given): stand_in for given, stand_in in kept})
-                with shortcuts, _default_dtype(torch.float32):
+                mode.dtype = DefaultDtype(lambda: torch.float32)
+                with mode:
                     bridge.recompute_buffers(model)
             except Exception as error:
                 where = (
@@ -107,55 +116,67 @@ class Blueprint:
                 ) from error
         return Built(model, order)
 
-    def _construct(self) -> nn.Module:
-        if self.config is not None and issubclass(self.kind, PreTrainedModel):
-            return bridge.construct(self.kind, self.config, self.dtype, self.options)
-        return self.kind(**self.options)
+    def _construct(self, mode: _Building) -> nn.Module:
+        if self.config is None or not issubclass(self.kind, PreTrainedModel):
+            mode.dtype = DefaultDtype(lambda: self.dtype)
+            with mode:
+                return self.kind(**self.options)
+        config = copy.deepcopy(self.config)
+        nested = NestedDtypes(config, self.dtype)
+        mode.dtype = DefaultDtype(nested.current)
+        shown = None if builds_from_config(self.kind) else self.dtype
+        with mode:
+            model = bridge.construct(self.kind, config, shown, self.options)
+        nested.restore(model)
+        return model
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Build or initialise from a seed, alone, and leave the random state as it was."""
-    with _BUILD_LOCK, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed % (1 << 63))
+    """Build or initialise from a seed, on this thread, without torch's own generators."""
+    with _BUILD_LOCK, OwnGenerators(seed):
         yield
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 @contextmanager
 def _parameters_on_meta(
-    keep: Callable[[int], bool],
+    keep: Callable[[int], bool], mode: _Building
 ) -> Iterator[tuple[Mapping[nn.Parameter, int], WeakIdKeyDictionary]]:
     """Yields the order of registration, and the stand-in of each parameter that is still held."""
-    thread = threading.get_ident()
+    # Not a thread's id, which a new thread may get in a child that was forked meanwhile.
+    thread = threading.current_thread()
     order: dict[nn.Parameter, int] = {}
     replaced = WeakIdKeyDictionary()
 
-    def register(module: nn.Module, name: str, given: nn.Parameter) -> nn.Parameter | None:
-        if threading.get_ident() != thread or given in order:
+    def parameter(module: nn.Module, name: str, given: nn.Parameter) -> nn.Parameter | None:
+        if threading.current_thread() is not thread:
             return None
-        if given not in replaced:
-            parameter = given
-            if not keep(len(order)) and not given.is_meta:
-                empty = torch.empty_like(given, device="meta")
-                parameter = torch.Tensor._make_subclass(type(given), empty, given.requires_grad)
-                parameter.__dict__.update(given.__dict__)
-                replaced[given] = parameter
-            order[parameter] = len(order)
-        stand_in: nn.Parameter | None = replaced.get(given)
+        with torch._C.DisableTorchFunction():
+            if given not in order and given not in replaced:
+                mode.dtype.settle(given)
+                if not keep(len(order)) and not given.is_meta:
+                    replaced[given] = _on_meta(given)
+                order[replaced.get(given, given)] = len(order)
+            stand_in: nn.Parameter | None = replaced.get(given)
         return stand_in
 
-    with register_module_parameter_registration_hook(register):  # type: ignore[arg-type]
+    def buffer(module: nn.Module, name: str, given: torch.Tensor | None) -> None:
+        if threading.current_thread() is thread and given is not None:
+            with torch._C.DisableTorchFunction():
+                mode.dtype.settle(given)
+
+    with (
+        register_module_parameter_registration_hook(parameter),  # type: ignore[arg-type]
+        register_module_buffer_registration_hook(buffer),
+    ):
         yield order, replaced
+
+
+def _on_meta(given: nn.Parameter) -> nn.Parameter:
+    empty = torch.empty_like(given, device="meta")
+    parameter = torch.Tensor._make_subclass(type(given), empty, given.requires_grad)
+    parameter.__dict__.update(given.__dict__)
+    return parameter
 
 
 def meta_leftovers(model: nn.Module, buffers_only: bool = False) -> Iterator[Slot]:

@@ -14,7 +14,6 @@ import importlib.util
 import re
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,11 +23,12 @@ from transformers.utils.hub import HF_MODULES_CACHE
 
 from loadstone.errors import CheckpointError
 from loadstone.files.folder import Folder
+from loadstone.forks import Lock
 
 PACKAGE_PREFIX = "loadstone_remote_"
 
 _REFERENCE = re.compile(r"(?:(?P<repo>[\w./-]+)--)?(?P<module>\w[\w-]*(?:\.\w+)*)\.(?P<name>\w+)")
-_LOCK = threading.RLock()
+_LOCK = Lock()
 
 
 class RemoteCode:

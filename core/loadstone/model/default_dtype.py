@@ -1,0 +1,131 @@
+"""A default dtype for one thread. ``torch.set_default_dtype`` would change every thread's.
+
+A torch function mode sees most uses of the default, and gives them the model's dtype instead. It
+sees neither ``torch.get_default_dtype()`` nor ``torch.Tensor(...)``, so those are recognised in the
+calling code. In doubt, a tensor keeps the dtype that it has.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+_ALWAYS_FLOATING = frozenset({torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn})
+_CASTS = frozenset({"float", "double", "half", "bfloat16", "type"})
+_NAMES_A_DTYPE = _CASTS - {"type"} | {"float32", "float64", "float16", "dtype"}
+_FIXED_CONSTRUCTORS = frozenset({"FloatTensor", "from_numpy"})
+_PLUMBING = (
+    "torch.nn.modules.module",
+    "torch.overrides",
+    "torch.utils._device",
+    "loadstone.model.",
+)
+
+
+class DefaultDtype:
+    """Calls torch's functions as if the default dtype were the one that `wanted` returns."""
+
+    def __init__(self, wanted: Callable[[], torch.dtype]):
+        self._wanted = wanted
+        # Storages that have the process's default dtype because the code asked for that dtype.
+        self._meant: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        usual, wanted = torch.get_default_dtype(), self._wanted()
+        if usual == wanted:
+            return func(*args, **kwargs)
+        if func in _ALWAYS_FLOATING and kwargs.get("dtype") is None and "out" not in kwargs:
+            return func(*args, **{**kwargs, "dtype": wanted})
+        result = func(*args, **kwargs)
+        if not isinstance(result, torch.Tensor) or result.dtype != usual:
+            return result
+        given = list(_flattened((*args, *kwargs.values())))
+        tensors = [each for each in given if isinstance(each, torch.Tensor)]
+        if any(each is usual for each in given):
+            if _asked_for_the_default(usual):
+                return _again(func, args, kwargs, lambda each: wanted if each is usual else each)
+        elif func.__name__ not in _CASTS and not any(map(_has_floats, given)):
+            if not tensors:
+                return func(*args, **{**kwargs, "dtype": wanted})
+            # Arithmetic casts integers to the default dtype before it starts.
+            return _again(func, args, kwargs, functools.partial(_cast, wanted)).to(wanted)
+        elif func.__name__ not in _CASTS and not any(map(self._is_meant, tensors)):
+            return result
+        if result.layout == torch.strided:
+            self._meant.add(result.untyped_storage())
+        return result
+
+    def settle(self, tensor: torch.Tensor) -> None:
+        """Correct a tensor that a module is registering, if ``torch.Tensor(...)`` made it."""
+        usual = torch.get_default_dtype()
+        if tensor.dtype == usual != self._wanted() and not self._is_meant(tensor):
+            names = next(_callers()).f_code.co_names
+            if "Tensor" in names and _FIXED_CONSTRUCTORS.isdisjoint(names):
+                tensor.data = tensor.data.to(self._wanted())
+
+    def _is_meant(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout != torch.strided or tensor.untyped_storage() in self._meant
+
+
+def _flattened(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from _flattened(value) if isinstance(value, list | tuple) else [value]
+
+
+def _has_floats(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_floating_point() or value.is_complex()
+    return isinstance(value, np.ndarray | np.float32)
+
+
+def _cast(dtype: torch.dtype, value: Any) -> Any:
+    return (
+        value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype != torch.bool else value
+    )
+
+
+def _again(func: Any, args: Any, kwargs: dict[str, Any], change: Callable[[Any], Any]) -> Any:
+    return func(*map(change, args), **{key: change(value) for key, value in kwargs.items()})
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            yield frame
+        frame = frame.f_back
+
+
+def _asked_for_the_default(dtype: torch.dtype) -> bool:
+    """Follow a dtype argument up the calls that passed it on, to the code that chose it."""
+    for frame in _callers():
+        code = frame.f_code
+        names = _names_in_call(code, frame.f_lasti)
+        if not _NAMES_A_DTYPE.isdisjoint(names):
+            return False
+        if "get_default_dtype" in code.co_names:
+            return "get_default_dtype" in names or "float32" not in code.co_names
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if not any(frame.f_locals.get(name) is dtype for name in arguments):
+            return False
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in_call(code: CodeType, offset: int) -> frozenset[str]:
+    """The globals and attributes that are named on the lines of the call at `offset`."""
+    first, last, *_ = list(code.co_positions())[offset // 2]
+    return frozenset(
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opcode in dis.hasname and each.positions and (line := each.positions.lineno)
+        if (first or 0) <= line <= (last or 0)
+    )
