@@ -150,3 +150,16 @@ def test_plain_references_to_tensors_follow_the_load(tmp_path):
 def test_an_option_that_would_do_nothing_is_refused(llama):
     with pytest.raises(OptionError, match="'quantize' does not apply"):
         loadstone.open_checkpoint(llama, quantize="int4")
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+def test_a_dense_model_stays_dense_and_trains_after_a_low_bit_folder(tmp_path, family):
+    loadstone.convert(saved(tmp_path / "dense", family), tmp_path / "int4", quantize="int4")
+    model, low_bit = tiny(family, seed=1), loadstone.load(tmp_path / "int4")
+    before = {name: (id(p), p.data_ptr()) for name, p in model.named_parameters()}
+    loadstone.load_into(model, tmp_path / "int4")
+    assert {name: (id(p), p.data_ptr()) for name, p in model.named_parameters()} == before
+    for name, parameter in model.named_parameters():
+        module, _, attribute = name.rpartition(".")
+        assert parameter.requires_grad
+        assert torch.equal(parameter, getattr(low_bit.get_submodule(module), attribute)), name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -21,6 +21,7 @@ from loadstone.execution.running import attach_report, ready, report_of, timed
 from loadstone.files.opening import open_source
 from loadstone.lazy.tensor import LazyTensor, realised
 from loadstone.model import bridge
+from loadstone.model.overrides import as_the_class_loads
 from loadstone.planning.configuring import has_config
 from loadstone.planning.draft import Draft, draft
 from loadstone.planning.memory import check_memory
@@ -196,16 +197,48 @@ def _run(request: LoadRequest, drafting: _Drafting, clock: Clock) -> nn.Module:
         start_group(plugins.select_device(request))
     with together(ranks, "loading") as team:
         agree(team, lambda: options_of(request, plugins))
-        with with_seed(request, team) as seeded, drafting(seeded, plugins, team) as drafted:
-            work, downloads = ready(drafted, _checked_plan, clock, team)
-            use_up_seed(request, work.plan)
-            model = assemble(drafted, work, downloads, team)
+        with with_seed(request, team) as seeded:
+            fill = partial(_filled, request, team, clock)
+            return _loaded(seeded, lambda each: drafting(each, plugins, team), fill)
+
+
+def _loaded(
+    request: LoadRequest,
+    draft_of: Callable[[LoadRequest], AbstractContextManager[Draft]],
+    fill: Callable[[Draft], nn.Module],
+) -> nn.Module:
+    """Draft and fill. A class with a ``from_pretrained`` of its own may ask for another draft."""
+    models: list[nn.Module] = []
+
+    def load(changes: Mapping[str, Any]) -> nn.Module:
+        changed = dataclasses.replace(request, **changes)
+        with draft_of(changed) if changes else nullcontext(first) as final:
+            models[:] = final.model, fill(final)
+        return final.model
+
+    with draft_of(request) as first:
+        if first.given or not request.weights:
+            return fill(first)
+        result = as_the_class_loads(first.model, first.checkpoint, first.request, load)
+    inner, outer = models
+    if result is not inner and outer is not inner:
+        raise OptionError(
+            f"{type(inner).__name__}.from_pretrained wraps the model, and so would these options. "
+            "Load it with no strategy and no attached adapter."
+        )
+    return outer if result is inner else result
+
+
+def _filled(request: LoadRequest, team: Team, clock: Clock, drafted: Draft) -> nn.Module:
+    work, downloads = ready(drafted, _checked_plan, clock, team)
+    use_up_seed(request, work.plan)
+    model = assemble(drafted, work, downloads, team)
     ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
     attach_report(drafted.model, clock.report(ran))
     if not drafted.own_values:
         remember(drafted)
     if request.strategies:
-        record_ranks(drafted.model, ranks)
+        record_ranks(drafted.model, team.ranks)
     if any(job.share.shards for job in work.jobs):
         bridge.mark_split(model)
-    return model
+    return model if drafted.given else model.eval()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -33,6 +34,11 @@ class Held:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", tuple(self.packing.specs()))
+
+    @property
+    def elements(self) -> int:
+        """The size of the dense weight."""
+        return math.prod(self.stack) * self.packing.rows * self.packing.columns
 
 
 class LowBit(nn.Module):

@@ -26,6 +26,7 @@ from transformers.models.auto import auto_factory
 from transformers.quantizers.base import HfQuantizer
 
 from loadstone.errors import LoadstoneError
+from loadstone.lowbit.counting import ParameterCount
 from loadstone.ranks.holding import is_dtensor, is_split
 
 # Newer releases of Trainer leave the placing and the gradients of such a model to the model.
@@ -108,8 +109,11 @@ def recompute_buffers(model: nn.Module, owner: PreTrainedModel | None = None) ->
 
 
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> Callable[[str], bool]:
-    plan = model._get_dtype_plan(dtype) if isinstance(model, PreTrainedModel) else {}
-    return _any_of(glob.replace("*", ".*") for glob in plan)
+    if isinstance(model, PreTrainedModel):
+        return _any_of(glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype))
+    # diffusers has a table of this name too, of whole parts of names.
+    parts = _table(model, "_keep_in_fp32_modules") if dtype.itemsize < 4 else ()
+    return _any_of(rf"(^|\.){re.escape(part)}(\.|$)" for part in parts)
 
 
 def harmless_if_unused(model: nn.Module) -> Callable[[str], bool]:
@@ -139,9 +143,15 @@ def forget_ties(model: nn.Module, in_config: bool = False) -> None:
             ties = {a: b for a, b in part.all_tied_weights_keys.items() if find(a) is find(b)}
             if ties != part.all_tied_weights_keys:
                 part.all_tied_weights_keys = ties
-                part._tied_weights_keys = dict(ties)
+                remaining = functools.partial(_remaining_ties, dict(ties))
+                vars(part)["get_expanded_tied_weights_keys"] = remaining
                 if in_config and not ties:
                     part.config.tie_word_embeddings = False
+
+
+def _remaining_ties(ties: Mapping[str, str], all_submodels: bool = False) -> dict[str, str]:
+    """What ``tie_weights()`` ties again. The class's own table stays, since peft reads it."""
+    return dict(ties)
 
 
 def mark_loaded(tensor: torch.Tensor) -> None:
@@ -173,21 +183,32 @@ class _Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # Only the adapter is being saved.
-        raise LoadstoneError(
-            "save_pretrained cannot write a low-bit model. Use loadstone.save(model, folder)."
-        )
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            _refuse_low_bit()
+        return None, {}  # Only the adapter is being saved.
+
+
+def _refuse_low_bit(*args: object, **options: object) -> NoReturn:
+    raise LoadstoneError(
+        "save_pretrained cannot write a low-bit model. Use loadstone.save(model, folder)."
+    )
 
 
 def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
-    """Mark each transformers model within `model` that has one of these modules."""
+    """Mark each library's model within `model` that has one of these modules."""
     for part in model.modules() if low_bit else ():
-        if isinstance(part, PreTrainedModel) and any(each in low_bit for each in part.modules()):
+        counts, saves = (hasattr(type(part), n) for n in ("num_parameters", "save_pretrained"))
+        if not (counts or saves) or not any(each in low_bit for each in part.modules()):
+            continue
+        if counts and callable(inspect.getattr_static(type(part), "num_parameters")):
+            vars(part)["num_parameters"] = ParameterCount(part)
+        if isinstance(part, PreTrainedModel):
             method: Any = SimpleNamespace(quant_method="loadstone")
             vars(part).update(hf_quantizer=_Quantizer(method), is_quantized=True)
             # peft takes this to mean "low-bit". The 4-bit flag would also import bitsandbytes.
             vars(part).update(is_loaded_in_8bit=True)
+        elif saves and not hasattr(type(part), "get_base_model"):  # peft saves only adapters.
+            vars(part)["save_pretrained"] = _refuse_low_bit
 
 
 def _refuse_saving(*args: object, **options: object) -> None:

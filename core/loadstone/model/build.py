@@ -21,7 +21,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import LoadstoneError
 from loadstone.forks import Lock
-from loadstone.model import bridge
+from loadstone.model import bridge, foreign
+from loadstone.model.budget import Budget, OversizedConfig
 from loadstone.model.default_dtype import DefaultDtype
 from loadstone.model.generators import OwnGenerators
 from loadstone.model.nesting import NestedDtypes, builds_from_config
@@ -40,9 +41,12 @@ class _Building(OwnGenerators):
     """Gives this thread a build's seed and default dtype, and skips the work of making values that
     are about to be thrown away. It is one mode, since each mode costs time in every call."""
 
-    def __init__(self, seed: int, spared_shapes: Collection[tuple[int, ...]] | None):
+    def __init__(
+        self, seed: int, spared_shapes: Collection[tuple[int, ...]] | None, budget: Budget | None
+    ):
         super().__init__(seed)
         self.spared_shapes = spared_shapes
+        self.budget = budget
         self.diverted = False
         self.dtype = DefaultDtype(lambda: torch.float32)
 
@@ -58,6 +62,8 @@ class _Building(OwnGenerators):
             shape = tuple(args[0] if isinstance(args[0], tuple | list) else args)
             if math.prod(shape) >= _LARGE_ELEMENTS and shape not in self.spared_shapes:
                 kwargs, self.diverted = {**kwargs, "device": "meta"}, True
+        if self.budget is not None:
+            self.budget.check_call(func, args, kwargs)
         return self.dtype.call(func, args, self.keywords(func, args, kwargs))
 
 
@@ -77,24 +83,30 @@ class Blueprint:
     config: PreTrainedConfig | None
     dtype: torch.dtype
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: For a class that is not of transformers, the fields of its own kind of config.
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     def build(
-        self, seed: int, real: Mapping[int, tuple[int, ...]] | None = None, whole: bool = False
+        self,
+        seed: int,
+        real: Mapping[int, tuple[int, ...]] | None = None,
+        whole: bool = False,
+        budget: Budget | None = None,
     ) -> Built:
         """Build on the meta device, but for the parameters at the places `real` (with their
-        shapes), or for all of them if `whole`."""
+        shapes), or for all of them if `whole`. It stops as soon as it is beyond a `budget`."""
         real = real or {}
         keep = (lambda _: True) if whole else real.__contains__
-        mode = _Building(seed, None if whole else set(real.values()))
+        mode = _Building(seed, None if whole else set(real.values()), budget)
         try:
             built = self._build(keep, mode)
             if not (mode.diverted and any(meta_leftovers(built.model, buffers_only=True))):
                 return built
-        except LoadstoneError:
-            if not mode.diverted:
+        except LoadstoneError as error:
+            if not mode.diverted or isinstance(error, OversizedConfig):
                 raise
         # One of the large tensors was not a parameter after all, so its values matter.
-        return self._build(keep, _Building(seed, None))
+        return self._build(keep, _Building(seed, None, budget))
 
     def _build(self, keep: Callable[[int], bool], mode: _Building) -> Built:
         with _BUILD_LOCK, torch.device("cpu"):
@@ -106,6 +118,8 @@ class Blueprint:
                 mode.dtype = DefaultDtype(lambda: torch.float32)
                 with mode:
                     bridge.recompute_buffers(model)
+            except OversizedConfig:
+                raise
             except Exception as error:
                 where = (
                     "" if self.config is None else f"the config of {self.config.name_or_path} and "
@@ -120,7 +134,7 @@ class Blueprint:
         if self.config is None or not issubclass(self.kind, PreTrainedModel):
             mode.dtype = DefaultDtype(lambda: self.dtype)
             with mode:
-                return self.kind(**self.options)
+                return foreign.construct(self.kind, self.settings, self.options)
         config = copy.deepcopy(self.config)
         nested = NestedDtypes(config, self.dtype)
         mode.dtype = DefaultDtype(nested.current)
@@ -146,13 +160,17 @@ def _parameters_on_meta(
     # Not a thread's id, which a new thread may get in a child that was forked meanwhile.
     thread = threading.current_thread()
     order: dict[nn.Parameter, int] = {}
-    replaced = WeakIdKeyDictionary()
+    replaced, elements = WeakIdKeyDictionary(), 0
 
     def parameter(module: nn.Module, name: str, given: nn.Parameter) -> nn.Parameter | None:
+        nonlocal elements
         if threading.current_thread() is not thread:
             return None
         with torch._C.DisableTorchFunction():
             if given not in order and given not in replaced:
+                if mode.budget is not None and not nn.parameter.is_lazy(given):
+                    elements += given.numel()
+                    mode.budget.check_parameters(len(order) + 1, elements, module, given)
                 mode.dtype.settle(given)
                 if not keep(len(order)) and not given.is_meta:
                     replaced[given] = _on_meta(given)

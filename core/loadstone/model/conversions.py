@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -21,10 +22,14 @@ def apply_transformers_conversions(
     """Give tensors saved by transformers the names and shapes that `model` has today.
 
     That covers old names, the base-model prefix, and fusions such as stacked experts. A tensor
-    with no place in the model keeps its name, as do all if `model` is not a transformers model.
+    with no place in the model keeps its name, as do all if `model`'s library renames none.
     """
     if not isinstance(model, PreTrainedModel):
-        return dict(tensors)
+        renamed = dict(tensors)
+        # diffusers renames the attention of its older checkpoints by this method.
+        if hasattr(type(model), "_fix_state_dict_keys_on_load"):
+            cast(Any, model)._fix_state_dict_keys_on_load(renamed)
+        return renamed
     routes = bridge.route(tensors, model)
     groups: dict[str, list[str]] = defaultdict(list)
     for name, route in routes.items():

@@ -57,7 +57,7 @@ class DefaultDtype:
                 return func(*args, **{**kwargs, "dtype": wanted})
             # Arithmetic casts integers to the default dtype before it starts.
             return _again(func, args, kwargs, functools.partial(_cast, wanted)).to(wanted)
-        elif func.__name__ not in _CASTS and not any(map(self._is_meant, tensors)):
+        elif func.__name__ not in _CASTS and not any(map(self._is_meant, given)):
             return result
         if result.layout == torch.strided:
             self._meant.add(result.untyped_storage())
@@ -71,8 +71,10 @@ class DefaultDtype:
             if "Tensor" in names and _FIXED_CONSTRUCTORS.isdisjoint(names):
                 tensor.data = tensor.data.to(self._wanted())
 
-    def _is_meant(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout != torch.strided or tensor.untyped_storage() in self._meant
+    def _is_meant(self, value: object) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return _has_floats(value)
+        return value.layout != torch.strided or value.untyped_storage() in self._meant
 
 
 def _flattened(values: Any) -> Iterator[Any]:
@@ -109,10 +111,12 @@ def _asked_for_the_default(dtype: torch.dtype) -> bool:
     for frame in _callers():
         code = frame.f_code
         names = _names_in_call(code, frame.f_lasti)
+        if "get_default_dtype" in names and "float32" not in names:
+            return True
         if not _NAMES_A_DTYPE.isdisjoint(names):
             return False
         if "get_default_dtype" in code.co_names:
-            return "get_default_dtype" in names or "float32" not in code.co_names
+            return "float32" not in code.co_names
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         if not any(frame.f_locals.get(name) is dtype for name in arguments):
             return False
@@ -121,11 +125,15 @@ def _asked_for_the_default(dtype: torch.dtype) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _names_in_call(code: CodeType, offset: int) -> frozenset[str]:
-    """The globals and attributes that are named on the lines of the call at `offset`."""
-    first, last, *_ = list(code.co_positions())[offset // 2]
+    """The globals and attributes that are named within the call at `offset`."""
+    start, end = _span(dis.Positions(*list(code.co_positions())[offset // 2]))
     return frozenset(
         each.argval
         for each in dis.get_instructions(code)
-        if each.opcode in dis.hasname and each.positions and (line := each.positions.lineno)
-        if (first or 0) <= line <= (last or 0)
+        if each.opcode in dis.hasname and each.positions
+        if start <= _span(each.positions)[0] and _span(each.positions)[1] <= end
     )
+
+
+def _span(at: dis.Positions) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (at.lineno or 0, at.col_offset or 0), (at.end_lineno or 0, at.end_col_offset or 0)

@@ -24,7 +24,8 @@ class NestedDtypes:
         for part in (config, *_declared(config)):
             part.dtype = dtype
         self._own = {id(part): vars(part).pop("dtype", None) for part in _within(config)}
-        self._differ = any(own not in (None, dtype) for own in self._own.values())
+        self._differ = any(own != dtype for own in self._own.values())
+        self._built: set[int] = set()
 
     def current(self) -> torch.dtype:
         """The dtype that transformers would be building in at this point."""
@@ -32,6 +33,7 @@ class NestedDtypes:
         for config in bridge.configs_being_built() if self._differ else ():
             if not any(config is part for part in _declared(parent)):
                 dtype = self._own.get(id(config)) or dtype
+            self._built.add(id(config))
             parent = config
         return dtype
 
@@ -44,11 +46,10 @@ class NestedDtypes:
                     part.dtype = part.dtype or self._dtype
 
     def _restore(self, config: PreTrainedConfig, inherited: torch.dtype | None) -> None:
-        # `_from_config` writes the dtype of its config, and hands it to the declared parts.
-        was_written = "dtype" in vars(config)
-        config.dtype = (was_written and inherited) or self._own.get(id(config))
+        # `_from_config` hands the dtype of its config to the declared parts.
+        config.dtype = inherited or self._own.get(id(config))
         for part in _parts(config):
-            inherits = was_written and any(part is each for each in _declared(config))
+            inherits = id(config) in self._built and any(part is each for each in _declared(config))
             self._restore(part, config.dtype if inherits else None)
 
 

@@ -62,24 +62,37 @@ class RemoteCode:
         folder = self._folder_of(reference["repo"])
         # One package for all of a repository's classes, so that the model knows its config's class.
         modules = [m["module"] for m in self._references.values() if m["repo"] == reference["repo"]]
-        with _LOCK:
-            package = _install(_sources(folder, modules))
-            try:
-                module = importlib.import_module(f"{package}.{reference['module']}")
-                kind: type[Any] = getattr(module, reference["name"])
-            except ModuleNotFoundError as error:
-                needed = (error.name or "").removeprefix(f"{package}.")
-                raise CheckpointError(
-                    f"The code of {folder.name} needs the module {needed!r}, which is not there."
-                ) from error
-            except Exception as error:
-                raise CheckpointError(
-                    f"The code of {folder.name} failed while {reference[0]} was imported: "
-                    f"{type(error).__name__}: {error}"
-                ) from error
+        kind: type[Any] = _imported(folder, modules, reference["module"], reference["name"])
         if hasattr(kind, "register_for_auto_class"):
             kind.register_for_auto_class(auto)  # save_pretrained then saves the code too.
         return kind if auto == "AutoConfig" else add_generation_mixin_to_remote_model(kind)
+
+
+def custom_generate(folder: Folder) -> Callable[..., Any] | None:
+    """The function that a checkpoint ships to replace ``generate``, if it has one."""
+    module = "custom_generate.generate"
+    if _read(folder, "custom_generate/generate.py") is None:
+        return None
+    function: Callable[..., Any] = _imported(folder, [module], module, "generate")
+    return function
+
+
+def _imported(folder: Folder, modules: Iterable[str], module: str, name: str) -> Any:
+    """A name from one of some modules, which become one package."""
+    with _LOCK:
+        package = _install(_sources(folder, modules))
+        try:
+            return getattr(importlib.import_module(f"{package}.{module}"), name)
+        except ModuleNotFoundError as error:
+            needed = (error.name or "").removeprefix(f"{package}.")
+            raise CheckpointError(
+                f"The code of {folder.name} needs the module {needed!r}, which is not there."
+            ) from error
+        except Exception as error:
+            raise CheckpointError(
+                f"The code of {folder.name} failed while {module}.{name} was imported: "
+                f"{type(error).__name__}: {error}"
+            ) from error
 
 
 def _sources(folder: Folder, modules: Iterable[str]) -> dict[str, bytes]:

@@ -14,6 +14,7 @@ from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json, read_json
 from loadstone.files.opening import embedded_in, locate
 from loadstone.model import bridge
+from loadstone.model.budget import Budget
 from loadstone.model.config import config_class, parse_config, refuse_misspelt
 from loadstone.model.remote import RemoteCode
 from loadstone.planning.reading import Reading
@@ -79,6 +80,8 @@ def make_config(
         if whole:
             raw, overrides = {**saved, **whole}, {}
         raw = raw if raw is not None else reading.derive_config(overrides)
+        if budget := Budget.of(reading.checkpoint, request):
+            budget.check_fields({**raw, **overrides})
         own = getattr(asked, "config_class", None)
         if own is not None and raw.get("model_type") in (None, own.model_type):
             kind = own

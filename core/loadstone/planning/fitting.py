@@ -11,7 +11,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import LoadstoneError, OptionError, warn
-from loadstone.model import bridge, classes
+from loadstone.model import bridge, classes, foreign
+from loadstone.model.budget import Budget, OversizedConfig
 from loadstone.model.build import Blueprint, Built
 from loadstone.model.config import config_for_class
 from loadstone.model.remote import RemoteCode
@@ -38,13 +39,19 @@ def fit_model(
     options = dict(request.model_kwargs or {})
     if request.attn_implementation is not None:
         options["attn_implementation"] = request.attn_implementation
+    budget = Budget.of(reading.checkpoint, request)
 
     def attempt(kind: type[nn.Module]) -> Fitted:
-        own = config
+        own, settings = config, {}
         if config is not None and issubclass(kind, PreTrainedModel):
             own = config_for_class(config, kind)
-        blueprint = Blueprint(kind, own, dtype, options)
-        built = blueprint.build(request.seed)
+        else:
+            # A layout's steps may have made a config, which then took the overrides.
+            given = request.config if config is None else None
+            overrides = given if isinstance(given, Mapping) else {}
+            settings = foreign.settings_for(kind, reading.raw_config, overrides)
+        blueprint = Blueprint(kind, own, dtype, options, settings)
+        built = blueprint.build(request.seed, budget=budget)
         return Fitted(blueprint, built, reading.adapt(own, built.model))
 
     if asked is not None and not bridge.is_auto_class(asked):
@@ -78,6 +85,8 @@ def _best_fit(
     for task, kind in candidates.items():
         try:
             fitted = attempt(kind)
+        except OversizedConfig:
+            raise
         except LoadstoneError as error:
             failure = failure or error
             continue

@@ -14,6 +14,7 @@ from loadstone.errors import CheckpointError, LoadstoneError, listing
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge, classes
+from loadstone.model.budget import Budget
 from loadstone.model.build import Blueprint, meta_leftovers
 from loadstone.model.config import config_for_class
 from loadstone.model.given import doubts
@@ -139,7 +140,8 @@ def _added_by_task_class(
     if saved is type(model):
         return set()
     if saved is not None:
-        original = Blueprint(saved, config_for_class(config, saved), torch.float32).build(0).model
+        blueprint = Blueprint(saved, config_for_class(config, saved), torch.float32)
+        original = blueprint.build(0, budget=Budget.of(draft.checkpoint, draft.request)).model
         had = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
     elif not unused and any(name.startswith(prefix) for name in draft.reading.tensors):
         return set()  # Saved from a class with a head, and no other head is there.

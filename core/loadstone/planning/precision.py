@@ -41,6 +41,8 @@ def choose_encodings(
         stored = as_encoded(source)
         if stored is None or stored[1] != param.input_dim or param.tied:
             choices[index] = Dense("dequantized")
+        elif options is None and draft.given and not getattr(param.module, param.attribute).is_meta:
+            choices[index] = Dense("filled in place")
         elif isinstance(asked, Encoding) and not _satisfies(stored[0].encoding, asked, options):
             changed.append(f"{stored[0].encoding.name} to {asked.name}")
         elif asked != Dense("skipped"):

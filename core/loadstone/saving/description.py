@@ -22,6 +22,8 @@ from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.model import bridge
 from loadstone.model.conversions import apply_transformers_conversions
+from loadstone.model.foreign import saved_settings
+from loadstone.model.overrides import generation_config_to_save
 from loadstone.model.remote import PACKAGE_PREFIX
 
 
@@ -144,7 +146,7 @@ def _own_dtype(model: PreTrainedModel) -> torch.dtype:
 
 def model_config(model: nn.Module, dtype: torch.dtype | None) -> dict[str, Any]:
     if not isinstance(model, PreTrainedModel):
-        return {}
+        return saved_settings(model)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], dtype or _own_dtype(model)
     described: dict[str, Any] = json.loads(config.to_json_string())
@@ -156,7 +158,7 @@ def model_files(model: nn.Module) -> dict[str, bytes]:
     """The generation config, and the code of a class that came with its checkpoint."""
     files = {}
     if isinstance(model, PreTrainedModel) and model.can_generate():
-        generation: Any = model.generation_config
+        generation = generation_config_to_save(model)
         files["generation_config.json"] = generation.to_json_string().encode()
     package = type(model).__module__.partition(".")[0]
     if package.startswith(PACKAGE_PREFIX):

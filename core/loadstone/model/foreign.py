@@ -1,0 +1,82 @@
+"""Classes of other libraries, whose constructors take the fields of a ``config.json``."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any, cast
+
+from huggingface_hub import ModelHubMixin
+from torch import nn
+
+from loadstone.errors import OptionError, suggestion
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def settings_for(
+    kind: type[nn.Module], saved: Mapping[str, Any] | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The saved config with the caller's overrides, each of which must mean something."""
+    known = {*(saved or ()), *_parameters(kind)}
+    for key in overrides.keys() - known:
+        raise OptionError(
+            f"config overrides {key!r}, which {kind.__name__} does not have."
+            + suggestion(key, known)
+        )
+    fields = {**(saved or {}), **overrides}
+    # The weights have been decoded, and diffusers would drop an override of a default.
+    fields.pop("quantization_config", None)
+    if defaults := fields.get("_use_default_values"):
+        fields["_use_default_values"] = [key for key in defaults if key not in overrides]
+    return fields
+
+
+def construct(kind: Any, settings: Mapping[str, Any], options: Mapping[str, Any]) -> nn.Module:
+    """Build as the class's own ``from_pretrained`` would. `options` win over `settings`."""
+    fields = copy.deepcopy(dict(settings))
+    if fields and _is_of_diffusers(kind):
+        model, unused = kind.from_config(fields, return_unused_kwargs=True, **options)
+        if unknown := sorted(options.keys() & unused.keys()):
+            raise TypeError(f"it takes no argument {unknown[0]!r}")
+        return cast(nn.Module, model)
+    return cast(nn.Module, kind(**{**_arguments(kind, fields), **options}))
+
+
+def saved_settings(model: Any) -> dict[str, Any]:
+    """The ``config.json`` that the model's own library would write for it, if it has one."""
+    if _is_of_diffusers(type(model)):
+        return dict(json.loads(model.to_json_string()))
+    config = model._hub_mixin_config if isinstance(model, ModelHubMixin) else None
+    return config if isinstance(config, dict) else {}
+
+
+def _is_of_diffusers(kind: type) -> bool:
+    return any(each.__module__ == "diffusers.configuration_utils" for each in kind.__mro__)
+
+
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    return {each.name: each for each in parameters}
+
+
+def _arguments(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
+    parameters = _parameters(kind)
+    named = {name for name, each in parameters.items() if each.kind not in _VARIADIC}
+    arguments = {key: value for key, value in fields.items() if key in named}
+    whole = parameters.get("config") if fields and "config" not in fields else None
+    if not issubclass(kind, ModelHubMixin):
+        needed = whole is not None and whole.default is whole.empty
+        return {**arguments, "config": fields} if needed else arguments
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        arguments = dict(fields)
+    if whole is not None:
+        arguments["config"] = fields
+    return {
+        key: kind._decode_arg(parameters[key].annotation, value)
+        if key in named and parameters[key].annotation is not inspect.Parameter.empty
+        else value
+        for key, value in arguments.items()
+    }
