@@ -34,7 +34,7 @@ def test_shards_and_a_small_staging_budget(tmp_path, mmap):
 
 def test_unchanged_tensors_are_mapped_and_training_leaves_the_file_alone(llama, reads):
     before = (llama / "model.safetensors").read_bytes()
-    model = loadstone.load(llama)
+    model = loadstone.load(llama, mmap=True)
     report = loadstone.report(model)
     assert report.mapped_bytes == report.read_bytes > 0
     assert sum(size for name, _, size in reads if name == "model.safetensors") < 4096
@@ -55,15 +55,6 @@ def test_each_needed_byte_is_read_once_and_the_file_may_then_go(llama, reads, op
     expected = outputs(model)
     (llama / "model.safetensors").write_bytes(b"")
     assert torch.equal(outputs(model), expected)
-
-
-def test_a_network_disk_is_not_mapped_unless_asked(llama, monkeypatch):
-    import psutil
-
-    mount = psutil.disk_partitions(all=True)[0]._replace(mountpoint=str(llama), fstype="nfs4")
-    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
-    assert loadstone.plan(llama).mapped_bytes == 0
-    assert loadstone.plan(llama, mmap=True).mapped_bytes > 0
 
 
 def test_config_overrides_attention_and_freezing(llama):

@@ -75,10 +75,10 @@ def load(request: LoadRequest) -> Any:
         seed: for every value that is freshly initialised; by default they follow torch's seed.
         allow_missing: globs of parameters that may be initialised if absent or of another shape.
         freeze: globs of parameters that do not train.
-        mmap: map unchanged tensors from their files: ``"auto"`` on local disks, True wherever
-            possible, False never.
+        mmap: map unchanged tensors from their files: ``"auto"`` only where nothing rewrites them in
+            place (the Hub cache, read-only mounts), True wherever possible, False never.
         staging_bytes: the memory that blocks in flight may take.
-        check_memory: False loads a model that seems not to fit.
+        check_memory: False loads a model that seems not to fit the memory, or its own files.
         progress: whether to show a bar; by default, if standard error is a terminal.
         plugins: objects to add to the installed plugins, or a `PluginManager` to replace them.
         revision, subfolder, cache_dir, token, local_files_only: as in ``huggingface_hub``.
@@ -105,7 +105,8 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     """Fill a module that is already built, on the meta device or not, with `load`'s options.
 
     Real parameters are filled in place, and with ``dtype="auto"`` each keeps its dtype. Those in
-    ``allow_missing`` keep their values. Returns the module, or the wrapper that a plugin made.
+    ``allow_missing`` keep their values, and none becomes low-bit without ``quantize=``. Returns the
+    module, or the wrapper that a plugin made.
     """
     request = staying_offloaded(make_request(source, options=options), module)
     with timed() as clock:

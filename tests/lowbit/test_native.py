@@ -222,7 +222,7 @@ def test_a_saved_model_is_loaded_without_being_unpacked(llama, tmp_path, monkeyp
 def test_a_saved_model_is_mapped_and_its_file_never_changes(llama, tmp_path, scheme):
     folder, model = tmp_path / "saved", loadstone.load(llama, quantize=scheme)
     loadstone.save(model, folder)
-    mapped, saved = loadstone.load(folder), (folder / "model.safetensors").read_bytes()
+    mapped, saved = loadstone.load(folder, mmap=True), (folder / "model.safetensors").read_bytes()
     assert {entry.mapped for entry in loadstone.report(mapped).entries if entry.encoding} == {True}
     address = mapped.model.layers[0].mlp.up_proj.weight_packed.data_ptr()
     areas = [area for area in psutil.Process().memory_maps(False) if str(folder) in area.path]

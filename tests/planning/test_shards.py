@@ -55,8 +55,8 @@ def test_spans_are_joined_in_order_and_padded(llama):
 
 
 def test_initial_weights_are_the_same_whole_or_cut(llama):
-    whole = loadstone.load(llama, weights=False)
-    part = loadstone.load(llama, weights=False, plugins=[Cut("proj.weight", 0, 8, 16)])
+    whole = loadstone.load(llama, weights=False, seed=0)
+    part = loadstone.load(llama, weights=False, seed=0, plugins=[Cut("proj.weight", 0, 8, 16)])
     for name, parameter in part.named_parameters():
         expected = whole.get_parameter(name)
         assert torch.equal(parameter, expected[8:16] if "proj" in name else expected)
