@@ -56,28 +56,15 @@ class Unseeded(int):
         return "None"
 
 
-def shown(value: object) -> str:
-    """An option's value as a message may show it, with no secrets in any URL within it."""
-    if isinstance(value, str | os.PathLike):
-        hidden = without_secrets(text := os.fsdecode(value))
-        return repr(value if hidden == text else hidden)
-    if type(value) in (list, tuple) and isinstance(value, Sequence):
-        items = ", ".join(map(shown, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{shown(key)}: {shown(each)}" for key, each in value.items()) + "}"
-    return repr(value) if isinstance(value, Lora | LoadRequest) else without_secrets(repr(value))
-
-
 def _repr(options: Lora | LoadRequest) -> str:
     names = (each.name for each in dataclasses.fields(options) if each.repr)
-    fields = ", ".join(f"{name}={shown(getattr(options, name))}" for name in names)
-    return f"{type(options).__name__}({fields})"
+    fields = (without_secrets(f"{name}={getattr(options, name)!r}") for name in names)
+    return f"{type(options).__name__}({', '.join(fields)})"
 
 
 def _expect(option: str, value: object, valid: bool, expected: str) -> None:
     if not valid:
-        raise OptionError(f"{option} must be {expected}, not {shown(value)}.")
+        raise OptionError(f"{option} must be {expected}, not {value!r}.")
 
 
 def _expect_count(option: str, value: object, least: int) -> None:
@@ -281,7 +268,7 @@ def parse_dtype(value: object) -> str | torch.dtype:
     dtype = getattr(torch, _DTYPE_ALIASES.get(name, name), None)
     if not isinstance(dtype, torch.dtype) or str(dtype).removeprefix("torch.") not in _DTYPES:
         raise OptionError(
-            f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {shown(value)}. "
+            f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {value!r}. "
             "For int8 and int4, use quantize=."
         )
     return dtype

@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.errors import CheckpointError, OptionError, suggestion
 from loadstone.model import bridge
-from loadstone.request import shown
 
 # When several of these fit a checkpoint equally, the earlier is the one that people mean.
 LANGUAGE_TASKS = (
@@ -44,7 +43,7 @@ def named_class(asked: type[Any] | str | None) -> type[Any] | None:
         issubclass(kind, nn.Module) or bridge.is_auto_class(kind)
     ):
         hint = suggestion(asked, dir(transformers)) if isinstance(asked, str) else ""
-        raise OptionError(f"model_class={shown(asked)} is neither a model nor an Auto class.{hint}")
+        raise OptionError(f"model_class={asked!r} is neither a model nor an Auto class.{hint}")
     return kind
 
 

@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
 
 from loadstone.errors import CheckpointError, OptionError, suggestion, warn
 from loadstone.model import bridge
-from loadstone.request import parse_dtype, shown
+from loadstone.request import parse_dtype
 
 # transformers reads a value such as "org/repo" in these as a kernel to download and run.
 _CODE_FIELDS = ("attn_implementation", "experts_implementation")
@@ -56,7 +56,7 @@ def parse_config(
                 copy.deepcopy({**fields, **extra}), return_unused_kwargs=True, **overrides
             )
         except Exception as error:
-            cause = f" with the overrides {shown(dict(overrides))}" if overrides else ""
+            cause = f" with the overrides {dict(overrides)}" if overrides else ""
             raise CheckpointError(f"The config of {where} is not valid{cause}: {error}") from error
         return parsed[0], parsed[1]
 

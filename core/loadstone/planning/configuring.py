@@ -19,7 +19,7 @@ from loadstone.model.config import config_class, parse_config, refuse_misspelt
 from loadstone.model.remote import RemoteCode
 from loadstone.planning.reading import Reading
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest, shown
+from loadstone.request import LoadRequest
 
 
 def given_config(request: LoadRequest, plugins: PluginManager) -> Mapping[str, Any] | None:
@@ -30,9 +30,7 @@ def given_config(request: LoadRequest, plugins: PluginManager) -> Mapping[str, A
     if isinstance(option, PreTrainedConfig):
         return option.to_dict()
     if not isinstance(option, str | os.PathLike):
-        raise OptionError(
-            f"config must be a config, its id or path, or a dict, not {shown(option)}."
-        )
+        raise OptionError(f"config must be a config, its id or path, or a dict, not {option!r}.")
     claim, formats = locate(request.for_source(option), plugins)
     place = claim.answer
     if not isinstance(place, Folder):
