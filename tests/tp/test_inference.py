@@ -1,10 +1,14 @@
 """What is split and what stays whole, for code that no table could know."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from loadstone_tp import TensorParallel
+from loadstone_tp.inference.examples import examples_for
+from loadstone_tp.inference.recording import record
 from safetensors.torch import save_file
 from torch import nn
 
@@ -174,6 +178,24 @@ def test_each_rank_reads_only_its_part_and_planning_leaves_no_trace(tmp_path):
         assert [plan[name].read_bytes for plan in plans] == [whole[name].read_bytes // 4] * 4
     assert "64x48 in spans of 64x192" in str(plans[1])
     assert not torch.distributed.is_initialized()
+
+
+def test_a_trace_neither_draws_from_nor_rewinds_the_processs_generator():
+    drawn = []
+
+    class Noisy(torch.nn.Sequential):
+        def forward(self, inputs):
+            drawn.append(torch.get_rng_state())
+            torch.randn(3), torch.rand_like(inputs), torch.randint(5, (2,)), torch.randperm(4)
+            torch.multinomial(torch.ones(3), 1), torch.bernoulli(torch.ones(2) / 2)
+            torch.poisson(torch.ones(2)), torch.native_dropout(inputs, 0.5, True)
+            drawn.append(torch.get_rng_state())
+            return super().forward(inputs)
+
+    model, inputs = Noisy(torch.nn.Linear(4, 4)), torch.ones(1, 4)
+    with mock.patch.object(torch, "set_rng_state", side_effect=AssertionError):
+        assert record(model, examples_for(model, inputs), eager=False).examples
+    assert all(torch.equal(state, drawn[0]) for state in drawn)
 
 
 def test_one_process_gets_the_whole_model_and_a_size_that_does_not_fit_is_refused(llama):

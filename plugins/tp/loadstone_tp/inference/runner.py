@@ -229,9 +229,12 @@ def _not_random(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     """Dropout keeps everything, no layer is skipped, and the process's generator is left alone."""
     if name in _RANDOM_FILLS:
         return args[0].fill_(1)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        result = func(*args, **kwargs)
     if name == "native_dropout":
-        return args[0].clone(), result[1].fill_(1)
+        return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+    packet = func.overloadpacket
+    schemas = (getattr(packet, each)._schema for each in packet.overloads())
+    if any(argument.name == "generator" for schema in schemas for argument in schema.arguments):
+        args = [each for each in args if not isinstance(each, torch.Generator)]
+        func, kwargs = packet, {**kwargs, "generator": torch.Generator().manual_seed(0)}
+    result = func(*args, **kwargs)
     return result.fill_(1) if name in ("rand", "rand_like", "randn_like", "bernoulli") else result
