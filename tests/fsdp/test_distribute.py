@@ -66,7 +66,7 @@ def test_a_low_bit_peft_model_is_sharded_with_the_values_that_it_had(ranks, llam
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
 
     def run():
-        model = loadstone.load(llama, quantize="int4", lora=config)
+        model = loadstone.load(llama, quantize="int4", lora=config, seed=0)
         before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         after = loadstone.distribute(model, "fsdp").state_dict()
         assert after.keys() == before.keys()
@@ -80,7 +80,7 @@ def test_a_low_bit_peft_model_is_sharded_with_the_values_that_it_had(ranks, llam
     for name, parameter in dense.named_parameters():
         parameter.data = low_bit.get_submodule(name.removesuffix(".weight")).weight.detach() + 0
     expected = peft.get_peft_model(dense, config)
-    adapter = peft.get_peft_model_state_dict(loadstone.load(llama, lora=config))
+    adapter = peft.get_peft_model_state_dict(loadstone.load(llama, lora=config, seed=0))
     peft.set_peft_model_state_dict(expected, adapter)
     assert_same(ranks(2).run(run), train(expected))
 

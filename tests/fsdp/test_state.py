@@ -84,7 +84,7 @@ def test_the_state_of_qlora_holds_only_the_adapter(ranks, llama, tmp_path):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "down_proj"])
 
     def load():
-        return loadstone.load(llama, strategy="fsdp", quantize="int4", lora=config)
+        return loadstone.load(llama, strategy="fsdp", quantize="int4", lora=config, seed=0)
 
     ranks(2).run(begin, load, tmp_path / "state")
     assert_same(

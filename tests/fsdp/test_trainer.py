@@ -82,7 +82,7 @@ def test_a_run_that_is_killed_at_two_ranks_resumes_at_three(ranks, llama, tmp_pa
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"]) if adapted else None
 
     def run(copies, callbacks=None, **options):
-        model = loadstone.load(llama, strategy="fsdp", lora=config)
+        model = loadstone.load(llama, strategy="fsdp", lora=config, seed=0)
         saving = {"save_strategy": "steps", "save_steps": 2}
         return fit(trainer(model, tmp_path, copies, callbacks=callbacks, **saving), **options)
 
@@ -90,7 +90,7 @@ def test_a_run_that_is_killed_at_two_ranks_resumes_at_three(ranks, llama, tmp_pa
         assert doomed.run(run, 2, [Kill()], deaths=True) == [None, None]
     (tmp_path / "checkpoint-4" / "state").mkdir(parents=True)  # As a kill while saving leaves it.
     results = ranks(3).run(run, 3, resume_from_checkpoint=True)
-    expected = alone(loadstone.load(llama, lora=config), tmp_path)
+    expected = alone(loadstone.load(llama, lora=config, seed=0), tmp_path)
     assert_same(results, expected)
     last = loadstone.load(tmp_path / "checkpoint-4")
     assert_same([last(batch(0)["input_ids"][:7]).logits], expected[1])

@@ -307,12 +307,12 @@ def test_generate_and_inner_models_work_before_and_after_training(
             return tokens, inner(inputs_embeds=model.get_input_embeddings()(TOKENS))[0]
 
     def run():
-        model = loadstone.load(folder, strategy=strategy, lora=lora)
+        model = loadstone.load(folder, strategy=strategy, lora=lora, seed=0)
         with torch.inference_mode():
             before, cut = use(model, dist.get_rank()), sharded(model)
         return before, train(model, 1), use(model, dist.get_rank()), cut == sharded(model) and cut
 
-    expected = loadstone.load(folder, lora=lora) if adapted else reference(folder)
+    expected = loadstone.load(folder, lora=lora, seed=0) if adapted else reference(folder)
     before = [use(expected, rank) for rank in range(2)]
     steps = train(expected)
     for rank, (*result, still_sharded) in enumerate(ranks(2).run(run)):

@@ -71,7 +71,9 @@ def test_qlora_equals_fsdp_alone(ranks, llama):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear")
 
     def run(strategy, tp):
-        return train(loadstone.load(llama, strategy=strategy, quantize="int8", lora=config), tp)
+        return train(
+            loadstone.load(llama, strategy=strategy, quantize="int8", lora=config, seed=0), tp
+        )
 
     assert_same(ranks(4).run(run, [PAIRS, "fsdp"], 2), ranks(2).run(run, "fsdp", 1)[0])
 

@@ -6,7 +6,6 @@ import dataclasses
 import datetime
 import math
 import os
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from loadstone.backend import Backend
 from loadstone.devices.placement import note_group_device
 from loadstone.errors import OptionError, RankError
+from loadstone.forks import Lock
 from loadstone.plugins.manager import manager_for
 from loadstone.ranks.launchers import place, rendezvous
 from loadstone.request import LoadRequest
@@ -24,7 +24,7 @@ from loadstone.request import LoadRequest
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-_STARTING = threading.RLock()
+_STARTING = Lock()
 _MESHES: weakref.WeakKeyDictionary[Any, dict[object, DeviceMesh]] = weakref.WeakKeyDictionary()
 
 
