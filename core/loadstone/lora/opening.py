@@ -138,6 +138,11 @@ def _open_all(lora: Lora, request: LoadRequest, plugins: PluginManager) -> list[
     found = {}
     if selection is None:
         first = found["default"] = open_one(lora, request, plugins)
+        if first.record is None and not request.loras and (others := _subfolders(folder)):
+            warn(
+                f"{folder.name} does not record whether the adapters in its subfolders were "
+                f"active, so these are left out: {listing(others)}. To add one, pass it as lora=."
+            )
         if first.record is None or first.record.name != "default":
             return [first]
         selection = first.record.selection
