@@ -19,7 +19,7 @@ from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest, Lora
 
 
-def request_for_base(request: LoadRequest, own: Lora, adapter: Adapter) -> LoadRequest:
+def request_for_base(request: LoadRequest, own: Lora, adapter: Adapter, builds: bool) -> LoadRequest:
     """For a source that is an adapter: a request for its base, in the precision of training."""
     base = adapter.base
     if base.source is None:
@@ -35,7 +35,7 @@ def request_for_base(request: LoadRequest, own: Lora, adapter: Adapter) -> LoadR
         lora=(own, *request.loras),
     )
     # A merge is made in the original weights, since rounded ones would swallow the delta.
-    if request.merge_lora:
+    if request.merge_lora or not builds:
         return request
     if request.dtype == "auto" and base.dtype is not None:
         request = dataclasses.replace(request, dtype=base.dtype)

@@ -183,7 +183,7 @@ def _open(
     if from_adapter:
         own = Lora(request.source, revision=request.revision, subfolder=request.subfolder)
     adapters = open_adapters(request, plugins, own)
-    on_base = request if own is None else request_for_base(request, own, adapters[0])
+    on_base = request if own is None else request_for_base(request, own, adapters[0], builds)
     on_base, adapters = as_trained(on_base, adapters, plugins, from_adapter, builds)
     if not from_adapter and on_base.revision == request.revision:
         return on_base, open_located(place, formats, on_base), adapters
