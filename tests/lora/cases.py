@@ -145,7 +145,10 @@ _OLD_MULTIMODAL = {
 OLD_NAMES = {
     "llava": _OLD_MULTIMODAL,
     "gemma3": _OLD_MULTIMODAL,
-    "vit": {r"vit\.layers\.": "vit.encoder.layer.", r"attention\.q_proj": "attention.attention.query"}
+    "vit": {
+        r"vit\.layers\.": "vit.encoder.layer.",
+        r"attention\.q_proj": "attention.attention.query",
+    }
     | {r'"q_proj"': '"query"'},
 }
 
@@ -176,7 +179,9 @@ def respell(folder, renames):
 
     prefix = "base_model.model."
     edit_weights(
-        folder, lambda all: {prefix + renamed(k.removeprefix(prefix)): v for k, v in all.items()}, FILE
+        folder,
+        lambda all: {prefix + renamed(k.removeprefix(prefix)): v for k, v in all.items()},
+        FILE,
     )
     (folder / CONFIG).write_text(renamed(json.dumps(json.loads((folder / CONFIG).read_text()))))
 

@@ -1,4 +1,4 @@
-"""``python -m tests.lora.sweep [bases...]``: fails if any adapter is refused or differs from peft."""
+"""``python -m tests.lora.sweep [bases...]``: fails if an adapter is refused or unlike peft's."""
 
 import argparse
 import sys
@@ -27,7 +27,9 @@ def failures_of(base, adapter, folder, counts):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.lora.sweep", description=__doc__)
-    parser.add_argument("bases", nargs="*", help=f"of {', '.join(map(repr, BASES))}; by default all")
+    parser.add_argument(
+        "bases", nargs="*", help=f"of {', '.join(map(repr, BASES))}; by default all"
+    )
     asked = parser.parse_args().bases or BASES
     if unknown := [name for name in asked if name not in BASES]:
         parser.error(f"not a base: {', '.join(unknown)}")

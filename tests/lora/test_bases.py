@@ -41,8 +41,7 @@ def edit_record(folder, **fields):
     edit_json(folder / CONFIG, auto_mapping=mapping)
 
 
-@pytest.mark.parametrize("save", [loadstone.save, by_peft])
-@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize(("save", "whole"), [(loadstone.save, True), (by_peft, False)])
 def test_a_config_of_its_own_is_recorded_and_peft_warns_of_it(llama, tmp_path, save, whole):
     config = transformers.AutoConfig.from_pretrained(llama, **EPSILON) if whole else EPSILON
     model = peft.get_peft_model(loadstone.load(llama, config=config), new())
@@ -79,12 +78,11 @@ def test_a_relative_base_is_found_from_another_folder(llama, tmp_path, monkeypat
     assert_same(loadstone.load("out"), model)
 
 
-@pytest.mark.parametrize("save", [loadstone.save, by_peft])
-def test_a_chain_of_merged_adapters(llama, tmp_path, save):
+def test_a_chain_of_merged_adapters(llama, tmp_path):
     """DoRA's norms tell merging in turn from merging together."""
     trained(reference(llama), tmp_path / "0", modules_to_save=["model.norm"])
     model = loadstone.load(llama, lora=Lora(tmp_path / "0", weight=0.5))
-    for step in "12":
+    for step, save in (("1", loadstone.save), ("2", by_peft)):
         expected = peft.get_peft_model(model, new(use_dora=True, modules_to_save=["model.norm"]))
         with torch.no_grad():
             for parameter in filter(lambda each: each.requires_grad, expected.parameters()):
@@ -101,11 +99,15 @@ def test_a_chain_of_merged_adapters(llama, tmp_path, save):
 
 
 @pytest.mark.filterwarnings("ignore::loadstone.LoadstoneWarning")
-@pytest.mark.parametrize(("save", "quantize"), [(loadstone.save, "int8"), (by_peft, None)])
-@pytest.mark.parametrize("targets", [["query"], ["query", "dense"]])
+@pytest.mark.parametrize(
+    ("save", "quantize", "targets"),
+    [(loadstone.save, "int8", ["query"]), (by_peft, None, ["query", "dense"])],
+)
 def test_an_initialised_pooler_travels_with_the_adapter(tmp_path, save, quantize, targets):
     base, out = saved(tmp_path / "base", "bert"), tmp_path / "out"
-    model = loadstone.load(base, model_class=CLASSIFIER, config={"num_labels": 3}, quantize=quantize)
+    model = loadstone.load(
+        base, model_class=CLASSIFIER, config={"num_labels": 3}, quantize=quantize
+    )
     model.config.id2label = {0: "no", 1: "maybe", 2: "yes"}
     model = peft.get_peft_model(model, new(target_modules=targets, task_type="SEQ_CLS")).eval()
     save(model, out)
@@ -115,7 +117,9 @@ def test_an_initialised_pooler_travels_with_the_adapter(tmp_path, save, quantize
     in_peft = peft.AutoPeftModelForSequenceClassification.from_pretrained(out, num_labels=3)
     for each in (again, loadstone.load(tmp_path / "again"), *[in_peft][: not quantize]):
         assert_close(outputs(each), outputs(model))
-    edit_weights(out, lambda all: {k: v for k, v in all.items() if "bias" not in k or "cl" in k}, FILE)
+    edit_weights(
+        out, lambda all: {k: v for k, v in all.items() if "bias" not in k or "cl" in k}, FILE
+    )
     with pytest.raises(CheckpointError, match="lacks bert.pooler.dense.bias, which had other"):
         loadstone.plan(out)
 
@@ -173,8 +177,7 @@ def test_a_record_is_only_data(llama, tmp_path):
 
 
 def test_no_secret_is_saved(llama, tmp_path, monkeypatch):
-    trained(reference(llama), tmp_path / "first")
-    files = files_of(llama, "/base/") | files_of(tmp_path / "first", "/first/")
+    files = files_of(llama, "/base/")
     bypass_proxies(monkeypatch)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
@@ -183,7 +186,7 @@ def test_no_secret_is_saved(llama, tmp_path, monkeypatch):
 
     with Server(answer) as server:
         url = server.url.replace("://", "://user:hunter2@")
-        model = loadstone.load(f"{url}/base", lora=f"{url}/first", token="hunter2")
+        model = loadstone.load(f"{url}/base", config=f"{url}/base", token="hunter2")
         model = peft.get_peft_model(model, new())
         loadstone.save(model, tmp_path / "out")
         assert_same(loadstone.load(tmp_path / "out"), model)

@@ -47,9 +47,7 @@ def test_some_cases_of_the_sweep(tmp_path, case):
             modules_to_save=[f"{LAYERS}.0.mlp"],
             trainable_token_indices={"model.language_model.embed_tokens": [14]},
         ),
-        peft.LoraConfig(
-            target_modules=["q_proj"], layers_pattern=LAYERS, layers_to_transform=[0]
-        ),
+        peft.LoraConfig(target_modules=["q_proj"], layers_pattern=LAYERS, layers_to_transform=[0]),
         peft.LoraConfig(target_modules=[], target_parameters=[f"{LAYERS}.1.mlp.up_proj.weight"]),
         peft.IA3Config(
             target_modules=f"{LAYERS}.*(k|down)_proj", feedforward_modules=f"{LAYERS}.*down_proj"
@@ -92,7 +90,9 @@ def test_wrappers_in_the_keys_and_in_the_config(llama, tmp_path, merge):
     folder, names = tmp_path / "adapter", ["model.layers.1.self_attn.q_proj"]
     options = {"alpha_pattern": {names[0]: 3}, "modules_to_save": ["model.layers.0.mlp"]}
     expected = trained(reference(llama), folder, target_modules=names, **options)
-    respell(folder, {r"model\.layers\.(\d)": r"_orig_mod.model.layers.\1._checkpoint_wrapped_module"})
+    respell(
+        folder, {r"model\.layers\.(\d)": r"_orig_mod.model.layers.\1._checkpoint_wrapped_module"}
+    )
     edit_weights(folder, lambda all: {f"module._orig_mod.{k}": v for k, v in all.items()}, FILE)
     assert_same(loadstone.load(folder, merge_lora=merge), expected)
 
@@ -111,7 +111,7 @@ def test_other_trained_weights_beside_the_adapter(tmp_path, file):
     attached, expected = loadstone.load(folder, merge_lora=False), run(model).detach()
     loadstone.save(attached, tmp_path / "out")
     in_peft = peft.PeftModel.from_pretrained(reference(base), tmp_path / "out")
-    for each in (attached, loadstone.load(folder), in_peft):
+    for each in (attached, loadstone.load(folder / FILE), in_peft):
         assert_logits(each, expected)
     torch.save({"mm_projector.0.weight": torch.ones(1)}, folder / "mm_projector.bin")
     with pytest.raises(CheckpointError, match="match no.*mm_projector.0.weight"):

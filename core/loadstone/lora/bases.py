@@ -19,7 +19,9 @@ from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest, Lora
 
 
-def request_for_base(request: LoadRequest, own: Lora, adapter: Adapter, builds: bool) -> LoadRequest:
+def request_for_base(
+    request: LoadRequest, own: Lora, adapter: Adapter, builds: bool
+) -> LoadRequest:
     """For a source that is an adapter: a request for its base, in the precision of training."""
     base = adapter.base
     if base.source is None:

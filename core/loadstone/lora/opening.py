@@ -19,15 +19,12 @@ from loadstone.files.opening import locate, open_located
 from loadstone.files.pending import as_committed
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.configs import parse_config
+from loadstone.lora.extras import extras_in
 from loadstone.lora.record import CONFIG, WEIGHTS, Merged, Selection, named_base, record_in
 from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest, Lora
 
 _FULL_WEIGHTS = ("model.safetensors", "model-", "pytorch_model", "consolidated")
-# What LLaVA, LongLoRA and the trainers that follow them call the other weights that they train.
-_EXTRAS = re.compile(
-    r"(non_lora_trainables|non_lora_state_dict|trainable_params|mm_projector)\.(safetensors|bin|pt)"
-)
 
 
 def is_adapter(request: LoadRequest, place: Checkpoint | Folder) -> bool:
@@ -192,8 +189,7 @@ def open_one(lora: Lora, request: LoadRequest, plugins: PluginManager) -> Adapte
     own = open_located(place, formats, request, file)
     if not own:
         raise CheckpointError(f"The adapter {folder.name} holds no tensors.")
-    beside = [] if folder.selected else filter(_EXTRAS.fullmatch, folder.names())
-    extras = [open_located(place, formats, request, name) for name in beside]
+    extras = extras_in(folder, place.plugin, formats, request)
     files = [name for each in (own, *extras) for name in each.files]
     record = record_in(raw, folder.name)
     source, subfolder = anchored(lora.source, lora.subfolder)
