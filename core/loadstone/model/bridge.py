@@ -11,7 +11,6 @@ import functools
 import inspect
 import math
 import re
-import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -33,6 +32,7 @@ from loadstone.ranks.holding import is_dtensor, is_split
 _SHARDED = "is_distributed_loading_by_transformers"
 
 _FROM_CONFIG = vars(PreTrainedModel)["_from_config"].__func__
+_FROM_CONFIG_CODE = inspect.unwrap(_FROM_CONFIG).__code__
 
 # Buffers that older checkpoints saved and that models now compute.
 _ONCE_SAVED = (
@@ -93,9 +93,12 @@ def construct(
 
 def configs_being_built() -> list[PreTrainedConfig]:
     """The config of each ``from_config`` that this thread is within, outermost first."""
-    frames = [frame for frame, _ in traceback.walk_stack(None)]
-    code = inspect.unwrap(_FROM_CONFIG).__code__
-    return [frame.f_locals["config"] for frame in reversed(frames) if frame.f_code is code]
+    configs, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is _FROM_CONFIG_CODE:
+            configs.append(frame.f_locals["config"])
+        frame = frame.f_back
+    return configs[::-1]
 
 
 def recompute_buffers(model: nn.Module, owner: PreTrainedModel | None = None) -> None:

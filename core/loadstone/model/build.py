@@ -6,7 +6,7 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,7 +109,8 @@ class Blueprint:
         return self._build(keep, _Building(seed, None, budget))
 
     def _build(self, keep: Callable[[int], bool], mode: _Building) -> Built:
-        with _BUILD_LOCK, torch.device("cpu"):
+        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with _BUILD_LOCK, on_cpu:
             try:
                 with _parameters_on_meta(keep, mode) as (order, replaced):
                     model = self._construct(mode)

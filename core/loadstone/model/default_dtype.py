@@ -39,13 +39,12 @@ class DefaultDtype:
         self._meant: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        usual, wanted = torch.get_default_dtype(), self._wanted()
-        if usual == wanted:
-            return func(*args, **kwargs)
         if func in _ALWAYS_FLOATING and kwargs.get("dtype") is None and "out" not in kwargs:
-            return func(*args, **{**kwargs, "dtype": wanted})
-        result = func(*args, **kwargs)
+            return func(*args, **{**kwargs, "dtype": self._wanted()})
+        result, usual = func(*args, **kwargs), torch.get_default_dtype()
         if not isinstance(result, torch.Tensor) or result.dtype != usual:
+            return result
+        if (wanted := self._wanted()) == usual:
             return result
         given = list(_flattened((*args, *kwargs.values())))
         tensors = [each for each in given if isinstance(each, torch.Tensor)]

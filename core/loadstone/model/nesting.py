@@ -25,13 +25,14 @@ class NestedDtypes:
             part.dtype = dtype
         self._own = {id(part): vars(part).pop("dtype", None) for part in _within(config)}
         self._differ = any(own != dtype for own in self._own.values())
+        self._declared = {(id(c), id(part)) for c in _within(config) for part in _declared(c)}
         self._built: set[int] = set()
 
     def current(self) -> torch.dtype:
         """The dtype that transformers would be building in at this point."""
         dtype, parent = self._dtype, self._config
         for config in bridge.configs_being_built() if self._differ else ():
-            if not any(config is part for part in _declared(parent)):
+            if (id(parent), id(config)) not in self._declared:
                 dtype = self._own.get(id(config)) or dtype
             self._built.add(id(config))
             parent = config
@@ -49,7 +50,7 @@ class NestedDtypes:
         # `_from_config` hands the dtype of its config to the declared parts.
         config.dtype = inherited or self._own.get(id(config))
         for part in _parts(config):
-            inherits = id(config) in self._built and any(part is each for each in _declared(config))
+            inherits = id(config) in self._built and (id(config), id(part)) in self._declared
             self._restore(part, config.dtype if inherits else None)
 
 
