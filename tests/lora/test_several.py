@@ -90,7 +90,7 @@ def test_one_adapter_under_many_spellings_is_applied_once(llama, tmp_path, monke
 
 def test_an_adapter_beneath_another_is_not_applied_again(llama, tmp_path):
     trained(reference(llama), tmp_path / "a")
-    model = peft.get_peft_model(loadstone.load(tmp_path / "a"), new())
+    model = peft.get_peft_model(loadstone.load(tmp_path / "a"), new(use_dora=True))
     loadstone.save(model, tmp_path / "b")
     assert_same(loadstone.load(llama, lora=[tmp_path / "a", tmp_path / "b"]), model)
     assert_same(loadstone.load(tmp_path / "a", lora=tmp_path / "b"), model)

@@ -58,23 +58,42 @@ def as_trained(
     The caller's options come first. `builds` is false if the caller has built the model.
     """
     on_it = [a for a in adapters if a.record and _is_source(a.base, request)]
-    chosen = adapters[0] if from_adapter else next((a for a in on_it if a.base.merged), None)
-    chosen = chosen or next(iter(on_it), None)
+    on_it = [adapters[0], *on_it] if from_adapter else on_it
     result = list(adapters)
-    if chosen is not None:
-        request = _with_options(request, chosen, builds)
-        beneath = _merged_into(chosen, request, plugins)
-        beneath = [each for each in beneath if not any(is_same(each, a) for a in adapters)]
-        places = [each.place.lora for each in beneath if each.place]
+    if on_it:
+        request = _with_options(request, on_it[0], builds)
+        last = max(on_it, key=lambda adapter: len(adapter.base.merged))
+        beneath = _merged_into(last, request, plugins)
+        places = [b.place.lora for b in beneath if b.place and not _twin(b, adapters)]
         request = dataclasses.replace(request, lora=(*places, *request.loras))
-        result = [*beneath, *adapters]
+        stays_attached = request.merge_lora is False or any(a.trainable for a in adapters)
+        result = _each_once(beneath, adapters, adapters if stays_attached else [last])
     for adapter in adapters:
-        if adapter is not chosen and (lacks := _lacking(adapter.base, request, result)):
+        if all(adapter is not first for first in on_it[:1]) and (
+            lacks := _lacking(adapter.base, request, result)
+        ):
             warn(
                 f"T{adapter.label[1:]} was trained on {adapter.base.source} with {listing(lacks)}. "
                 "Check that the model which it is given has the same."
             )
     return request, result
+
+
+def _twin(adapter: Adapter, others: Sequence[Adapter]) -> Adapter | None:
+    return next((each for each in others if is_same(adapter, each)), None)
+
+
+def _each_once(
+    beneath: Sequence[Adapter], adapters: Sequence[Adapter], on_top: Sequence[Adapter]
+) -> list[Adapter]:
+    """One that is both given and a part of the base is merged in its round, with the caller's
+    weight, unless it must stay `on_top`."""
+    beneath = [
+        dataclasses.replace(each, weight=(_twin(each, adapters) or each).weight)
+        for each in beneath
+        if not _twin(each, on_top)
+    ]
+    return [*beneath, *(each for each in adapters if not _twin(each, beneath))]
 
 
 def _is_source(base: Base, request: LoadRequest) -> bool:
