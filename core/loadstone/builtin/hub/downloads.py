@@ -100,8 +100,10 @@ class Download:
 
 
 def _has_digest(path: Path, digest: str) -> bool:
-    """A large file is listed with its SHA-256, and a small one with its id in git. Where a mirror lists
-    neither, the cache still names a large file after the SHA-256 that came with it."""
+    """A large file is listed with its SHA-256, and a small one with its id in git.
+
+    Where a mirror lists neither, the cache still names a large file after its SHA-256.
+    """
     blob = path.readlink().name if path.is_symlink() else ""
     if not (digest := digest or (blob if len(blob) == 64 else "")):
         return True
