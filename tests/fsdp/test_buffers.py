@@ -63,7 +63,10 @@ def test_outputs_and_buffers_equal_those_of_torchs_ddp_at_every_pass(ranks, stra
         ours = loadstone.distribute(Tracking(), strategy)
         broadcasts = getattr(strategy, "broadcast_buffers", True)
         theirs = nn.parallel.DistributedDataParallel(Tracking(), broadcast_buffers=broadcasts)
-        found, expected = (history(each, hasattr(ours, "no_sync")) for each in (ours, theirs))
+        found = history(ours, defers := hasattr(ours, "no_sync"))
+        # The DDP of torch 2.11 trips autograd's check for changed tensors, which copies avoid.
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+            expected = history(theirs, defers)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
     ranks(size).run(check)
