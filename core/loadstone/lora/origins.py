@@ -153,11 +153,11 @@ def _part(model: nn.Module, saved: Mapping[str, Any]) -> str | None:
 
 
 def _rows(model: nn.Module) -> dict[str, int]:
-    head: object = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
     return {
         f"{name}.{attribute}": len(tensor)
         for name, module in model.named_modules()
-        if module is head or isinstance(module, nn.Embedding)
+        if id(module) == id(head) or isinstance(module, nn.Embedding)
         for attribute, tensor in module.named_parameters(recurse=False)
         if tensor.ndim
     }
