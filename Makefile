@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
 
-.PHONY: demo test test-gpu lint packaging sweep sweep-tp bench bench-ranks bench-gpu
+.PHONY: demo test test-gpu lint packaging sweep sweep-convert sweep-lora sweep-tp bench bench-ranks bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --prompt "Why is the sky blue?"
@@ -26,6 +26,12 @@ packaging:
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
+
+sweep-convert: $(VENV)/.dev
+	$(BIN)/python -m tests.saving.sweep $(ARGS)
+
+sweep-lora: $(VENV)/.dev
+	$(BIN)/python -m tests.lora.sweep $(ARGS)
 
 sweep-tp: $(VENV)/.dev
 	$(BIN)/python -m tests.tp.sweep $(ARGS)

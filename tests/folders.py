@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
 import loadstone
 from tests.models import TOKENS, outputs, randomised
@@ -56,3 +57,9 @@ def tiny_moe(kind):
     config.num_experts_per_tok = getattr(config, "num_local_experts", 12)
     torch.manual_seed(0)
     return randomised(model_class(config))
+
+
+def word_tokenizer(words, **options):
+    vocabulary = {word: at for at, word in enumerate(["<unk>", "<s>", "</s>", *words])}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)

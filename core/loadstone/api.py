@@ -42,7 +42,7 @@ from loadstone.request import (
     make_request,
     takes_options,
 )
-from loadstone.saving.origin import remember
+from loadstone.saving.origin import origin_of_load, remember
 from loadstone.seeding import use_up_seed, with_seed
 
 M = TypeVar("M", bound=nn.Module)
@@ -233,11 +233,14 @@ def _loaded(
 def _filled(request: LoadRequest, team: Team, clock: Clock, drafted: Draft) -> nn.Module:
     work, downloads = ready(drafted, _checked_plan, clock, team)
     use_up_seed(request, work.plan)
+    origin = (
+        origin_of_load(drafted) if team.rank == team.leader and not drafted.own_values else None
+    )
     model = assemble(drafted, work, downloads, team)
     ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
     attach_report(drafted.model, clock.report(ran))
-    if not drafted.own_values:
-        remember(drafted)
+    if origin is not None:
+        remember(drafted.model, origin, drafted.given)
     if request.strategies:
         record_ranks(drafted.model, team.ranks)
     if any(job.share.shards for job in work.jobs):

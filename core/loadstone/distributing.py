@@ -82,7 +82,7 @@ def from_itself(
                 asking_the_leader(team, askers, functools.partial(_read, own))
             )
             own = own | {name: _at_the_leader(ask, name, own[name]) for name in odd}
-        tensors = {name: lazy(node) for name, node in contents.of_model(model, own).items()}
+        tensors = {names[0]: lazy(node) for names, node in contents.of_model(model, own).items()}
         stack.enter_context(_restored_on_failure(model))
         for module in [each for each in model.modules() if isinstance(each, LowBit)]:
             make_dense(module)

@@ -89,17 +89,21 @@ class Quantization:
         group_size: the inputs that share one scale. None: 32 for int4 (a backend may choose
             another, which the plan shows), and the whole row for int8.
         skip: globs of modules to leave dense, such as ``"down_proj"`` or ``"layers.0"``.
+        towers: whether a multimodal model's vision and audio towers and their projectors are
+            quantized too. They are small, and other readers often cannot open them low-bit.
     """
 
     scheme: str = "int4"
     _: KW_ONLY
     group_size: int | None = None
     skip: Sequence[str] = ()
+    towers: bool = False
 
     def __post_init__(self) -> None:
         _expect("scheme", self.scheme, isinstance(self.scheme, str), "a name such as 'int4'")
         if self.group_size is not None:
             _expect_count("group_size", self.group_size, 1)
+        _expect("towers", self.towers, isinstance(self.towers, bool), "True or False")
         object.__setattr__(self, "skip", _globs("skip", self.skip))
 
 

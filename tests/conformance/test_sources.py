@@ -82,7 +82,7 @@ class TestHub(SourceSuite):
         hub = Hub()
         hub.publish("org/tiny", files_of(tmp_path / "model"))
         bypass_proxies(monkeypatch)
-        monkeypatch.setattr("loadstone.builtin.hub.file.PAUSES", (0, 0))
+        monkeypatch.setattr("loadstone.builtin.hub.repo.PAUSES", (0, 0))
         for name, value in {
             "ENDPOINT": hub.api.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": hub.api.url + "/{repo_id}/resolve/{revision}/{filename}",

@@ -58,6 +58,13 @@ def test_a_low_bit_one_counts_as_dense_and_refuses_its_own_save(vae, tmp_path):
     assert again.config.scaling_factor == 0.5
 
 
+def test_diffusers_reopens_what_is_saved_in_place(vae):
+    model = randomised(loadstone.load(vae, model_class=AutoencoderKL), seed=1)
+    for shard_bytes in 100_000, 10**9:
+        loadstone.save(model, vae, max_shard_bytes=shard_bytes)
+        assert_identical(AutoencoderKL.from_pretrained(vae), model)
+
+
 @dataclasses.dataclass
 class Sizes:
     width: int = 2

@@ -26,7 +26,7 @@ def test_the_refusal_comes_before_reading_and_spares_mapped_pages(llama, availab
     with pytest.raises(ResourceError, match="97.7 KiB of memory is available"):
         loadstone.load(llama, mmap=False)
     assert max(offset for _, offset, _ in reads) <= 8
-    assert loadstone.report(loadstone.load(llama)).mapped_bytes > 100_000
+    assert loadstone.report(loadstone.load(llama, mmap=True)).mapped_bytes > 100_000
     assert loadstone.report(loadstone.load(llama, mmap=False, check_memory=False)).mapped_bytes == 0
 
 

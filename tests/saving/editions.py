@@ -13,6 +13,7 @@ from loadstone.execution import verification
 from loadstone.request import make_request
 from tests.models import edit_json, tiny
 
+_REPLACED = ".loadstone.replaced"
 WHOLE, SHARDED = 10**9, 120_000
 PLUGINS = loadstone.PluginManager()  # Finding plugins is half the time of so small a load.
 
@@ -27,11 +28,12 @@ def verify(folder):
 
 
 def hidden_in(folder):
-    return {path.name for path in folder.glob(".*")} - {".loadstone.lock"}
+    return {path.name for path in folder.glob(".*")} - {".loadstone.lock", _REPLACED}
 
 
 def contents(folder):
     files = (p for p in folder.rglob("*") if p.is_file() and p.name != ".loadstone.lock")
+    files = (path for path in files if _REPLACED not in path.parts)
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 

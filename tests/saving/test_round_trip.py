@@ -302,10 +302,8 @@ def add_tokenizer(folder):
     return templates
 
 
-def test_the_tokenizer_travels_and_nothing_else(llama, tmp_path, monkeypatch):
+def test_the_tokenizer_travels_from_folder_to_folder(llama, tmp_path, monkeypatch):
     templates = add_tokenizer(llama)
-    for name in ("README.md", "train.py", "optimizer.pt"):
-        (llama / name).write_text("private")
     monkeypatch.chdir(llama.parent)
     model = loadstone.load(llama.name, quantize="int4")
     monkeypatch.chdir(llama)
@@ -313,7 +311,6 @@ def test_the_tokenizer_travels_and_nothing_else(llama, tmp_path, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
     assert tokenizer("stone load").input_ids == [2, 1]
     assert tokenizer.chat_template == templates
-    assert not any(p.read_bytes() == b"private" for p in (tmp_path / "first").glob("*.*"))
 
 
 def test_the_tokenizer_may_come_with_the_config(llama, tmp_path, monkeypatch):
@@ -335,11 +332,11 @@ def test_a_tokenizer_takes_its_code_along_without_running_it(llama, tmp_path):
     assert (tmp_path / "out" / "tokenization_acme.py").read_text() == "raise SystemExit"
 
 
-def test_a_source_that_is_gone_costs_only_the_tokenizer(llama, tmp_path):
-    model = loadstone.load(llama, quantize="int4", mmap=False)
+def test_a_model_of_transformers_whose_source_is_gone_lacks_only_its_files(llama, tmp_path):
+    model = reference(llama)
     shutil.rmtree(llama)
-    with pytest.warns(LoadstoneWarning, match="tokenizer.*not saved"):
-        assert_same_state(reloaded(model, tmp_path / "out"), model)
+    with pytest.warns(LoadstoneWarning, match="without the tokenizer"):
+        assert_identical(reloaded(model, tmp_path / "out"), model)
 
 
 @pytest.mark.hub

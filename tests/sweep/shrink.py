@@ -39,12 +39,15 @@ class Unbuildable(Exception):
     """The reason that a class has no tiny model."""
 
 
-def tiny_model(kind):
-    """A randomised float32 model with a few layers, or else with as many as the default has."""
+def tiny_model(kind, unit=1):
+    """A randomised float32 model with a few layers, or else with as many as the default has.
+
+    Widths are multiples of `unit`.
+    """
     reasons = []
     for layers in (LAYERS, None):
         try:
-            config = _tiny_config(kind, layers)
+            config = _tiny_config(kind, layers, unit)
             with torch.device("meta"):
                 empty = kind(copy.deepcopy(config))
             size = sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))
@@ -66,14 +69,14 @@ def _with_random_buffers(model):
     return model
 
 
-def _tiny_config(kind, layers):
+def _tiny_config(kind, layers, unit):
     # Settings come first too, since some default configs are not valid without them.
     config_class = kind.config_class
     try:
         default = config_class()
     except Exception:
         default = config_class(**copy.deepcopy(SETTINGS[config_class.model_type]))
-    return config_class(**_with_settings(_shrunk(default, layers), kind.__name__))
+    return config_class(**_with_settings(_shrunk(default, layers, unit), kind.__name__))
 
 
 def _with_settings(fields, key):
@@ -86,19 +89,19 @@ def _with_settings(fields, key):
     return merged(fields, copy.deepcopy(SETTINGS.get(key, {})))
 
 
-def _shrunk(config, layers):
+def _shrunk(config, layers, unit):
     fields = config.to_dict()
     depths = {v for key, v in fields.items() if type(v) is int and _DEPTH.search(key)}
     for key, value in fields.items():
         part = vars(config).get(key)
         if isinstance(part, PreTrainedConfig):
-            fields[key] = _shrunk(part, layers)
+            fields[key] = _shrunk(part, layers, unit)
         elif type(value) is int and _DEPTH.search(key):
             fields[key] = min(value, layers or value)
         elif isinstance(value, list | tuple) and layers and len(value) in depths:
-            fields[key] = [_limited(key, each) for each in _one_of_each(value, layers)]
+            fields[key] = [_limited(key, each, unit) for each in _one_of_each(value, layers)]
         else:
-            fields[key] = _limited(key, value)
+            fields[key] = _limited(key, value, unit)
     if fields.get("kv_lora_rank") and "num_key_value_heads" in fields:
         fields["num_key_value_heads"] = fields[
             "num_attention_heads"
@@ -106,10 +109,12 @@ def _shrunk(config, layers):
     return _with_settings(fields, config.model_type)
 
 
-def _limited(key, value):
+def _limited(key, value, unit):
     if isinstance(value, list | tuple):
-        return type(value)(_limited(key, each) for each in value)
+        return type(value)(_limited(key, each, unit) for each in value)
     limit = next((limit for pattern, limit in _LIMITS if pattern.search(key)), None)
+    if limit is not None and limit >= 16:
+        limit += -limit % unit
     return min(value, limit) if type(value) is int and limit is not None else value
 
 

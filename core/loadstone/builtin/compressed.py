@@ -111,9 +111,19 @@ def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
     result = dict(tensors)
     for name, shape in zip(weights, shapes, strict=True):
         packed, scale, _ = (result.pop(name + part) for part in _PARTS)
-        weight = _weight(name, shape, packed, scale, schemes, where)
+        weight = _weight(name, shape, packed, _narrowed(scale, config), schemes, where)
         result[name] = weight.mT if name in transposed else weight
     return result
+
+
+def _narrowed(scale: torch.Tensor, config: Mapping[str, Any]) -> torch.Tensor:
+    """The scales as the model had them, if Loadstone widened them for the sake of transformers."""
+    match config.get("loadstone"):
+        case {"scale_dtype": "bfloat16"}:
+            return scale.bfloat16()
+        case {"scale_dtype": "float16"}:
+            return scale.half()
+    return scale
 
 
 def _check_parts(name: str, tensors: Tensors, where: str) -> None:

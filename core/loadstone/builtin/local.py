@@ -48,7 +48,10 @@ class LocalFolder(Folder):
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        root = self._place[0]
+        return self.names_in("")
+
+    def names_in(self, subfolder: str) -> list[str]:
+        root = self._place[0] / subfolder
         try:
             with os.scandir(root) as entries:
                 # An entry's own is_dir raises for a link that cannot be followed.

@@ -12,8 +12,11 @@ from transformers import AutoTokenizer, TextStreamer
 
 from loadstone.display import printable
 from loadstone.errors import CheckpointError, OptionError, without_secrets
-from loadstone.files.companions import companions_of
+from loadstone.files.companions import companions_at
+from loadstone.files.memory import contents
+from loadstone.files.tokenizers import is_preprocessor, is_tokenizer
 from loadstone.plugins.hookspecs import hookimpl
+from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest
 
 
@@ -60,13 +63,19 @@ class PromptReader:
 
 
 def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
-    files, source = companions_of(request), without_secrets(request.source)
-    if not files:
+    found, source = (
+        companions_at(request, manager_for(request.plugins)),
+        without_secrets(request.source),
+    )
+    if reasons := [why for name, why in found.absent.items() if is_tokenizer(name)]:
+        raise CheckpointError(reasons[0])
+    if not any(map(is_tokenizer, found.files)):
         raise CheckpointError(f"{source} has no tokenizer files, which `run` needs.")
     with tempfile.TemporaryDirectory() as scratch:
-        for name, data in files.items():
-            Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).write_bytes(data)
+        for name, file in found.files.items():
+            if is_preprocessor(name) or name.endswith(".py"):
+                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(scratch, name).write_bytes(contents(file))
         try:
             return AutoTokenizer.from_pretrained(
                 scratch, config=model.config, trust_remote_code=request.trust_remote_code

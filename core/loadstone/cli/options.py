@@ -32,6 +32,7 @@ PRECISION_FLAGS: Flags = {
     "quantize": (str, "int4 or int8."),
     "group_size": (int, "The inputs that share one scale."),
     "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
+    "towers": (bool, "Quantize vision and audio towers and their projectors too."),
     "lora": (list[str], "A peft adapter's id or path. Repeatable."),
     "dtype": (str, "float32, bfloat16 or float16; by default the checkpoint's."),
 }
@@ -80,10 +81,12 @@ def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
 
 def _as_options(given: Options) -> Options:
     options = {name: value for name, value in given.items() if value is not None}
-    details = {name: options.pop(name) for name in ("group_size", "skip") if name in options}
+    details = {
+        name: options.pop(name) for name in ("group_size", "skip", "towers") if name in options
+    }
     if details:
         if "quantize" not in options:
-            raise OptionError("--group-size and --skip need --quantize.")
+            raise OptionError("--group-size, --skip and --towers need --quantize.")
         options["quantize"] = Quantization(options["quantize"], **details)
     if options.get("config", "").lstrip().startswith("{"):
         try:

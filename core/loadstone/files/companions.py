@@ -1,89 +1,209 @@
-"""The tokenizer and processor files that travel with a model's weights."""
+"""The files that travel with a model's weights, as they were when it was loaded."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
-import posixpath
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
-from loadstone.checkpoint import Embedded
+from loadstone.checkpoint import Checkpoint
 from loadstone.errors import CheckpointError
+from loadstone.files.file import File
 from loadstone.files.folder import Folder
+from loadstone.files.hashes import CHECKSUM_LIST
 from loadstone.files.jsonfile import parse_json
-from loadstone.files.opening import embedded_in, locate
-from loadstone.files.pending import as_committed
-from loadstone.plugins.manager import manager_for
+from loadstone.files.known import check_files
+from loadstone.files.manifest import MANIFEST
+from loadstone.files.memory import MemoryFile, contents
+from loadstone.files.opening import open_source
+from loadstone.files.pending import ADAPTER_CONFIG, GENERATION_CONFIG
+from loadstone.files.sidefiles import SideFiles, preprocessor_files, side_files
+from loadstone.files.tokenizers import is_preprocessor, is_tokenizer, is_vocabulary, overlaid
+from loadstone.plugins.manager import PluginManager
 from loadstone.request import LoadRequest, Lora
 
-COMPANION = re.compile(
-    r"tokenizer[\w.-]*\.(json|model)(\.v\w+)?|tekken\.json|special_tokens_map\.json"
-    r"|added_tokens\.json|[\w-]*vocab[\w-]*\.(json|txt)|merges\.txt|bpe\.codes|normalizer\.json"
-    r"|[\w.-]*(spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model|[\w-]+\.(spm|tiktoken)"
-    r"|chat_template\.(json|jinja)|[\w-]*(processor|tokenizer)_config\.json|[\w-]+\.tokenizer"
-    r"|(byte_maps|emoji|word_pronunciation|word_shape)\.json|dict\.txt"
-)
-_CODE = re.compile(r"\w[\w-]*\.py")
-TEMPLATES = "additional_chat_templates/"
-_TEMPLATE = re.compile(r"\w[\w.-]*\.jinja")
+#: The most that is held in memory of one source's files, beside its tokenizer and processor.
+HELD_BYTES = 32 << 20
+
+_Later = Callable[[], SideFiles]
 
 
-def companions_of(request: LoadRequest) -> dict[str, bytes]:
-    """An adapter's files, which know its added tokens; else the source's; else those of the model
-    that ``config=`` names."""
-    plugins = manager_for(request.plugins)
-    adapters = [request.for_lora(each) for each in request.loras if isinstance(each, Lora)]
-    sources = [*adapters, request]
-    if isinstance(request.config, str | os.PathLike):
-        sources.append(request.for_source(request.config))
-    failure: CheckpointError | None = None
-    for index, source in enumerate(sources):
-        claim, formats = locate(source, plugins)
-        place = as_committed(claim.answer) if isinstance(claim.answer, Folder) else claim.answer
-        if index >= len(adapters):
-            embedded = embedded_in(place, formats) if isinstance(place, Folder) else place.embedded
-            try:
-                if files := _made(embedded):
-                    return files
-            except CheckpointError as error:
-                # The files beside it may be another model's, so only config= can stand in.
-                failure = failure or error
-                continue
-        folder = place if isinstance(place, Folder) else place.folder
-        if folder is None or not (files := dict(_files(folder, COMPANION))):
-            continue
-        # A stock model may have a tokenizer with code of its own. Copying it runs nothing.
-        configs = [data for name, data in files.items() if name.endswith("config.json")]
-        if request.trust_remote_code or any(b'"auto_map"' in data for data in configs):
-            files |= _files(folder, _CODE)
-        if TEMPLATES in folder.names() and folder.selected is None:
-            inner = posixpath.join(source.subfolder or "", TEMPLATES.rstrip("/"))
-            templates = locate(dataclasses.replace(source, subfolder=inner), plugins)[0].answer
-            if isinstance(templates, Folder):
-                files |= {TEMPLATES + name: data for name, data in _files(templates, _TEMPLATE)}
-        return files
-    if failure is not None:
-        raise failure
-    return {}
+class Companions:
+    """An adapter's tokenizer and processor files, over the source's files of every kind.
+
+    A source with no tokenizer takes that of the model which ``config=`` names.
+
+    Args:
+        hold: whether to read now what could change later, as the files of a commit cannot.
+    """
+
+    def __init__(
+        self,
+        request: LoadRequest,
+        plugins: PluginManager,
+        checkpoint: Checkpoint,
+        adapters: Sequence[Checkpoint],
+        hold: bool = True,
+    ):
+        def later(source: Checkpoint, find: Callable[[Checkpoint], SideFiles]) -> _Later:
+            if source.folder is None:
+                return lambda: find(source)
+            if not hold or source.folder.revision is not None:
+                return lambda: _fetched(source, _found(find, source))
+            return functools.partial(_checked, *_held(source.folder, _found(find, source)))
+
+        self._embedded = _embedded(checkpoint)
+        self._own = later(checkpoint, side_files)
+        self._adapters = [later(each, _of_adapter) for each in adapters]
+        self._merged_in_place = any(each.name == checkpoint.name for each in adapters)
+        self._stand_in: _Later = SideFiles
+        if isinstance(request.config, str | os.PathLike):
+            other = dataclasses.replace(request.for_source(request.config), weights=False)
+            with suppress(CheckpointError):  # It may be a lone JSON file that is no config.json.
+                source = open_source(other, plugins)
+                embedded = SideFiles(_embedded(source))
+                self._stand_in = (lambda: embedded) if embedded.files else later(source, _with_code)
+
+    def collect(self) -> SideFiles:
+        """The files, of which the tokenizer's and the processor's are in memory."""
+        own, embedded = self._own(), _readable(SideFiles(self._embedded))
+        files, adapters = own.files, [_readable(each()) for each in self._adapters]
+        if self._embedded:
+            # A tokenizer beside such a file may be another model's.
+            files = {name: file for name, file in files.items() if not is_tokenizer(name)}
+            files |= {} if embedded.absent else embedded.files
+        other = SideFiles() if any(map(is_vocabulary, files)) else _readable(self._stand_in())
+        if self._merged_in_place:
+            files = {name: file for name, file in files.items() if not _is_adapter(name)}
+        readable = _readable(SideFiles(overlaid(other.files, files)))
+        files = functools.reduce(overlaid, (each.files for each in adapters), readable.files)
+        parts = [own, other, readable, *adapters, *([] if other.files else [embedded])]
+        absent = {name: why for each in parts for name, why in each.absent.items()}
+        return SideFiles(files, absent, {name for each in parts for name in each.damaged})
 
 
-def _made(embedded: Embedded) -> dict[str, bytes]:
+def _is_adapter(name: str) -> bool:
+    return name == ADAPTER_CONFIG or name.startswith("adapter_model.")
+
+
+def _found(find: Callable[[Checkpoint], SideFiles], source: Checkpoint) -> SideFiles:
+    try:
+        return find(source)
+    except CheckpointError as error:
+        return SideFiles(absent={source.name: str(error)})
+
+
+def _embedded(source: Checkpoint) -> dict[str, File]:
     return {
-        name: make()
-        for name, make in embedded.items()
-        if COMPANION.fullmatch(name) or re.fullmatch(TEMPLATES + _TEMPLATE.pattern, name)
+        name: MemoryFile(f"The {name} in {source.name}", make)
+        for name, make in source.embedded.items()
+        if is_preprocessor(name)
     }
 
 
-def _files(folder: Folder, pattern: re.Pattern[str]) -> Iterator[tuple[str, bytes]]:
-    """Each file's name and contents, with JSON in the plain UTF-8 that transformers needs."""
-    for name in folder.names():
-        if pattern.fullmatch(name):
-            file = folder.file(name)
-            data = file.read(0, file.size)
-            if name.endswith(".json") and json.detect_encoding(data) != "utf-8":
-                parse_json(data, file.name)
-                data = data.decode(json.detect_encoding(data)).encode()
-            yield name, data
+def _of_adapter(source: Checkpoint) -> SideFiles:
+    found, folder = _with_code(source), source.folder
+    if folder is not None and GENERATION_CONFIG in folder.names():
+        found.files[GENERATION_CONFIG] = folder.file(GENERATION_CONFIG)
+    return found
+
+
+def _with_code(source: Checkpoint) -> SideFiles:
+    """A tokenizer and a processor, with any code that they name. Copying it runs nothing."""
+    if (folder := source.folder) is None:
+        return SideFiles()
+    files = preprocessor_files(folder)
+    if any(b'"auto_map"' in contents(files[n]) for n in files if n.endswith("config.json")):
+        files |= {name: folder.file(name) for name in folder.names() if name.endswith(".py")}
+    return SideFiles(files)
+
+
+def _fetched(source: Checkpoint, found: SideFiles) -> SideFiles:
+    assert source.folder is not None
+    if source.files and found.files:
+        with suppress(CheckpointError):  # Reading each file says which of them is out of reach.
+            source.folder.fetch(list(found.files))
+    return _checked(source.folder, found)
+
+
+def _checked(folder: Folder, found: SideFiles) -> SideFiles:
+    def sound(name: str, file: File) -> File:
+        check_files(folder, [name])
+        return file
+
+    found = _each(found, lambda _, file: _reachable(file))
+    result = _each(found, sound)
+    result.damaged.update(found.files.keys() - result.files.keys())
+    return result
+
+
+def _each(found: SideFiles, change: Callable[[str, File], File]) -> SideFiles:
+    result = SideFiles({}, dict(found.absent), set(found.damaged))
+    for name, file in found.files.items():
+        try:
+            result.files[name] = change(name, file)
+        except CheckpointError as error:
+            result.absent[name] = str(error)
+    return result
+
+
+class _HeldFolder(Folder):
+    def __init__(self, name: str, files: Mapping[str, File]):
+        self.name, self._files = name, files
+
+    def names(self) -> Sequence[str]:
+        return list(self._files)
+
+    def file(self, name: str) -> File:
+        return self._files[name]
+
+
+def _held(folder: Folder, found: SideFiles) -> tuple[Folder, SideFiles]:
+    """The files and their checksums. Small ones are read, and asking a larger one for its size
+    makes it notice any later change."""
+    sizes, room = {}, HELD_BYTES
+    for name, file in found.files.items():
+        with suppress(CheckpointError):
+            sizes[name] = 0 if is_preprocessor(name) else file.size
+    small = {n for n in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[n]) >= 0}
+    held = _each(found, lambda name, file: _in_memory(file) if name in small else file)
+    lists = {
+        n: folder.file(n) for n in folder.names() if n == MANIFEST or CHECKSUM_LIST.fullmatch(n)
+    }
+    checksums = _each(SideFiles(lists if held.files else {}), lambda _, file: _in_memory(file))
+    return _HeldFolder(folder.name, held.files | checksums.files), held
+
+
+def _in_memory(file: File) -> File:
+    return file if isinstance(file, MemoryFile) else MemoryFile.holding(file.name, contents(file))
+
+
+def _reachable(file: File) -> File:
+    file.read(0, min(file.size, 1))
+    return file
+
+
+def _readable(found: SideFiles) -> SideFiles:
+    """With the tokenizer and processor in memory, and their JSON in the UTF-8 of transformers."""
+
+    def checked(name: str, file: File) -> File:
+        if not is_preprocessor(name) and name != GENERATION_CONFIG:
+            return file
+        data = contents(file)
+        if name.endswith(".json") and json.detect_encoding(data) != "utf-8":
+            parse_json(data, file.name)
+            data = data.decode(json.detect_encoding(data)).encode()
+        return MemoryFile.holding(file.name, data)
+
+    return _each(found, checked)
+
+
+def companions_at(request: LoadRequest, plugins: PluginManager) -> SideFiles:
+    """The files that are at a request's source and its adapters now."""
+    request = dataclasses.replace(request, weights=False)
+    loras = (request.for_lora(each) for each in request.loras if isinstance(each, Lora))
+    adapters = [open_source(each, plugins) for each in loras]
+    return Companions(request, plugins, open_source(request, plugins), adapters, False).collect()

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from loadstone.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
 
@@ -31,6 +32,10 @@ class Folder(ABC):
     @abstractmethod
     def names(self) -> Sequence[str]:
         """The names of the files directly in this folder, and of its subfolders with a ``/``."""
+
+    def names_in(self, subfolder: str) -> Sequence[str]:
+        """The same for a subfolder, such as ``a/b/``, whose files a save or a conversion copies."""
+        raise CheckpointError(f"{self.name} cannot list its subfolders.")
 
     @abstractmethod
     def file(self, name: str) -> File:

@@ -16,7 +16,7 @@ from loadstone.errors import CheckpointError, OptionError, listing, warn, withou
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import read_json
 from loadstone.files.opening import locate, open_located
-from loadstone.files.pending import as_committed
+from loadstone.files.pending import Pending, as_committed
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.configs import parse_config
 from loadstone.lora.extras import extras_in
@@ -31,6 +31,7 @@ def is_adapter(request: LoadRequest, place: Checkpoint | Folder) -> bool:
     """Whether the source is itself an adapter, or a folder of adapters."""
     if not isinstance(place, Folder):
         return False
+    place = as_committed(place)
     if place.selected is not None:
         return CONFIG in place.names() and bool(set(place.selected) & set(WEIGHTS))
     has_model = any(name.startswith(_FULL_WEIGHTS) for name in place.names())
@@ -107,7 +108,10 @@ def _subfolders(folder: Folder) -> dict[str, dict[str, object]]:
     for name in folder.names():
         if name.endswith("/") and not name.startswith((".", "checkpoint-")):
             try:
-                found[name.rstrip("/")] = read_json(folder.file(name + CONFIG))
+                config = read_json(folder.file(name + CONFIG))
+                if pending := Pending.of(config, folder.name, CONFIG):
+                    config = read_json(folder.file(name + pending.staged[CONFIG]))
+                found[name.rstrip("/")] = config
             except CheckpointError:
                 continue
     return found

@@ -109,7 +109,12 @@ def origin_of(
         whole_config=whole is not None,
         dtype=dtype_name(request.dtype) if isinstance(request.dtype, torch.dtype) else None,
         quantize=quantize
-        and Quantization(quantize.scheme, group_size=quantize.group_size, skip=quantize.skip),
+        and Quantization(
+            quantize.scheme,
+            group_size=quantize.group_size,
+            skip=quantize.skip,
+            towers=quantize.towers,
+        ),
         merged=rounds,
         carried=tuple(carried),
         changed=tuple(name for name, change in changes.items() if change),

@@ -12,6 +12,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -109,6 +110,39 @@ def recompute_buffers(model: nn.Module, owner: PreTrainedModel | None = None) ->
     if owner is not None and model._non_persistent_buffers_set:
         with torch.no_grad():
             owner._init_weights(model)
+
+
+def initialiser_reads(model: PreTrainedModel, weights: Collection[str]) -> bool:
+    """Whether ``_init_weights``, which transformers runs on every load, needs one of `weights`."""
+
+    def emptied(tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is not None:
+            mark_loaded(tensor := torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+        return tensor
+
+    def visit(module: nn.Module, path: str, owner: PreTrainedModel) -> nn.Module:
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module))
+        owner = twin if isinstance(twin, PreTrainedModel) else owner
+        absent = {"weight"} if isinstance(module, nn.Linear) and f"{path}weight" in weights else ()
+        vars(twin).update(
+            _parameters={n: emptied(p) for n, p in module._parameters.items() if n not in absent},
+            _buffers={name: emptied(buffer) for name, buffer in module._buffers.items()},
+            _modules={},
+        )
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else visit(child, f"{path}{name}.", owner)
+        # An initialiser that needs real values fails here, and would not in a real load.
+        with suppress(RuntimeError, TypeError):
+            owner._init_weights(twin)
+        return twin
+
+    try:
+        with torch.no_grad(), torch.device("meta"):
+            visit(model, "", model)
+    except AttributeError:
+        return True
+    return False
 
 
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> Callable[[str], bool]:

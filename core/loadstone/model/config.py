@@ -18,6 +18,8 @@ from loadstone.request import parse_dtype
 
 # transformers reads a value such as "org/repo" in these as a kernel to download and run.
 _CODE_FIELDS = ("attn_implementation", "experts_implementation")
+_ROPE_BASE = ("rope_theta", "partial_rotary_factor")
+_ROPE_SCALING = ("rope_scaling", "rope_parameters")
 
 
 def config_class(raw: Mapping[str, Any], where: str) -> type[PreTrainedConfig]:
@@ -48,7 +50,9 @@ def parse_config(
     fields = _without_kernels(bridge.decode_config(raw))
     if kind.model_type and fields.get("model_type") != kind.model_type:
         fields.pop("model_type", None)
+    fields.pop("_name_or_path", None)  # That is where the model was before it was saved here.
     fields["name_or_path"] = where
+    overrides = _with_rope_applied(fields, overrides)
 
     def parse(extra: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
         try:
@@ -72,6 +76,39 @@ def parse_config(
             refuse_misspelt(overrides[key], type(part), fields.get(key) or {})
     # The rest are old spellings, such as rope_theta, that the class converts as it is made.
     return parse(unused)[0] if unused else config
+
+
+def _with_rope_applied(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Edit the RoPE settings in `fields`, and return the other overrides.
+
+    transformers keeps the base frequency and the scaling in one field, and an override of either
+    would drop the other.
+    """
+    rest = {
+        key: _with_rope_applied(fields[key], value)
+        if isinstance(value, Mapping) and isinstance(fields.get(key), dict) and "config" in key
+        else value
+        for key, value in overrides.items()
+    }
+    saved = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    tables = [saved, rest.get("rope_scaling") or {}, rest.get("rope_parameters") or {}]
+    if not all(isinstance(table, Mapping) for table in tables) or any(
+        isinstance(value, Mapping) for table in tables for value in table.values()
+    ):
+        return rest  # Each kind of layer has its own, which the class has to sort out.
+    if not (saved or "rope_theta" in fields) or not rest.keys() & {*_ROPE_BASE, *_ROPE_SCALING}:
+        return rest
+    name = "rope_parameters" if "rope_parameters" in fields else "rope_scaling"
+    settings = dict(saved)
+    for key in (key for key in _ROPE_SCALING if key in rest):
+        given = dict(rest.pop(key) or {"rope_type": "default"})
+        is_new_kind = given.keys() & {"rope_type", "type"}
+        settings = {k: v for k, v in settings.items() if k in _ROPE_BASE or not is_new_kind} | given
+    for key in (key for key in _ROPE_BASE if key in rest):
+        (settings if key in settings else fields)[key] = rest.pop(key)
+    fields.pop("rope_scaling", None)
+    fields[name] = settings or None
+    return rest
 
 
 def refuse_misspelt(

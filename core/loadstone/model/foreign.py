@@ -53,6 +53,11 @@ def saved_settings(model: Any) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def weights_stem(model: nn.Module) -> str:
+    """How the names begin of the weight files that the model's own library looks for."""
+    return "diffusion_pytorch_model" if _is_of_diffusers(type(model)) else "model"
+
+
 def _is_of_diffusers(kind: type) -> bool:
     return any(each.__module__ == "diffusers.configuration_utils" for each in kind.__mro__)
 

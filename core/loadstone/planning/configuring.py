@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from loadstone.checkpoint import Checkpoint
 from loadstone.errors import CheckpointError, OptionError, without_secrets
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json, read_json
 from loadstone.files.opening import embedded_in, locate
+from loadstone.files.sidefiles import preprocessor_files
+from loadstone.files.tokenizers import special_token_ids
 from loadstone.model import bridge
 from loadstone.model.budget import Budget
 from loadstone.model.config import config_class, parse_config, refuse_misspelt
@@ -107,8 +110,43 @@ def _overrides(request: LoadRequest) -> dict[str, Any]:
     return dict(request.config) if isinstance(request.config, Mapping) else {}
 
 
-def set_generation_config(model: PreTrainedModel, reading: Reading, request: LoadRequest) -> None:
-    saved = reading.checkpoint.json("generation_config.json")
+def set_up_generation(
+    model: PreTrainedModel, reading: Reading, request: LoadRequest, adapters: Sequence[Checkpoint]
+) -> None:
+    """An adapter's settings replace the base's, and its tokenizer says which tokens are special."""
+    if model.can_generate():
+        _set_generation_config(model, reading, request, adapters)
+    for folder in (adapter.folder for adapter in adapters if adapter.folder is not None):
+        for key, token in special_token_ids(preprocessor_files(folder)).items():
+            _set_special_token(model, key, token)
+
+
+def _set_special_token(model: PreTrainedModel, key: str, token: int) -> None:
+    """As ``Trainer`` did before it trained the adapter. Generation may stop at several tokens."""
+    text = model.config.get_text_config()
+    if token >= getattr(text, "vocab_size", 0):
+        return
+    for config in (text, model.config):
+        known = getattr(config, key, None)
+        if (config is text or known is not None) and token not in _as_list(known):
+            setattr(config, key, token)
+    if model.can_generate() and token not in (
+        known := _as_list(getattr(model.generation_config, key))
+    ):
+        several = key == "eos_token_id" and known
+        setattr(model.generation_config, key, [token, *known] if several else token)
+
+
+def _as_list(tokens: Any) -> list[int]:
+    return list(tokens) if isinstance(tokens, list | tuple) else [] if tokens is None else [tokens]
+
+
+def _set_generation_config(
+    model: PreTrainedModel, reading: Reading, request: LoadRequest, adapters: Sequence[Checkpoint]
+) -> None:
+    for source in (*reversed(adapters), reading.checkpoint):
+        if (saved := source.json("generation_config.json")) is not None:
+            break
     own = reading.raw_config is not None and not isinstance(request.config, PreTrainedConfig)
     raw = {**(reading.raw_config or {}), **_overrides(request)} if own else None
     try:
@@ -116,5 +154,5 @@ def set_generation_config(model: PreTrainedModel, reading: Reading, request: Loa
     except (TypeError, ValueError, AttributeError) as error:
         file = "config.json" if saved is None else "generation_config.json"
         raise CheckpointError(
-            f"The generation settings in {file} of {reading.checkpoint.name} are not valid: {error}"
+            f"The generation settings in {file} of {source.name} are not valid: {error}"
         ) from error

@@ -141,8 +141,9 @@ def _draft(
             fitted = fit_model(request, reading, remote, resized, fitted.blueprint.kind, dtype)
         model, config, adapted = fitted.built.model, fitted.blueprint.config, fitted.adapted
         initial = functools.partial(fresh_values, fitted.built, fitted.blueprint, request.seed)
-        if isinstance(model, PreTrainedModel) and model.can_generate():
-            configuring.set_generation_config(model, reading, request)
+        if isinstance(model, PreTrainedModel):
+            saved = [each.checkpoint for each in adapters if each.checkpoint is not None]
+            configuring.set_up_generation(model, reading, request, saved)
     else:
         model, adapted = module, reading.adapt(config, module)
         initial = functools.partial(own_values, request.seed)

@@ -10,6 +10,7 @@ from loadstone.lazy.node import Node
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model import bridge
 from loadstone.model.classes import head_modules
+from loadstone.model.towers import tower_modules
 from loadstone.param import Param
 from loadstone.planning.draft import Draft
 from loadstone.plugins.claims import blaming
@@ -74,6 +75,7 @@ def _asked(draft: Draft, params: list[Param]) -> list[Choice]:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"Quantization(skip=...) has {pattern!r}, which matches no module.")
     heads, rewritten = head_modules(draft.model), bridge.rewritten_in_forward(draft.model)
+    towers = set() if options.towers else tower_modules(draft.model)
 
     def choose(param: Param) -> Choice:
         if param.input_dim is None:
@@ -84,6 +86,8 @@ def _asked(draft: Draft, params: list[Param]) -> list[Choice]:
             return Dense("skipped")
         if param.module in heads:
             return Dense("head")
+        if param.module in towers:
+            return Dense("tower")
         if param.tied:
             return Dense("tied")
         if param.dtype.itemsize > draft.dtype.itemsize:

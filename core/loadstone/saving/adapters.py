@@ -1,18 +1,30 @@
-"""Saving a model's peft adapters without writing over a file."""
+"""Saving a model's peft adapters."""
 
 from __future__ import annotations
 
-import tempfile
+import os
+import re
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from loadstone.lazy.node import Node
+from loadstone.errors import OptionError
+from loadstone.execution.executor import execute
+from loadstone.files.file import LocalFile
+from loadstone.files.manifest import sha256
+from loadstone.files.pending import ADAPTER_CONFIG
+from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.tensor import as_lazy, lazy
+from loadstone.lora.extras import EXTRAS
+from loadstone.lora.record import WEIGHTS
 from loadstone.lora.recording import (
     complete,
     forget_model,
@@ -20,10 +32,11 @@ from loadstone.lora.recording import (
     refuse_replacing_the_base,
 )
 from loadstone.model.slots import Slot, slot_groups
+from loadstone.request import LoadRequest
 from loadstone.saving import contents
-from loadstone.saving.transaction import transaction
-
-_CONFIG = "adapter_config.json"
+from loadstone.saving.shards import into_shards
+from loadstone.saving.target import Changes, holds_a_model
+from loadstone.saving.transaction import Transaction, transaction
 
 
 def _state(model: Any, wholes: Mapping[str, Node]) -> dict[str, torch.Tensor]:
@@ -49,7 +62,10 @@ def _write(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:
 
     def read(slot: Slot) -> torch.Tensor:
         name = f"{paths[slot.module]}.{slot.attribute}"
-        return lazy(wholes.get(name) or contents.of_model(model, wholes)[name]).read()
+        if name in wholes:
+            return lazy(wholes[name]).read()
+        low_bit = contents.of_model(model, wholes)
+        return lazy(next(node for names, node in low_bit.items() if name in names)).read()
 
     state = _state(model, wholes)
     for config in model.peft_config.values():
@@ -67,20 +83,61 @@ def _write(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:
 
 
 def save_adapters(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:
-    """peft writes the files aside, and each then takes its place by a rename.
+    """peft writes the files aside, and each adapter's folder then takes its own in a transaction.
 
-    peft's format cannot commit two files at once. Where the config changes, the old one goes first,
-    so that a kill between the renames leaves a folder that is refused rather than misread.
+    All are staged before the first commits, so that a full disk changes none.
     """
     refuse_replacing_the_base(model, folder)
-    with transaction(folder), tempfile.TemporaryDirectory(prefix=".adapter-", dir=folder) as aside:
-        _write(model, Path(aside), wholes)
-        files = [path for path in Path(aside).rglob("*") if path.is_file()]
-        moves = {path: folder / path.relative_to(aside) for path in files}
-        for new, old in moves.items():
-            if new.name == _CONFIG and old.is_file() and old.read_bytes() != new.read_bytes():
-                old.unlink()
-        for new, old in sorted(moves.items(), key=lambda move: move[0].name == _CONFIG):
-            if new.name != "README.md" or not old.exists():
-                old.parent.mkdir(exist_ok=True)
-                new.replace(old)
+    with ExitStack() as stack:
+        saves = {Path(): stack.enter_context(transaction(folder))}
+        _refuse_model(folder)
+        aside = saves[Path()].scratch_folder()
+        with _as_os_error():
+            _write(model, aside, wholes)
+        homes = [config.parent.relative_to(aside) for config in aside.rglob(ADAPTER_CONFIG)]
+        for home in (homes := sorted(homes, reverse=True)):
+            if home not in saves:
+                saves[home] = stack.enter_context(transaction(folder / home))
+                _refuse_model(folder / home)
+            _stage(saves[home], aside / home)
+        for commit in [
+            saves[h].prepare_adapter(Changes(stale=_superseded(folder / h))) for h in homes
+        ]:
+            commit()
+
+
+def _refuse_model(folder: Path) -> None:
+    if holds_a_model(folder):
+        raise OptionError(
+            f"{folder} holds a whole model, to which transformers would apply an adapter that lay "
+            "beside it. Choose another folder."
+        )
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """safetensors reports a full disk as an error of its own, with the number in the text."""
+    try:
+        yield
+    except SafetensorError as error:
+        if found := re.search(r"os error (\d+)|code: (\d+)", str(error)):
+            number = int(found[1] or found[2])
+            raise OSError(number, os.strerror(number)) from error
+        raise
+
+
+def _stage(save: Transaction, written: Path) -> None:
+    for path in sorted(filter(Path.is_file, written.iterdir())):
+        if path.name == WEIGHTS[0]:
+            # Written again to get the stamp that tells a later file of peft's from a damaged one.
+            nodes = {name: InMemory(tensor) for name, tensor in load_file(path).items()}
+            shard = into_shards(nodes, sys.maxsize, path.stem)[path.name]
+            execute(shard.create(save.stage(path.name)), LoadRequest.staging_bytes, lambda _: None)
+        elif path.name != "README.md" or not (save.folder / path.name).exists():
+            save.copy(path.name, LocalFile(path))
+
+
+def _superseded(folder: Path) -> dict[str, str]:
+    """The weights of the earlier adapter that a load would apply with the new one, by hash."""
+    old = (p for p in folder.iterdir() if p.name == WEIGHTS[1] or EXTRAS.fullmatch(p.name))
+    return {path.name: sha256(path) for path in old if path.is_file()}

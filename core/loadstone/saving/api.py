@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
-from loadstone.errors import OptionError
+from loadstone.errors import CheckpointError, OptionError
+from loadstone.execution.checksums import check_origin
 from loadstone.execution.clock import Clock
+from loadstone.execution.downloads import checkpoints_of
 from loadstone.execution.running import ready, timed
-from loadstone.files.companions import companions_of
 from loadstone.files.opening import weight_files
-from loadstone.model.slots import slot_groups
+from loadstone.files.tokenizers import is_preprocessor
 from loadstone.planning.draft import Draft, draft
 from loadstone.planning.plan import Report
 from loadstone.planning.planner import Work, make_plan
@@ -24,9 +26,12 @@ from loadstone.request import make_request
 from loadstone.saving import contents
 from loadstone.saving.adapters import save_adapters
 from loadstone.saving.gathering import gathered
-from loadstone.saving.origin import companions_for, origin_of
-from loadstone.saving.writer import MAX_SHARD_BYTES, Destination, write_folder
+from loadstone.saving.origin import local_folder, origin_of, origin_of_load
+from loadstone.saving.target import holds_a_model
+from loadstone.saving.wrappers import unwrapped
+from loadstone.saving.writer import MAX_SHARD_BYTES, Destination, WholeModel, write_folder
 from loadstone.seeding import use_up_seed, with_seed
+from loadstone.units import dtype_name
 
 
 def save(
@@ -36,7 +41,10 @@ def save(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     progress: bool | None = None,
 ) -> None:
-    """Write a model, dense or low-bit, as a Hugging Face folder, with its source's tokenizer.
+    """Write a model, dense or low-bit, as a Hugging Face folder, with all else of its source.
+
+    That is the tokenizer and the other files as they were at the load, the tensors that the class
+    ignores, and the source's own config fields and tensor names.
 
     Whenever this stops, the folder holds the model that it held before or this one, whole. Other
     files in it stay, and it may be the folder that the model was loaded from. Of a model with peft
@@ -48,10 +56,11 @@ def save(
     destination = Destination.of(folder, max_shard_bytes)
     if not isinstance(model, nn.Module):
         raise OptionError(f"save needs a torch.nn.Module, not {type(model).__name__}.")
-    model = _unwrapped(model)
+    contents.reshard(model)
+    ranks, model = ranks_of(model), unwrapped(model)
     with (
         timed(),
-        together(ranks_of(model), "saving") as team,
+        together(ranks, "saving") as team,
         gathered(team, contents.parts_of(model)) as wholes,
     ):
         if wholes is None:
@@ -59,18 +68,10 @@ def save(
         if hasattr(model, "peft_config"):
             save_adapters(model, destination.folder, wholes)
         else:
-            nodes, outline = contents.of_model(model, wholes), contents.dense_outline(model)
-            write_folder(destination, nodes, outline, None, companions_for(model), progress)
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside ``torch.compile`` or DDP, whose config would otherwise be lost."""
-    children = dict(model.named_children())
-    if not isinstance(model, PreTrainedModel) and list(children) in (["module"], ["_orig_mod"]):
-        inner = next(iter(children.values()))
-        if len(slot_groups(model)) == len(slot_groups(inner)):
-            return _unwrapped(inner)
-    return model
+            check_origin(model)
+            tensors, origin = contents.of_model(model, wholes), origin_of(model)
+            whole = WholeModel(tensors, contents.dense_outline(model), None, origin, origin.files())
+            write_folder(destination, whole, progress)
 
 
 def convert(
@@ -80,7 +81,10 @@ def convert(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     **options: Any,
 ) -> Report:
-    """Write what ``save(load(source, **options), folder)`` would, without holding the model."""
+    """Write what ``save(load(source, **options), folder)`` would, without holding the model.
+
+    Unless ``dtype=`` is given, each tensor keeps the dtype that it is stored in.
+    """
     destination = Destination.of(folder, max_shard_bytes)
     request = make_request(source, options={"device": "cpu", "mmap": False, **options})
     if request.merge_lora is False:
@@ -95,12 +99,8 @@ def convert(
 
 
 def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
-    target, request = destination.folder, drafted.request
-    homes = {file.path.parent for file in weight_files(drafted.checkpoint).values() if file.path}
-    if target.is_dir() and any(home.is_dir() and home.samefile(target) for home in homes):
-        raise OptionError(
-            f"{target} holds the source, which converting would replace. Choose another folder."
-        )
+    request, origin = drafted.request, origin_of_load(drafted, hold=False)
+    _refuse_inputs(drafted, destination.folder)
 
     def whole_plan(each: Draft) -> Work:
         work = make_plan(each)
@@ -109,14 +109,38 @@ def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
         return work
 
     work, downloads = ready(drafted, whole_plan, clock, Team([0], 0))
+    files = origin.files()
+    if needed := [
+        why for name, why in files.absent.items() if is_preprocessor(name) or name in files.damaged
+    ]:
+        raise CheckpointError(needed[0])
     downloads.finish()
-    write_folder(
-        destination,
-        contents.of_plan(work, drafted.model),
-        drafted.model,
-        drafted.dtype,
-        companions_of(origin_of(drafted)),
-        request.progress,
-        request.staging_bytes,
+    whole = WholeModel(contents.of_plan(work, drafted), drafted.model, drafted.dtype, origin, files)
+    warnings = write_folder(
+        destination, whole, request.progress, request.staging_bytes, checkpoints_of(drafted)
     )
-    return clock.report(work.plan)
+    dtypes = {job.param.name: contents.written_dtype(job, drafted) for job in work.jobs}
+    entries = tuple(
+        dataclasses.replace(entry, dtype=dtype_name(dtypes[entry.name]))
+        if entry.name in dtypes
+        else entry
+        for entry in work.plan.entries
+    )
+    warned = (*work.plan.warnings, *warnings)
+    return clock.report(dataclasses.replace(work.plan, entries=entries, warnings=warned))
+
+
+def _refuse_inputs(drafted: Draft, target: Path) -> None:
+    files = weight_files(drafted.checkpoint).values()
+    homes = {file.path.parent: "the source" for file in files if file.path}
+    for adapter in drafted.lora.adapters:
+        if adapter.checkpoint and (home := local_folder(adapter.checkpoint)):
+            homes.setdefault(home, "the adapter")
+    if isinstance(config := drafted.request.config, str | os.PathLike):
+        with suppress(OSError):  # It may be a Hub id, or a file.
+            homes |= {Path(config): "the model of config="} if holds_a_model(Path(config)) else {}
+    for home, what in homes.items():
+        if target.is_dir() and home.is_dir() and home.samefile(target):
+            raise OptionError(
+                f"{target} holds {what}, which converting would replace. Choose another folder."
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -19,17 +19,11 @@ from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.lowbit.module import LowBit
 from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.weight import swap_last_two
-from loadstone.model import bridge
 from loadstone.model.slots import Slot, slot_groups
+from loadstone.planning.draft import Draft
 from loadstone.planning.planner import Job, Work
 from loadstone.ranks.holding import Holding, holding, is_dtensor, local_part, recorded
 from loadstone.saving.gathering import Part
-
-
-def _names_to_save(slots: Sequence[Slot], model: nn.Module) -> list[str]:
-    """Tied weights are saved once if the class ties them again, and otherwise under each name."""
-    ties, names = bridge.tie_targets(model), [slot.name for slot in slots]
-    return [name for name in names if ties.get(name) not in names]
 
 
 def _turned(node: Node, transposed: bool) -> Node:
@@ -41,7 +35,7 @@ def _is_unit(module: nn.Module) -> bool:
     return type(module).__bases__[0].__name__ == "FSDPModule"
 
 
-def _reshard(model: nn.Module) -> None:
+def reshard(model: nn.Module) -> None:
     """A unit that is still gathered holds copies, which may be rounded or out of date."""
     for unit in filter(_is_unit, model.modules()):
         unit.reshard()  # type: ignore[operator]
@@ -52,7 +46,6 @@ def parts_of(model: nn.Module, empty: bool = False) -> dict[str, Part]:
 
     `empty` allows tensors on the meta device, which the caller must not read.
     """
-    _reshard(model)
     parts = {}
     for slots in slot_groups(model):
         slot = slots[0]
@@ -68,20 +61,20 @@ def parts_of(model: nn.Module, empty: bool = False) -> dict[str, Part]:
     return parts
 
 
-def of_model(model: nn.Module, wholes: Mapping[str, Node]) -> dict[str, Node]:
-    """What to save, given the whole of each of the tensors that `parts_of` names."""
-    nodes: dict[str, Node] = {}
+def of_model(model: nn.Module, wholes: Mapping[str, Node]) -> dict[tuple[str, ...], Node]:
+    """Each tensor by all its names, given the whole of each of those that `parts_of` names."""
+    nodes: dict[tuple[str, ...], Node] = {}
     for slots in slot_groups(model):
         slot = slots[0]
         if (weight := _weight_behind(slot)) is None:
-            nodes |= dict.fromkeys(_names_to_save(slots, model), wholes[slot.name])
+            nodes[tuple(each.name for each in slots)] = wholes[slot.name]
         elif isinstance(slot.module, LowBit):
             names = [each.name.removesuffix(each.attribute) + weight for each in slots]
             held, shape = slot.module._held[weight], _by_rows(slot.module, weight).shape
             encoding = held.packing.encoding
             fields = {key: wholes[f"{names[0]}/{key}"] for key in _blank_row(encoding, shape[-1])}
             encoded = Encoded(encoding, fields, shape, held.dtype)
-            nodes |= dict.fromkeys(names, _turned(encoded, held.transposed))
+            nodes[tuple(names)] = _turned(encoded, held.transposed)
     return nodes
 
 
@@ -142,21 +135,35 @@ def _read_field(packed: Packed, key: str, region: Region) -> torch.Tensor:
     return torch.stack(pieces).view(region.shape).cpu()
 
 
-def of_plan(work: Work, model: nn.Module) -> dict[str, Node]:
+def of_plan(work: Work, draft: Draft) -> dict[tuple[str, ...], Node]:
     return {
-        name: _turned(job.source, job.held.transposed) if job.held else _cast(job)
+        tuple(slot.name for slot in job.match.slots): (
+            _turned(job.source, job.held.transposed) if job.held else _cast(job, draft)
+        )
         for job in work.jobs
-        for name in _names_to_save(job.match.slots, model)
     }
 
 
-def _cast(job: Job) -> Node:
+def written_dtype(job: Job, draft: Draft) -> torch.dtype:
+    """Unless a dtype is asked for, a tensor keeps the one that it is stored in."""
+    stored = {node.dtype for node in job.source.walk() if node.name in draft.checkpoint}
+    if draft.request.dtype != "auto" or job.held or len(stored) != 1:
+        return job.param.dtype
+    (own,), wanted = stored, job.param.dtype
+    if any(slot.name in draft.lora.notes for slot in job.match.slots):
+        return own if own.is_floating_point and own.itemsize > wanted.itemsize else wanted
+    # Single bytes are codes, of which the values were made.
+    return own if own == job.source.dtype and own.itemsize > 1 else wanted
+
+
+def _cast(job: Job, draft: Draft) -> Node:
     def cast(parts: list[torch.Tensor]) -> torch.Tensor:
-        values = torch.empty(parts[0].shape, dtype=job.param.dtype, device="cpu")
+        values = torch.empty(parts[0].shape, dtype=dtype, device="cpu")
         checked_copy(job.param.name, values, parts[0])
         return values
 
-    return job.source if job.source.dtype == job.param.dtype else Elementwise(cast, [job.source])
+    dtype = written_dtype(job, draft)
+    return job.source if job.source.dtype == dtype else Elementwise(cast, [job.source])
 
 
 def _own_class(module: nn.Module) -> type[nn.Module]:

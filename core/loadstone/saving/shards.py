@@ -18,6 +18,7 @@ from loadstone.errors import LoadstoneError
 from loadstone.execution.executor import Transfer
 from loadstone.execution.sinks import Block, FieldSink, Sink
 from loadstone.execution.windows import read_block
+from loadstone.files.stamp import BLANK_STAMP
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
@@ -36,8 +37,10 @@ class _Place:
     path: Path
     offset: int
     shape: tuple[int, ...]
+    dtype: torch.dtype
 
     def write(self, corner: Sequence[int], values: torch.Tensor) -> None:
+        values = values.to(self.dtype)
         steps = zip(corner, row_major_strides(self.shape), strict=True)
         with self.path.open("r+b") as file:
             file.seek(self.offset + sum(at * step for at, step in steps) * values.dtype.itemsize)
@@ -75,11 +78,13 @@ def _canonical_specs(weight: Encoded) -> Specs:
     return {key: (tuple(part.shape), part.dtype) for key, part in parts.items()}
 
 
-def _entries(name: str, node: Node) -> Specs:
+def _entries(name: str, node: Node, scale_dtype: torch.dtype | None) -> Specs:
     """The tensors that a file holds for one of the model's."""
     if not isinstance(node, Encoded):
         return {name: (node.shape, node.dtype)}
     parts = {**_canonical_specs(node), "shape": ((len(node.shape),), torch.int64)}
+    if scale_dtype is not None:
+        parts["scale"] = parts["scale"][0], scale_dtype
     return {f"{name}_{key}": spec for key, spec in parts.items()}
 
 
@@ -97,7 +102,7 @@ class Shard:
 
     def create(self, path: Path) -> list[Transfer]:
         """Write the header, and return the transfers that fill in the rest."""
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, object] = {"__metadata__": {"format": "pt", **BLANK_STAMP}}
         offsets, end = {}, 0
         # Rounder sizes go first, so that every tensor is aligned and can be mapped.
         by_size = sorted(self.entries.items(), key=lambda e: -math.gcd(_size(dict([e])), 64))
@@ -111,7 +116,7 @@ class Shard:
         text += b" " * (-(8 + len(text)) % 64)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
         places = {
-            name: _Place(path, 8 + len(text) + offset, self.entries[name][0])
+            name: _Place(path, 8 + len(text) + offset, *self.entries[name])
             for name, offset in offsets.items()
         }
 
@@ -130,16 +135,18 @@ class Shard:
         return transfers
 
 
-def into_shards(nodes: Mapping[str, Node], limit: int) -> dict[str, Shard]:
+def into_shards(
+    nodes: Mapping[str, Node], limit: int, stem: str, scale_dtype: torch.dtype | None = None
+) -> dict[str, Shard]:
     """Shards by file name, each within `limit` bytes unless one tensor alone is larger."""
     shards = [Shard()]
     for name, node in nodes.items():
-        entries = _entries(name, node)
+        entries = _entries(name, node, scale_dtype)
         if shards[-1].nodes and shards[-1].nbytes + _size(entries) > limit:
             shards.append(Shard())
         shards[-1].nodes[name] = node
         shards[-1].entries |= entries
         shards[-1].nbytes += _size(entries)
     if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{i + 1:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards)}
+        return {f"{stem}.safetensors": shards[0]}
+    return {f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards)}

@@ -7,29 +7,34 @@ a rename, which leaves a model that is mapped from it unharmed.
 from __future__ import annotations
 
 import errno
+import functools
 import json
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import filelock
 
 from loadstone.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
-from loadstone.files.file import LocalFile
+from loadstone.files.file import File, LocalFile
 from loadstone.files.jsonfile import read_json
 from loadstone.files.manifest import MANIFEST, is_newer, manifest_of
-from loadstone.files.pending import CONFIG, PENDING, STAGED, Pending
-from loadstone.saving.earlier import WEIGHTS, changes_for, is_stale, json_in, obstacle
+from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, Pending
+from loadstone.saving.target import WEIGHTS, Changes, is_stale, json_in, obstacle
 
 # It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.
 _LOCK = ".loadstone.lock"
 _LARGE_BYTES = 64 << 20
+_CHUNK_BYTES = 8 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -55,6 +60,7 @@ class Transaction:
         self.folder = folder
         self._prefix = f".loadstone-{secrets.token_hex(4)}-"
         self._staged: dict[str, str] = {}
+        self._replaced: dict[Path, os.stat_result] = {}
         self._may_have_committed = False
 
     def stage(self, name: str) -> Path:
@@ -66,44 +72,90 @@ class Transaction:
             )
         plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]
         self._staged[name] = f"{self._prefix}{len(self._staged)}-{plain}"
-        return self.folder / self._staged[name]
+        return self._create(self._staged[name], name)
 
-    def _scratch(self, name: str, data: Mapping[str, Any]) -> Path:
-        path = self.folder / f"{self._prefix}{name}"
-        path.write_bytes(as_json(data))
-        _sync(path)
+    def copy(self, name: str, file: File) -> None:
+        with self.stage(name).open("wb") as copy:
+            for offset in range(0, file.size, _CHUNK_BYTES):
+                copy.write(file.read(offset, min(_CHUNK_BYTES, file.size - offset)))
+
+    def _create(self, hidden: str, name: str) -> Path:
+        """An empty file, as private from the start as the one that it is to replace."""
+        path, models = self.folder / hidden, [self.folder / name]
+        if WEIGHTS.fullmatch(name):
+            models += sorted(p for p in self.folder.iterdir() if WEIGHTS.fullmatch(p.name))
+        old = next((model.stat() for model in models if model.is_file()), None)
+        path.touch(0o666 if old is None else stat.S_IMODE(old.st_mode) & 0o700 | 0o600, False)
+        if old is not None:
+            self._replaced[path] = old
         return path
 
-    def commit(self, config: Mapping[str, Any], weight_map: Mapping[str, str]) -> None:
-        config = {key: value for key, value in config.items() if key != PENDING}
+    def _finish(self, path: Path) -> None:
+        _sync(path)
+        if (old := self._replaced.get(path)) is not None:
+            with suppress(OSError):  # Some file systems have no modes, and few users may give.
+                if sys.platform != "win32":
+                    os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            with suppress(OSError):
+                path.chmod(stat.S_IMODE(old.st_mode) & 0o777)
+
+    def _scratch(self, name: str, data: Mapping[str, Any]) -> Path:
+        path = self._create(f"{self._prefix}{name}", name)
+        path.write_bytes(as_json(data))
+        self._finish(path)
+        return path
+
+    def commit(
+        self, config: Mapping[str, Any], weight_map: Mapping[str, str], changes: Changes
+    ) -> None:
+        """Commit a model."""
         self.stage(CONFIG).write_bytes(as_json(config))
-        paths = {name: self.folder / at for name, at in self._staged.items()}
+        pending = self._seal(changes)
+        # transformers follows this index, so that it too finds the new weights from the commit on.
+        hidden_map = {key: pending.staged[name] for key, name in weight_map.items()}
+        index = self._scratch(
+            "all.safetensors.index.json", {"metadata": {}, "weight_map": hidden_map}
+        )
+        self._prepare(pending, {**config, "transformers_weights": index.name})()
+
+    def prepare_adapter(self, changes: Changes) -> Callable[[], None]:
+        """Returns what commits it, which needs no more room."""
+        pending = self._seal(changes)
+        config = json_in(self.folder / pending.staged[ADAPTER_CONFIG]) or {}
+        # peft finds the weights by name alone. It must not pair the old ones with another config.
+        return self._prepare(
+            pending, config if config == json_in(self.folder / ADAPTER_CONFIG) else {}
+        )
+
+    def scratch_folder(self) -> Path:
+        """A private one, which goes with the other hidden files."""
+        (path := self.folder / f"{self._prefix}scratch").mkdir(0o700)
+        return path
+
+    def _seal(self, changes: Changes) -> Pending:
+        """Add the manifest, and see that all is on the disk."""
+        paths = {n: self.folder / at for n, at in self._staged.items() if n not in changes.replaced}
         # Hashing takes a processor and flushing takes the disk, so large files do both at once.
         with ThreadPoolExecutor(1) as disk:
             large = (path for path in paths.values() if path.stat().st_size >= _LARGE_BYTES)
             flushes = [disk.submit(_sync, path) for path in large]
-            manifest = manifest_of(paths)
+            manifest = manifest_of(paths | {name: self.folder / name for name in changes.kept})
         for flush in flushes:
             flush.result()
-        changes = changes_for(self.folder, hashes := manifest["sha256"])
-        hashes = {n: h for n, h in hashes.items() if n not in changes.withheld} | changes.kept
-        self.stage(MANIFEST).write_bytes(as_json(manifest | {"sha256": hashes}))
-        staged = {n: at for n, at in self._staged.items() if n not in changes.withheld}
-        for hidden in staged.values():
-            _sync(self.folder / hidden)
+        self.stage(MANIFEST).write_bytes(as_json({**manifest, **changes.record}))
+        for hidden in self._staged.values():
+            self._finish(self.folder / hidden)
+        stale = {name: known for name, known in changes.stale.items() if name not in self._staged}
+        return Pending(self._staged, stale)
 
-        # transformers follows this index, so that it too finds the new weights from the commit on.
-        hidden_map = {key: staged[name] for key, name in weight_map.items()}
-        index = self._scratch(
-            "all.safetensors.index.json", {"metadata": {}, "weight_map": hidden_map}
-        )
-        pending = Pending(staged, changes.stale)
-        pointer = self._scratch(
-            CONFIG, {**config, "transformers_weights": index.name, PENDING: pending.record()}
-        )
+    def _prepare(self, pending: Pending, config: Mapping[str, Any]) -> Callable[[], None]:
+        pointer = self._scratch(pending.config, {**config, PENDING: pending.record()})
         _sync(self.folder)
+        return functools.partial(self._switch, pending, pointer)
+
+    def _switch(self, pending: Pending, pointer: Path) -> None:
         self._may_have_committed = True
-        pointer.replace(self.folder / CONFIG)
+        pointer.replace(self.folder / pending.config)
         try:
             _place_small_files(self.folder, pending)
             _place_weights(self.folder, pending)
@@ -113,8 +165,6 @@ class Transaction:
                 f"failed ({error}), so some may have hidden names. Copy the folder only with "
                 "those. The next save to it tidies them."
             )
-        if changes.warning:
-            warn(changes.warning)
 
     def sweep(self) -> None:
         """Delete the hidden files that the folder's model does not need."""
@@ -125,12 +175,12 @@ class Transaction:
             # The config cannot say which those are, and any may be the only copy of a model.
             doomed = set() if self._may_have_committed else {self._prefix}
         else:
-            needed = {hidden[self.folder / pending.staged[CONFIG]]} if pending else set()
+            needed = {hidden[self.folder / pending.staged[pending.config]]} if pending else set()
             doomed = set(hidden.values()) - needed
         for path in sorted(hidden):
             if hidden[path] in doomed:
                 with suppress(OSError):
-                    path.unlink()
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 # Both of these can be cut short and run again.
@@ -142,8 +192,11 @@ def _place_small_files(folder: Path, pending: Pending) -> None:
     for name, digest in pending.stale.items():
         if not WEIGHTS.fullmatch(name) and is_stale(folder, name, digest):
             (folder / name).unlink(missing_ok=True)
+            with suppress(OSError):  # They go only if they are empty.
+                for parent in PurePosixPath(name).parents[:-1]:
+                    (folder / parent).rmdir()
     for name, hidden in pending.staged.items():
-        if name != CONFIG and not WEIGHTS.fullmatch(name) and (folder / hidden).exists():
+        if name != pending.config and not WEIGHTS.fullmatch(name) and (folder / hidden).exists():
             if cause := obstacle(folder, name):
                 raise OSError(cause)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -169,25 +222,25 @@ def _place_weights(folder: Path, pending: Pending) -> None:
             link = staged
         link.replace(folder / name)
     _sync(folder)
-    (folder / pending.staged[CONFIG]).replace(folder / CONFIG)
+    (folder / pending.staged[pending.config]).replace(folder / pending.config)
     _sync(folder)
 
 
 def _pending_in(folder: Path) -> Pending | None:
     """Raises `CheckpointError` if the config is there and cannot be read or believed."""
     names = {path.name for path in folder.iterdir()}
-    config = read_json(LocalFile(folder / CONFIG)) if CONFIG in names else None
-    pending = Pending.of(config, str(folder))
-    if pending and pending.staged[CONFIG] not in names:
-        raise CheckpointError(f"{folder} has lost the files of a half-finished save.")
-    return pending
+    for name in sorted(names & {CONFIG, ADAPTER_CONFIG}, reverse=True):
+        if pending := Pending.of(read_json(LocalFile(folder / name)), str(folder), name):
+            if pending.staged[name] not in names:
+                raise CheckpointError(f"{folder} has lost the files of a half-finished save.")
+            return pending
+    return None
 
 
 def _recover(folder: Path) -> None:
     """Finish a save that was cut short after its commit."""
-    if is_newer(json_in(folder / MANIFEST)) or is_newer(
-        (json_in(folder / CONFIG) or {}).get(PENDING)
-    ):
+    records = [(json_in(folder / name) or {}).get(PENDING) for name in (CONFIG, ADAPTER_CONFIG)]
+    if any(map(is_newer, [json_in(folder / MANIFEST), *records])):
         raise CheckpointError(
             f"{folder} was saved in a newer version of Loadstone's format, so this release cannot "
             "replace its model safely. Upgrade Loadstone, or choose another folder."

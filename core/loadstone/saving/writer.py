@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from loadstone.errors import OptionError, ResourceError
+from loadstone.checkpoint import Checkpoint
+from loadstone.errors import OptionError, ResourceError, listing, warn
+from loadstone.execution.checksums import check_read
 from loadstone.execution.executor import execute
 from loadstone.execution.progress import progress_bar
+from loadstone.files.file import File
+from loadstone.files.jsonfile import read_json
+from loadstone.files.memory import MemoryFile
+from loadstone.files.pending import GENERATION_CONFIG
+from loadstone.files.sidefiles import SideFiles
 from loadstone.files.weightset import natural_order
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import Node
+from loadstone.model.foreign import weights_stem
+from loadstone.model.remote import PACKAGE_PREFIX
 from loadstone.request import LoadRequest
-from loadstone.saving import description
+from loadstone.saving import configs, names
+from loadstone.saving.compressed import Compressed, compress
+from loadstone.saving.origin import Origin
 from loadstone.saving.shards import into_shards
+from loadstone.saving.target import changes_for
 from loadstone.saving.transaction import as_json, transaction
 from loadstone.units import format_bytes
 
@@ -44,39 +58,96 @@ class Destination:
         return cls(Path(os.path.expanduser(folder)), max_shard_bytes)  # noqa: PTH111
 
 
+@dataclass(frozen=True)
+class WholeModel:
+    """All that a folder holds.
+
+    Attributes:
+        tensors: by all of their names in `model`, which may itself be on the meta device.
+        dtype: for the config; by default, the model's.
+    """
+
+    tensors: Mapping[tuple[str, ...], Node]
+    model: nn.Module
+    dtype: torch.dtype | None
+    origin: Origin
+    files: SideFiles
+
+
 def write_folder(
     destination: Destination,
-    nodes: Mapping[str, Node],
-    model: nn.Module,
-    dtype: torch.dtype | None,
-    companions: Mapping[str, bytes],
+    whole: WholeModel,
     progress: bool | None,
     staging_bytes: int = LoadRequest.staging_bytes,
-) -> None:
-    """Save `nodes`, which have `model`'s names. The model itself may be on the meta device."""
-    stored, transposed = description.as_stored(description.published_names(nodes, model))
-    config = description.model_config(model, dtype)
-    low_bit = {name for name, node in nodes.items() if holds_encoded(node)}
-    if scheme := description.quantization_config(stored, transposed, model, low_bit):
-        config["quantization_config"] = scheme
-    shards = into_shards(
-        {n: stored[n] for n in sorted(stored, key=natural_order)}, destination.max_shard_bytes
-    )
+    read: Sequence[Checkpoint] = (),
+) -> list[str]:
+    """Returns the warnings that it gave. The checkpoints that are `read` are checked whole."""
+    in_place = whole.origin.is_at(destination.folder)
+    ignored, opened = whole.origin.ignored.collect(in_place) if whole.origin.ignored else ({}, [])
+    stored, config = _described(whole, ignored)
+    tensors = {name: stored.tensors[name] for name in sorted(stored.tensors, key=natural_order)}
+    stem = weights_stem(whole.model)
+    shards = into_shards(tensors, destination.max_shard_bytes, stem, stored.scale_dtype)
     weight_map = {key: name for name, shard in shards.items() for key in shard.entries}
     weight_bytes = sum(shard.nbytes for shard in shards.values())
-    files = {**companions, **description.model_files(model)}
+    files = {**whole.files.files, **_code_of(whole.model)}
+    source = read_json(files.pop(GENERATION_CONFIG)) if GENERATION_CONFIG in files else None
+    records = {GENERATION_CONFIG: configs.generation_config(whole.model, source)}
     if len(shards) > 1:
         index = {"metadata": {"total_size": weight_bytes}, "weight_map": weight_map}
-        files["model.safetensors.index.json"] = as_json(index)
+        records[f"{stem}.safetensors.index.json"] = index
+    warnings = []
+    if stored.obstacle:
+        warnings.append(
+            f"transformers cannot open {destination.folder}, only Loadstone can: {stored.obstacle}."
+        )
+    if absent := {} if in_place else whole.files.absent:
+        warnings.append(
+            f"The model is saved in {destination.folder} without {listing(absent)} of its source. "
+            f"{next(iter(absent.values()))} Copy what you need by hand."
+        )
 
     with transaction(destination.folder) as save:
-        _check_space(save.folder, weight_bytes + sum(map(len, files.values())))
-        for name, data in files.items():
-            save.stage(name).write_bytes(data)
+        changes = changes_for(save.folder, files, config, in_place)
+        copies = {**changes.written, **changes.replaced}
+        _check_space(save.folder, weight_bytes + sum(file.size for file in copies.values()))
+        for name, file in copies.items():
+            save.copy(name, file)
+        for name, record in records.items():
+            if record is not None:
+                save.stage(name).write_bytes(as_json(record))
         transfers = [t for name, shard in shards.items() for t in shard.create(save.stage(name))]
         with progress_bar("Saving", sum(t.source.nbytes for t in transfers), progress) as advance:
             execute(transfers, staging_bytes, advance)
-        save.commit(config, weight_map)
+        check_read(read, thorough=True)
+        check_read(opened)
+        save.commit(config, weight_map, changes)
+    for message in (warnings := [*warnings, *changes.warnings]):
+        warn(message)
+    return warnings
+
+
+def _described(whole: WholeModel, ignored: Mapping[str, Node]) -> tuple[Compressed, dict[str, Any]]:
+    """The tensors under their published names, and the config."""
+    model, origin = whole.model, whole.origin
+    low_bit = {n for tied, node in whole.tensors.items() if holds_encoded(node) for n in tied}
+    own = names.published(whole.tensors, model, origin.names, origin.shares_ties or bool(low_bit))
+    ignored = names.unclaimed(ignored, model)
+    config = configs.model_config(model, origin.config, whole.dtype)
+    stored = compress(
+        own, ignored, model, low_bit, config.get("dtype") or config.get("torch_dtype")
+    )
+    return stored, config | ({"quantization_config": stored.config} if stored.config else {})
+
+
+def _code_of(model: nn.Module) -> dict[str, File]:
+    """That of a class which came with its checkpoint, perhaps from another repository."""
+    package = type(model).__module__.partition(".")[0]
+    if not package.startswith(PACKAGE_PREFIX):
+        return {}
+    root = Path(sys.modules[package].__path__[0])
+    names = {path.relative_to(root).as_posix(): path for path in root.rglob("*.py")}
+    return {name: MemoryFile(name, path.read_bytes) for name, path in names.items()}
 
 
 def _check_space(folder: Path, needed: int) -> None:

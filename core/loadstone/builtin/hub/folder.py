@@ -59,8 +59,11 @@ class HubFolder(Folder):
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        paths = map(PurePosixPath, self._repo.snapshot.files)
-        below = [p.relative_to(self._subfolder) for p in paths if self._subfolder in p.parents]
+        return self.names_in("")
+
+    def names_in(self, subfolder: str) -> list[str]:
+        root, paths = self._subfolder / subfolder, map(PurePosixPath, self._repo.snapshot.files)
+        below = [path.relative_to(root) for path in paths if root in path.parents]
         return sorted({path.parts[0] + "/" * (len(path.parts) > 1) for path in below})
 
     @property

@@ -177,6 +177,10 @@ class ObjectFolder(Folder):
     def names(self) -> Sequence[str]:
         return self._names
 
+    def names_in(self, subfolder: str) -> Sequence[str]:
+        path = posixpath.join(self._place[0], subfolder.rstrip("/"))
+        return self._connection.ask(lambda: self._connection.store.names(path), self.name) or ()
+
     def file(self, name: str) -> File:
         return self._file_at(posixpath.join(self._place[0], name))
 

@@ -1,0 +1,161 @@
+"""Low-bit weights as compressed-tensors describes them, and whether transformers reads them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from loadstone.errors import LoadstoneError
+from loadstone.files.manifest import FORMAT_VERSION
+from loadstone.lazy.encoded import Encoded, as_encoded
+from loadstone.lazy.node import Node
+from loadstone.lowbit.symmetric import SymmetricInt
+from loadstone.model import bridge
+from loadstone.units import dtype_name
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """Tensors as a folder stores them.
+
+    Attributes:
+        tensors: in which a low-bit weight has one row for each output.
+        config: the ``quantization_config``, if any weight is low-bit.
+        obstacle: why transformers cannot open the folder, if it cannot.
+        scale_dtype: what the scales are widened to, if they are.
+    """
+
+    tensors: dict[str, Node]
+    config: dict[str, Any] | None = None
+    obstacle: str | None = None
+    scale_dtype: torch.dtype | None = None
+
+
+def compress(
+    own: Mapping[str, Node],
+    ignored: Mapping[str, Node],
+    model: nn.Module,
+    low_bit: set[str],
+    dtype: str | None,
+) -> Compressed:
+    """`own` are the model's tensors, and `low_bit` has its names for those that are encoded."""
+    stored, transposed = {**ignored, **own}, []
+    for name, node in stored.items():
+        if found := as_encoded(node):
+            stored[name] = found[0]
+            transposed += [name] * (found[1] != len(node.shape) - 1)
+    groups, scale_dtypes = _groups(stored)
+    if not groups:
+        return Compressed(stored)
+    record = {"format_version": FORMAT_VERSION, "transposed": sorted(transposed)}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": sorted(_dense_modules(stored, model, low_bit)),
+        "loadstone": record,
+    }
+    if not isinstance(model, PreTrainedModel):
+        return Compressed(stored, config)
+    obstacle = _obstacle({name: stored[name] for name in own}, transposed, model)
+    unpacks = obstacle is None and _needs_unpacking(model, low_bit)
+    if unpacks and len(groups) > 1:
+        obstacle = "this class needs its weights unpacked, which it does only by a single scheme"
+    if obstacle is not None:
+        # transformers would run with random or wrong weights, and this field makes it refuse.
+        groups["group_0"]["only_loadstone_reads_this"] = True
+        return Compressed(stored, config, obstacle)
+    if unpacks:
+        config["dequantize"] = True
+    # It unpacks experts at once too, and in the dtype of the scales, which would round them.
+    at_once = unpacks or any(model.get_parameter(name).ndim > 2 for name in low_bit)
+    if at_once and dtype == "float32" and scale_dtypes in ({"bfloat16"}, {"float16"}):
+        record["scale_dtype"] = scale_dtypes.pop()
+        return Compressed(stored, config, scale_dtype=torch.float32)
+    return Compressed(stored, config)
+
+
+def _groups(stored: Mapping[str, Node]) -> tuple[dict[str, dict[str, Any]], set[str]]:
+    """The ``config_groups``, and the dtypes of the scales."""
+    targets: dict[tuple[int, int | None], list[str]] = defaultdict(list)
+    scale_dtypes = set()
+    for name, node in stored.items():
+        if isinstance(node, Encoded):
+            if not isinstance(encoding := node.encoding, SymmetricInt):
+                raise LoadstoneError(f"{name} is {encoding.name}, which has no file format.")
+            targets[encoding.bits, encoding.group_size].append(name.removesuffix(".weight"))
+            scale_dtypes.add(dtype_name(encoding.scale_dtype))
+    groups = {
+        f"group_{index}": {
+            "targets": sorted(names) if len(targets) > 1 else ["Linear"],
+            "weights": {
+                "type": "int",
+                "num_bits": bits,
+                "symmetric": True,
+                "strategy": "group" if group_size else "channel",
+                "group_size": group_size,
+            },
+        }
+        for index, ((bits, group_size), names) in enumerate(targets.items())
+    }
+    return groups, scale_dtypes
+
+
+def _dense_modules(stored: Mapping[str, Node], model: nn.Module, low_bit: set[str]) -> set[str]:
+    """Under both the model's names and the stored ones, since readers differ in which they use."""
+    return {name for name in _linear_modules(model) if f"{name}.weight" not in low_bit} | {
+        name.removesuffix(".weight")
+        for name, node in stored.items()
+        if name.endswith(".weight") and len(node.shape) == 2 and not isinstance(node, Encoded)
+    }
+
+
+def _needs_unpacking(model: PreTrainedModel, low_bit: set[str]) -> bool:
+    """Unless it is told to at once, transformers unpacks when the whole model is first called.
+
+    That is too late for an initialiser that reads a weight, or a ``generate`` that calls a part.
+    """
+    generate = getattr(type(model), "generate", GenerationMixin.generate)
+    calls_a_part = model.config.is_encoder_decoder or generate is not GenerationMixin.generate
+    return (model.can_generate() and calls_a_part) or bridge.initialiser_reads(model, low_bit)
+
+
+def _obstacle(
+    stored: Mapping[str, Node], transposed: list[str], model: PreTrainedModel
+) -> str | None:
+    """Why transformers cannot read these. It reads whole groups of a Linear or of one expert."""
+    encodings = {node.encoding.name for node in stored.values() if isinstance(node, Encoded)}
+    shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
+    linear, mixed = _linear_modules(model), len(encodings) > 1
+    for name, route in bridge.route(stored, model).items():
+        node = stored[name]
+        expert = route.converter is not None and len(shapes.get(route.target, ())) == 3
+        plain = name.endswith(".weight") and len(node.shape) == 2
+        if not isinstance(node, Encoded):
+            if expert and plain:
+                return f"{name} is a dense expert, and it takes every expert for a packed one"
+        elif not plain:
+            return f"{name} is a stack of experts, and it reads packed experts only one by one"
+        elif name in transposed:
+            return f"{name} is a transposed weight, as in a Conv1D"
+        elif node.shape[-1] % node.encoding.column_unit:
+            return f"the {node.shape[-1]} inputs of {name} are not whole groups"
+        elif route.converter is not None and not expert:
+            return f"it splits or fuses {name} as it loads, which it cannot do to a packed weight"
+        elif not expert and route.target.removesuffix(".weight") not in linear:
+            return f"{name} is not the weight of a Linear"
+        elif mixed and (expert or route.target != name):
+            # Several schemes are told apart by their targets, which are the stored names.
+            return f"it renames {name}, and so cannot tell which of the schemes that has"
+    return None
+
+
+def _linear_modules(model: nn.Module) -> set[str]:
+    return {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}

@@ -1,0 +1,202 @@
+"""A saved model's configs: the source's own fields, changed only where the model's differ.
+
+transformers respells fields as it reads them, and other versions and engines do not know the new
+spellings. Each result is read back as transformers would read it, and must equal the model's.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from loadstone.errors import LoadstoneError
+from loadstone.files.pending import PENDING
+from loadstone.model import bridge
+from loadstone.model.config import config_class
+from loadstone.model.foreign import saved_settings
+from loadstone.model.overrides import generation_config_to_save
+from loadstone.units import dtype_name
+
+Fields = dict[str, Any]
+_Change = tuple[tuple[str, ...], Any, Any]
+
+_ABSENT = object()
+_DTYPES = ("dtype", "torch_dtype")
+_OF_THE_FILES = ("quantization_config", "transformers_weights", PENDING)
+_NOT_COMPARED = (*_DTYPES, *_OF_THE_FILES, "transformers_version", "_name_or_path", "architectures")
+_ROPE = "rope_parameters"
+_BESIDE_ROPE_SCALING = ("rope_theta", "partial_rotary_factor")
+_ROUNDS = 3
+
+
+def model_config(
+    model: nn.Module, source: Mapping[str, Any] | None, dtype: torch.dtype | None
+) -> Fields:
+    if not isinstance(model, PreTrainedModel):
+        return _without_file_fields({**(source or {}), **saved_settings(model)})
+    config = copy.deepcopy(model.config)
+    config.dtype = dtype or _own_dtype(model)
+    kind = type(config)
+
+    def read(raw: Fields) -> Fields:
+        fields = {k: v for k, v in bridge.decode_config(raw).items() if k != "model_type"}
+        return _compared(kind.from_dict(fields))
+
+    raw = _part_for(source, kind)
+    patched = raw and _patched(
+        _without_file_fields(raw), read, _compared(config), kind.attribute_map
+    )
+    fields = patched or _without_file_fields(json.loads(config.to_json_string()))
+    if type(model).__name__ not in (fields.get("architectures") or ()):
+        fields["architectures"] = [type(model).__name__]
+    fields.setdefault("model_type", kind.model_type)
+    _set_dtype(fields, dtype_name(config.dtype))
+    return fields
+
+
+def generation_config(model: nn.Module, source: Mapping[str, Any] | None) -> Fields | None:
+    if not isinstance(model, PreTrainedModel) or not model.can_generate():
+        return None if source is None else dict(source)
+    settings: Any = generation_config_to_save(model)
+
+    def read(raw: Fields) -> Fields:
+        return _compared(type(settings).from_dict(copy.deepcopy(raw)))
+
+    patched = source and _patched(copy.deepcopy(dict(source)), read, _compared(settings), {})
+    fields: Fields = patched or json.loads(settings.to_json_string())
+    return fields
+
+
+def _compared(config: PreTrainedConfig | GenerationConfig) -> Fields:
+    def kept(fields: Fields) -> Fields:
+        return {key: value for key, value in fields.items() if key not in _NOT_COMPARED}
+
+    fields: Fields = json.loads(config.to_json_string(use_diff=False), object_hook=kept)
+    return fields
+
+
+def _part_for(source: Mapping[str, Any] | None, kind: type[PreTrainedConfig]) -> Fields | None:
+    """The source's fields for this class of config, which may be one half of a composite."""
+    if source is None:
+        return None
+    for part in (source, *(each for each in source.values() if isinstance(each, dict))):
+        if part.get("model_type", kind.model_type if part is source else None) == kind.model_type:
+            return dict(part)
+    try:
+        return dict(source) if config_class(source, "the source") is kind else None
+    except LoadstoneError:
+        return None
+
+
+def _without_file_fields(raw: Mapping[str, Any]) -> Fields:
+    return {
+        key: _without_file_fields(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in raw.items()
+        if key not in _OF_THE_FILES
+    }
+
+
+def _patched(
+    raw: Fields, read: Callable[[Fields], Fields], wanted: Fields, aliases: Mapping[str, str]
+) -> Fields | None:
+    """`raw`, changed so that it reads as `wanted`; None if no change to it does."""
+    for attempt in range(_ROUNDS + 1):
+        try:
+            changes = list(_changes(read(raw), wanted))
+        except Exception:  # A config class may raise anything at fields that it finds invalid.
+            return None
+        if not changes:
+            return raw
+        for path, old, new in changes:
+            # One change may alter what a class derives, which the next round then has to state.
+            _apply(raw, path, old, new, aliases, as_spelt=attempt == 0)
+    return None
+
+
+def _changes(old: Fields, new: Fields, path: tuple[str, ...] = ()) -> Iterator[_Change]:
+    for key in sorted(old.keys() | new.keys()):
+        before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
+        if before == after or (path, key) == ((), "model_type"):
+            continue
+        if isinstance(before, dict) and isinstance(after, dict) and "model_type" in after:
+            yield from _changes(before, after, (*path, key))
+        else:
+            yield (*path, key), before, after
+
+
+def _apply(
+    raw: Fields,
+    path: tuple[str, ...],
+    old: Any,
+    new: Any,
+    aliases: Mapping[str, str],
+    as_spelt: bool,
+) -> None:
+    *parents, key = path
+    table = raw
+    for parent in parents:
+        # Some composite models were published with their text config's fields at the top.
+        is_flat = as_spelt and parent == "text_config" and parent not in table
+        if not is_flat and not isinstance(table.get(parent), dict):
+            table[parent] = {}
+        table = table if is_flat else table[parent]
+    if key == _ROPE and key not in table and as_spelt and isinstance(new, dict):
+        _respell_rope(table, old if isinstance(old, dict) else {}, new)
+        return
+    if key == _ROPE:
+        table.pop("rope_scaling", None)  # It would win.
+    others = [alias for alias in table if aliases.get(alias) == key and not parents]
+    others += [name for name in _BESIDE_ROPE_SCALING if key == _ROPE and name in table]
+    for name in others if key == _ROPE else ():
+        del table[name]
+    for name in [key] if key == _ROPE or not others else {*others, *{key} & table.keys()}:
+        if new is _ABSENT:
+            table.pop(name, None)
+        else:
+            table[name] = copy.deepcopy(new)
+    if key == "id2label" and "num_labels" in table and isinstance(new, dict):
+        table["num_labels"] = len(new)
+
+
+def _respell_rope(table: Fields, old: Fields, new: Fields) -> None:
+    """Say it as transformers 4 did: the base frequency on its own, and the rest as a scaling."""
+    for name, settings in new.items():
+        if isinstance(settings, dict) and settings != old.get(name):  # One for each kind of layer.
+            _respell_rope(table, old.get(name) or {}, settings)
+    if any(isinstance(settings, dict) for settings in new.values()):
+        return
+    scaling, was = dict(new), dict(old)
+    for name in _BESIDE_ROPE_SCALING:
+        before, after = was.pop(name, None), scaling.pop(name, None)
+        if before != after:
+            spelt = [k for k in table if k.startswith(("rope_", "rotary_")) and table[k] == before]
+            table[spelt[0] if len(spelt) == 1 and before is not None else name] = after
+    if scaling != was:
+        table["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
+
+
+def _set_dtype(fields: Fields, dtype: str) -> None:
+    """Under the name that the source used. A part follows if it had the dtype of the whole."""
+    stated = [key for key in _DTYPES if fields.get(key)]
+    before = fields[stated[0]] if stated else None
+    for part in fields.values():
+        if isinstance(part, dict) and before not in (None, dtype):
+            part.update({key: dtype for key in _DTYPES if part.get(key) == before})
+    fields.update(dict.fromkeys(stated or ["dtype"], dtype))
+
+
+def _own_dtype(model: PreTrainedModel) -> torch.dtype:
+    """`model.dtype` is the first parameter's, which may be one that is kept in float32."""
+    dtypes = [p.dtype for p in model.parameters() if p.is_floating_point() and not p.is_meta]
+    stated = model.config.dtype
+    return (
+        stated
+        if isinstance(stated, torch.dtype) and stated in dtypes
+        else [*dtypes, model.dtype][0]
+    )

@@ -1,0 +1,101 @@
+"""The tensors of a source that its model class ignores, such as a multi-token-prediction head."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from loadstone.checkpoint import Checkpoint
+from loadstone.errors import CheckpointError, listing, warn
+from loadstone.files.companions import HELD_BYTES
+from loadstone.files.opening import open_source
+from loadstone.lazy.encoded import holds_encoded
+from loadstone.lazy.node import InMemory, Node
+from loadstone.lazy.region import Region, blocks
+from loadstone.lazy.tensor import node_of
+from loadstone.model import bridge
+from loadstone.planning.draft import Draft
+from loadstone.planning.reading import Reading
+from loadstone.plugins.manager import PluginManager
+from loadstone.request import LoadRequest
+
+_SAMPLE_ELEMENTS = 1024
+
+
+def _sample(node: Node) -> bytes:
+    first = next(blocks(node.shape, _SAMPLE_ELEMENTS), Region.whole(node.shape))
+    return node.read(first).flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """Small ones are in memory. Large ones are read from the source again when they are saved.
+
+    Attributes:
+        dropped: those that the caller's own class or config leaves out. Only a save in place
+            keeps them, since it would otherwise delete the only copy.
+        large: the name of each in the source, and its first values, by which it is known there
+            even after a save in place.
+    """
+
+    nodes: Mapping[str, Node]
+    dropped: frozenset[str]
+    large: Mapping[str, tuple[str, bytes]]
+    request: LoadRequest
+    plugins: PluginManager
+
+    @classmethod
+    def of(cls, draft: Draft, request: LoadRequest, own_class: bool, hold: bool) -> Ignored:
+        """`request` must find the source again."""
+        known = {slot.name for slot in draft.slots}
+        nodes = {n: node_of(t) for n, t in draft.adapted.tensors.items() if n not in known}
+        layers = {_unnumbered(name) for name in known} if request.config is not None else set()
+        harmless = bridge.harmless_if_unused(draft.model)
+        dropped = frozenset(
+            name
+            for name in nodes
+            if not harmless(name) and (not own_class or _unnumbered(name) in layers)
+        )
+        large, room, folder = {}, HELD_BYTES, draft.checkpoint.folder
+        if nodes and hold and folder is not None and folder.revision is None:
+            stored = {node_of(tensor): name for name, tensor in draft.reading.tensors.items()}
+            for name in sorted(nodes, key=lambda name: (name in dropped, nodes[name].nbytes)):
+                node = nodes[name]
+                if not holds_encoded(node) and (room := room - node.nbytes) >= 0:
+                    nodes[name] = InMemory(node.read(Region.whole(node.shape)).clone())
+                else:
+                    large[name] = stored.get(node, name), _sample(node)
+        return cls(nodes, dropped, large, request, draft.plugins)
+
+    def collect(self, in_place: bool) -> tuple[dict[str, Node], list[Checkpoint]]:
+        """The tensors to save, and any checkpoint that was opened to read them."""
+        nodes = {n: node for n, node in self.nodes.items() if in_place or n not in self.dropped}
+        wanted = {name: nodes.pop(name) for name in self.large if name in nodes}
+        opened = []
+        with suppress(CheckpointError):
+            if wanted:
+                opened.append(open_source(self.request, self.plugins))
+                tensors = Reading(opened[0], self.request, self.plugins).tensors
+            for name, old in wanted.items():
+                key, sample = self.large[name]
+                found = tensors.get(key, tensors.get(name))
+                if (
+                    found is not None
+                    and found.shape == old.shape
+                    and _sample(node_of(found)) == sample
+                ):
+                    nodes[name] = node_of(found)
+        if lost := sorted(wanted.keys() - nodes.keys()):
+            warn(
+                f"The model is saved without {listing(lost)}, which its class does not use: its "
+                "source no longer has them."
+            )
+        return nodes, opened
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)

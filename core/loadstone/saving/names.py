@@ -1,0 +1,109 @@
+"""The names that saved tensors get: those that their source published, where it had them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.errors import LoadstoneError
+from loadstone.lazy.encoded import as_encoded, holds_encoded
+from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import lazy, node_of
+from loadstone.model import bridge
+from loadstone.model.conversions import apply_transformers_conversions
+
+Nodes = Mapping[str, Node]
+Routes = Mapping[str, bridge.Conversion]
+
+
+def published(
+    tensors: Mapping[tuple[str, ...], Node], model: nn.Module, source: Sequence[str], once: bool
+) -> dict[str, Node]:
+    """Tensors, given by all their names in `model`, as a checkpoint is to have them.
+
+    They take the names in `source`, else those of the architecture's checkpoints, such as one for
+    each expert. The model's own serve if neither would load back, or would cut a low-bit row.
+    Tied tensors are stored as often as the source has them, unless `once`.
+    """
+    routes = bridge.route(source, model) if isinstance(model, PreTrainedModel) else {}
+    had = {route.target for route in routes.values()}
+    nodes = {
+        name: node for names, node in tensors.items() for name in _to_store(names, model, had, once)
+    }
+    for known in (routes, {}) if routes else ({},):
+        if isinstance(model, PreTrainedModel) and (named := _named(nodes, model, known)):
+            return named
+    return nodes
+
+
+def unclaimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
+    """Those that a load would not take for one of the model's, which may have grown since."""
+    own = model.state_dict(keep_vars=True)
+    routes = bridge.route(extra, model) if extra and isinstance(model, PreTrainedModel) else {}
+    return {n: node for n, node in extra.items() if (routes[n].target if routes else n) not in own}
+
+
+def _to_store(names: Sequence[str], model: nn.Module, had: set[str], once: bool) -> list[str]:
+    """One name is enough for tensors that the class ties again."""
+    ties = bridge.tie_targets(model)
+    needed = [name for name in names if ties.get(name) not in names]
+    stored = sorted(had.intersection(names), key=lambda name: (name not in needed, name))
+    return stored[: 1 if once else None] if stored and len(needed) == 1 else needed
+
+
+def _named(nodes: Nodes, model: PreTrainedModel, routes: Routes) -> dict[str, Node] | None:
+    # Other readers take low-bit experts only one by one, however the source had the dense ones.
+    renamed = {
+        route.target: name
+        for name, route in routes.items()
+        if route.converter is None and (node := nodes.get(route.target)) is not None
+        if len(node.shape) < 3 or not holds_encoded(node)
+    }
+    try:
+        rest = {name: lazy(node) for name, node in nodes.items() if name not in renamed}
+        reverted = bridge.as_published(rest, model)
+        spelling = _spelling(reverted, model, routes)
+        named = {name: nodes[own] for own, name in renamed.items()}
+        named |= {spelling.get(name, name): node_of(tensor) for name, tensor in reverted.items()}
+        back = apply_transformers_conversions({n: lazy(node) for n, node in named.items()}, model)
+    except (LoadstoneError, LookupError, NotImplementedError, RuntimeError, ValueError):
+        return None
+    whole = set(nodes.values())
+    returns = back.keys() == nodes.keys() and all(
+        node is nodes[name]
+        if (node := node_of(tensor)) in whole
+        else node.shape == nodes[name].shape
+        for name, tensor in back.items()
+    )
+    # Readers decide once for a whole checkpoint whether its names have the base model's prefix.
+    prefix = f"{model.base_model_prefix}."
+    lacks_prefix = any(own == prefix + name for own, name in renamed.items())
+    mixed = lacks_prefix and any(name not in routes for name in named)
+    return named if returns and not mixed and all(map(_still_encoded, named.values())) else None
+
+
+def _spelling(names: Collection[str], model: PreTrainedModel, source: Routes) -> dict[str, str]:
+    """The source's name for each piece of a fused tensor."""
+
+    def pieces(routes: Routes) -> dict[tuple[str, str | None], list[str]]:
+        found = defaultdict(list)
+        for name, route in routes.items():
+            if route.converter is not None:
+                found[route.target, route.pattern].append(name)
+        return found
+
+    theirs = pieces(source)
+    return {
+        name: other
+        for place, own in pieces(bridge.route(names, model) if theirs else {}).items()
+        if len(theirs.get(place, ())) == len(own)
+        for name, other in zip(own, theirs[place], strict=True)
+    }
+
+
+def _still_encoded(node: Node) -> bool:
+    found = as_encoded(node)
+    return not holds_encoded(node) if found is None else found[1] >= len(node.shape) - 2
