@@ -80,6 +80,7 @@ class Hub:
     def _listing(self, repo_id, commit, files):
         siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
         for entry, data in zip(siblings, files.values(), strict=True):
+            entry["blobId"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
             if entry["rfilename"].endswith(_LARGE):
                 entry["lfs"] = {"size": len(data), "sha256": _digest(data), "pointerSize": 130}
         body = json.dumps({"id": repo_id, "sha": commit, "siblings": siblings})

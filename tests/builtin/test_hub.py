@@ -575,3 +575,87 @@ def test_ctrl_c_lets_python_exit_while_shards_are_stuck(hub, models, stall):
         finally:
             process.kill()
     assert not cached_weights(hub)
+
+
+def spoiling(name, times):
+    """Changes the last byte but one of the first downloads of a file, as a bad proxy might."""
+    left = iter(range(times))
+
+    def meddle(request, reply):
+        is_download = request.method == "GET" and request.start is None and reply.status == 200
+        if is_download and request.path.endswith(name) and next(left, None) is not None:
+            reply.body = reply.body[:-2] + b" " + reply.body[-1:]
+
+    return meddle
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "/config.json"])
+def test_a_damaged_download_is_fetched_again_or_refused_and_never_cached(hub, models, name):
+    hub.api.meddle = hub.cdn.meddle = spoiling(name, 3)
+    with pytest.raises(CheckpointError, match=f"{name} was damaged on its way"):
+        loadstone.load(REPO)
+    cached = {path.read_bytes() for path in hub.cache.glob("models--*/blobs/*")}
+    assert cached <= set(models.one.files.values())
+    assert_identical(loadstone.load(REPO), models.one.model)
+
+
+def test_a_download_is_checked_although_a_mirror_lists_no_hashes(hub, models):
+    def unlisted(request, reply):
+        if "/api/" in request.path:
+            reply.body = reply.body.replace(b'"lfs"', b'"a"').replace(b'"blobId"', b'"b"')
+
+    hub.api.meddle, hub.cdn.meddle = unlisted, spoiling(WEIGHTS, 1)
+    assert_identical(loadstone.load(REPO), models.one.model)
+    assert hub.downloads() == [WEIGHTS, WEIGHTS]
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_download_that_was_interrupted_before_its_check_is_checked_later(
+    hub, models, monkeypatch, offline
+):
+    def interrupt(path, digest):
+        if path.name == WEIGHTS:
+            raise KeyboardInterrupt
+        return True
+
+    hub.cdn.meddle = spoiling(WEIGHTS, 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("loadstone.builtin.hub.downloads._has_digest", interrupt)
+        loadstone.load(REPO)
+    assert cached_weights(hub)
+    if offline:
+        with pytest.raises(CheckpointError, match="was damaged"):
+            loadstone.load(REPO, local_files_only=True)
+    assert_identical(loadstone.load(REPO), models.one.model)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int4", "mmap": False}])
+def test_damage_in_the_cache_gets_no_fresh_hash(hub, tmp_path, options):
+    loadstone.load(REPO)
+    blob = cached_weights(hub)[0].resolve()
+    blob.write_bytes(blob.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(CheckpointError, match=f"is damaged.*Delete {blob}"):
+        loadstone.convert(REPO, tmp_path / "copy", **options)
+    model = loadstone.load(REPO, **options)
+    with pytest.raises(CheckpointError, match="so it is not saved"):
+        loadstone.save(model, tmp_path / "copy")
+
+
+def test_one_server_error_at_each_request_is_retried(hub, models):
+    hub.publish(REPO, models.sharded.files)
+    seen = set()
+
+    def fail_once(request, reply):
+        key = request.method, request.path, request.start
+        is_new = key not in seen
+        seen.add(key)
+        return Reply(502) if is_new else None
+
+    hub.api.meddle = hub.cdn.meddle = fail_once
+    assert_identical(loadstone.load(REPO), models.sharded.model)
+
+
+def test_the_cache_is_mapped_by_its_id_and_by_its_path(hub):
+    planned = loadstone.plan(REPO).mapped_bytes
+    assert loadstone.report(loadstone.load(REPO)).mapped_bytes == planned > 0
+    assert loadstone.plan(cached_weights(hub)[0].parent).mapped_bytes == planned
