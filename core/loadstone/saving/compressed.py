@@ -54,7 +54,7 @@ def compress(
     if not groups:
         return Compressed(stored)
     record = {"format_version": FORMAT_VERSION, "transposed": sorted(transposed)}
-    config = {
+    config: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",

@@ -68,7 +68,8 @@ def generation_config(model: nn.Module, source: Mapping[str, Any] | None) -> Fie
     def read(raw: Fields) -> Fields:
         return _compared(type(settings).from_dict(copy.deepcopy(raw)))
 
-    patched = source and _patched(copy.deepcopy(dict(source)), read, _compared(settings), {})
+    raw = copy.deepcopy(dict(source or {}))
+    patched = raw and _patched(raw, read, _compared(settings), {})
     fields: Fields = patched or json.loads(settings.to_json_string())
     return fields
 

@@ -201,8 +201,8 @@ def _place_small_files(folder: Path, pending: Pending) -> None:
                 raise OSError(cause)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / hidden).replace(folder / name)
-    for parent in {(folder / name).parent for name in pending.staged} - {folder}:
-        _sync(parent)
+    for subfolder in {(folder / name).parent for name in pending.staged} - {folder}:
+        _sync(subfolder)
 
 
 def _place_weights(folder: Path, pending: Pending) -> None:
