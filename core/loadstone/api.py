@@ -239,8 +239,10 @@ def _filled(request: LoadRequest, team: Team, clock: Clock, drafted: Draft) -> n
     model = assemble(drafted, work, downloads, team)
     ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
     attach_report(drafted.model, clock.report(ran))
+    if drafted.record_base is not None:
+        drafted.record_base()
     if origin is not None:
-        remember(drafted.model, origin, drafted.given)
+        remember(drafted, origin)
     if request.strategies:
         record_ranks(drafted.model, team.ranks)
     if any(job.share.shards for job in work.jobs):

@@ -86,11 +86,12 @@ def test_the_current_device_comes_before_the_local_rank(local_rank):
     assert choice(toy, local_rank=local_rank, device=3) == ("toy", 3)
 
 
-def test_the_first_device_is_kept_if_it_is_the_default_or_that_of_the_group():
+def test_the_default_device_is_kept_unless_it_is_the_first_and_so_is_that_of_the_group():
     def indices():
         toy, found = kind("meta", 40, 4), []
-        with torch.device("meta:0"):
-            found.append(choice(toy, local_rank=1)[1])
+        for default in ("meta:2", "meta:0"):  # torch reports 0 for a GPU that was given no index.
+            with torch.device(default):
+                found.append(choice(toy, local_rank=1)[1])
         found.append(choice(toy, local_rank=1)[1])
         start_group(Backend("meta", torch.device("meta", 0)))
         found.append(choice(toy, local_rank=1)[1])
@@ -101,7 +102,7 @@ def test_the_first_device_is_kept_if_it_is_the_default_or_that_of_the_group():
         return [*found, choice(toy, local_rank=1)[1]]
 
     with Ranks(1) as alone:
-        assert alone.run(indices) == [[0, 1, 0, 1, 0]]
+        assert alone.run(indices) == [[2, 1, 1, 0, 1, 0]]
 
 
 @pytest.mark.parametrize("local_rank", [0, 2])

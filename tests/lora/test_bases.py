@@ -20,6 +20,7 @@ from tests.lora.cases import CONFIG, FILE
 from tests.lora.test_lora import ATTENTION, assert_same, trained
 from tests.models import edit_json, edit_weights, outputs, reference, saved
 from tests.rounding import assert_close
+from tests.sweep.shrink import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -206,3 +207,104 @@ def test_copies_keep_the_record_and_nothing_keeps_the_model_alive(llama, tmp_pat
     other = peft.get_peft_model(reference(saved(tmp_path / "other", seed=1)), config)
     other.save_pretrained(tmp_path / "out")
     assert_same(loadstone.load(tmp_path / "out"), other)
+
+
+def test_a_base_that_was_replaced_is_noticed(llama, tmp_path):
+    loadstone.save(loadstone.load(llama, lora=new()), tmp_path / "a")
+    loadstone.save(loadstone.load(tmp_path / "a"), llama)
+    with pytest.raises(CheckpointError, match="not the model .* may have the adapter merged in"):
+        loadstone.load(tmp_path / "a")
+    with pytest.warns(LoadstoneWarning, match="not the model"):
+        loadstone.load(llama, lora=tmp_path / "a")
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bf16"])
+def test_the_merged_folder_can_be_named_as_the_base(llama, tmp_path, dtype):
+    loadstone.save(loadstone.load(llama, lora=new()), tmp_path / "a")
+    loadstone.convert(tmp_path / "a", tmp_path / "merged", dtype=dtype)
+    model = peft.get_peft_model(loadstone.load(tmp_path / "a"), new())
+    model.peft_config["default"].base_model_name_or_path = str(tmp_path / "merged")
+    loadstone.save(model, tmp_path / "b")
+    assert_close(outputs(loadstone.load(tmp_path / "b")), outputs(model))
+
+
+def test_peft_saving_over_the_adapter_beneath_loses_neither(llama, tmp_path):
+    loadstone.save(loadstone.load(llama, lora=new()), out := tmp_path / "out")
+    model = peft.get_peft_model(loadstone.load(out), new())
+    for folder in (out / "checkpoint-1", out, out):
+        model.save_pretrained(folder)
+    for folder in (out / "checkpoint-1", out):
+        assert_same(loadstone.load(folder), model)
+
+
+@pytest.mark.parametrize("save", [loadstone.save, by_peft])
+def test_changes_to_the_base_in_memory_travel_with_the_adapter(llama, tmp_path, save):
+    base = loadstone.load(llama, lora=new()).merge_and_unload()
+    base.model.norm.weight.data.mul_(2)
+    save(model := peft.get_peft_model(base, new()), tmp_path / "out")
+    assert_same(loadstone.load(tmp_path / "out"), model)
+    assert_same(peft.PeftModel.from_pretrained(reference(llama), tmp_path / "out"), model)
+
+
+@pytest.mark.parametrize("init", [False, "pissa"])
+def test_casts_and_pefts_own_changes_to_the_base_do_not(llama, tmp_path, init):
+    model = peft.get_peft_model(loadstone.load(llama), new(init_lora_weights=init)).bfloat16()
+    model.merge_adapter()
+    model.unmerge_adapter()
+    model.save_pretrained(tmp_path / "out")
+    assert all("lora_" in name for name in loadstone.open_checkpoint(tmp_path / "out" / FILE))
+
+
+def test_a_refused_fill_leaves_the_record(llama, tmp_path):
+    model = loadstone.load(llama)
+    with pytest.raises(CheckpointError, match="does not fit"):
+        loadstone.load_into(model, saved(tmp_path / "other", intermediate_size=32))
+    loadstone.save(model := peft.get_peft_model(model, new()), tmp_path / "out")
+    assert_same(loadstone.load(tmp_path / "out"), model)
+
+
+def test_a_project_can_be_moved(tmp_path, monkeypatch):
+    monkeypatch.chdir(saved(tmp_path / "here" / "base").parent)
+    loadstone.save(loadstone.load("base", lora=new()), "first")
+    loadstone.save(model := peft.get_peft_model(loadstone.load("first"), new()), "second")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(shutil.move(tmp_path / "here", tmp_path / "there"))
+    assert_same(loadstone.load("second"), model)
+
+
+def test_adapters_that_share_a_config_keep_their_selection(llama, tmp_path):
+    model = peft.get_peft_model(loadstone.load(llama), config := new())
+    model.add_adapter("two", config)
+    model.set_adapter("two")
+    model.save_pretrained(tmp_path / "out")
+    assert_same(loadstone.load(tmp_path / "out"), model)
+    with pytest.raises(OptionError, match="holds an adapter named 'default'"):
+        loadstone.save(peft.get_peft_model(loadstone.load(llama), new(), "v2"), tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore::loadstone.LoadstoneWarning")
+def test_labels_are_recorded_whole(llama, tmp_path):
+    labels = {0: "http://example.org/kinds#Person", 1: "http://example.org/kinds#Place"}
+    options = {"model_class": CLASSIFIER, "config": {"id2label": labels}}
+    loadstone.save(
+        loadstone.load(llama, lora=new(task_type="SEQ_CLS"), **options), tmp_path / "out"
+    )
+    assert loadstone.load(tmp_path / "out").config.id2label == labels
+
+
+def test_a_model_of_sound_takes_an_adapter(tmp_path):
+    tiny_model(transformers.Wav2Vec2ForCTC).save_pretrained(tmp_path / "base")
+    model, sound = (
+        loadstone.load(tmp_path / "base", lora=new(target_modules=["q_proj"])),
+        torch.randn(1, 900),
+    )
+    loadstone.save(model, tmp_path / "out")
+    torch.testing.assert_close(loadstone.load(tmp_path / "out")(sound).logits, model(sound).logits)
+
+
+def test_a_method_whose_layers_share_a_parameter(llama, tmp_path):
+    config = peft.VBLoRAConfig(target_modules=ATTENTION, vector_length=8)
+    (model := peft.get_peft_model(reference(llama), config).eval()).save_pretrained(
+        tmp_path / "out"
+    )
+    assert_same(loadstone.load(tmp_path / "out"), model)

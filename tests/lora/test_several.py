@@ -35,7 +35,7 @@ def test_the_same_are_active_and_train_after_a_save(llama, tmp_path, first):
         assert_same(again, model)
     assert_same(loadstone.load(out, merge_lora=True), model)
     shutil.rmtree(out / "adapter_1")
-    with pytest.raises(CheckpointError, match="lacks the adapter 'adapter_1'"):
+    with pytest.warns(loadstone.LoadstoneWarning, match="lacks the adapter 'adapter_1'"):
         loadstone.load(out)
     assert_same(loadstone.load(out / (first or "") / FILE), alone)
 

@@ -36,6 +36,7 @@ def _serve(connection, variables):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("error", loadstone.LoadstoneWarning)
+    warnings.filterwarnings("ignore", "transformers cannot open", loadstone.LoadstoneWarning)
     while job := connection.recv_bytes():
         try:
             function, arguments, options = cloudpickle.loads(job)

@@ -98,7 +98,7 @@ def test_a_disk_that_fills_under_peft_is_a_resource_error(llama, tmp_path):
 
 def test_damage_is_refused_and_pefts_own_save_over_it_is_not(llama, tmp_path):
     old, new, out = trained(llama, 8), trained(llama, 32), tmp_path / "out"
-    (out / "non_lora_trainables.bin").parent.mkdir()
+    loadstone.save(new, out)
     torch.save({"lm_head.weight": torch.zeros(128, 64)}, out / "non_lora_trainables.bin")
     loadstone.save(old, out)
     assert which(load(out), [outputs(old)]) == 0

@@ -105,6 +105,30 @@ def test_a_model_without_a_tokenizer_does_not_inherit_one(source, out, family):
     assert not list(out.glob("tokenizer*"))
 
 
+@pytest.mark.parametrize("same_weights", [False, True])
+def test_the_weights_tell_a_siblings_settings_from_an_edit(source, out, same_weights):
+    saved(out, seed=0 if same_weights else 1)
+    word_tokenizer("abc", eos_token="<s>").save_pretrained(out)
+    with pytest.warns(LoadstoneWarning, match="keeps" if same_weights else "of another model"):
+        loadstone.convert(source, out)
+    assert tokenizer_in(out).eos_token == ("<s>" if same_weights else "</s>")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_edited_generation_config_stays_unless_the_models_changed_too(source, out, in_place):
+    model, out = loadstone.load(source), source if in_place else out
+    loadstone.save(model, out)
+    transformers.GenerationConfig(max_new_tokens=9).save_pretrained(out)
+    with pytest.warns(LoadstoneWarning, match="keeps generation_config.json"):
+        loadstone.save(model, out)
+    assert reference(out).generation_config.max_new_tokens == 9
+    model.generation_config.max_new_tokens = 5
+    with pytest.warns(LoadstoneWarning, match="generation_config.json unlike"):
+        loadstone.save(model, out)
+    assert reference(out).generation_config.max_new_tokens == 5
+    assert len(list(out.glob(".loadstone.replaced/*/generation_config.json"))) == 1
+
+
 def test_an_edited_card_stays_and_an_earlier_models_files_go(source, out, tmp_path):
     (source / "1_Pooling").mkdir()
     (source / "1_Pooling" / "config.json").write_text("{}")
@@ -156,6 +180,15 @@ def test_an_adapters_generation_config_and_inline_template_win(source, adapter, 
     assert tokenizer_in(out).chat_template == "new"
 
 
+def test_an_adapters_feature_extractor_wins_over_a_section_of_the_bases(source, adapter, out):
+    kind = transformers.WhisperFeatureExtractor
+    sections = {"feature_extractor": kind(chunk_length=30).to_dict()}
+    (source / "processor_config.json").write_text(json.dumps(sections))
+    kind(chunk_length=10).save_pretrained(adapter)
+    loadstone.convert(adapter, out)
+    assert kind.from_pretrained(out).chunk_length == 10
+
+
 def test_a_model_and_an_adapter_are_never_put_in_one_folder(source, adapter, out):
     shutil.copytree(adapter, out)
     before = [contents(each) for each in (source, adapter, out)]
@@ -178,9 +211,14 @@ def test_a_model_and_an_adapter_are_never_put_in_one_folder(source, adapter, out
 def test_an_adapter_beside_the_source_travels_unless_it_is_merged(source, adapter, out, merged):
     for path in adapter.glob("adapter_*"):
         shutil.copy(path, source)
-    loadstone.convert(source, out, lora=source if merged else None)
+    loadstone.convert(source, out, lora=adapter if merged else None)
     assert (out / "adapter_config.json").exists() != merged
     torch.testing.assert_close(outputs(reference(out)), outputs(reference(source)))
+    model = peft.PeftModel.from_pretrained(loadstone.load(source), source).merge_and_unload()
+    with pytest.raises(OptionError, match="holds an adapter"):
+        loadstone.save(model, source)
+    loadstone.save(model, out)
+    torch.testing.assert_close(outputs(reference(out)), outputs(model))
 
 
 def test_the_model_that_config_names_is_no_target(source, tmp_path):

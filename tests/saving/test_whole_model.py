@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import warnings
 
 import fsspec
 import pytest
@@ -15,6 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneWarning, Quantization
+from tests.builtin.test_hub import REPO, hub, models  # noqa: F401
 from tests.folders import contents, encodings, word_tokenizer
 from tests.models import assert_identical, edit_json, edit_weights, outputs, reference, saved, tiny
 from tests.saving import round_trip
@@ -86,6 +88,10 @@ TRAVELLING = {
     "speech_tokenizer/model.safetensors": b"another model",
     "scheduler/scheduler_config.json": b"{}",
     "spk_dict.pt": b"voices",
+    "model_head.pkl": b"a classifier",
+    "reward_model.pt": b"a head",
+    "head/model.safetensors": b"another",
+    "language_model/5gram.bin": b"mmap lm" * 50_000,
     "original/tokenizer.model": b"pieces",
 }
 STAYING_BEHIND = [
@@ -101,12 +107,36 @@ def test_other_files_travel_but_no_copy_of_the_weights_or_training_state(llama, 
     expected = {*contents(llama), *TRAVELLING, "loadstone.json"}
     shutil.copytree(llama, tmp_path / "best")
     shutil.move(tmp_path / "best", llama / "best")
-    shutil.copy(llama / "model.safetensors", llama / "ema.pt")
     put(llama, TRAVELLING | dict.fromkeys(STAYING_BEHIND, b"{}") | {"SHA256SUMS": b""})
     out = write(llama, tmp_path / "out", quantize="int4")
     found = {p.relative_to(out).as_posix() for p in out.rglob("*") if p.is_file()}
     assert found - {".loadstone.lock"} == expected
     assert TRAVELLING.items() <= contents(out).items()
+
+
+def test_a_file_that_is_a_copy_only_by_its_size_is_named(llama, tmp_path):
+    torch.save(tensors_in(llama), llama / "ema.bin")
+    with pytest.warns(LoadstoneWarning, match="without ema.bin .* another copy of the weights"):
+        assert "ema.bin" not in contents(by_convert(llama, tmp_path / "out"))
+
+
+def test_a_model_of_transformers_takes_the_files_of_its_own_source_only(llama, tmp_path):
+    put(llama, TRAVELLING)
+    loadstone.save(reference(llama), tmp_path / "out")
+    assert TRAVELLING.items() <= contents(tmp_path / "out").items()
+    saved(llama / "small", vocab_size=30)
+    with pytest.warns(LoadstoneWarning, match="holds another model"):
+        loadstone.save(reference(llama, subfolder="small"), tmp_path / "small")
+    assert "LICENSE" not in contents(tmp_path / "small")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links and modes")
+def test_a_private_file_stays_private_and_a_loop_of_links_ends(llama, tmp_path):
+    put(llama, {"docs/keys.json": b"{}"})
+    (llama / "docs" / "keys.json").chmod(0o600)
+    (llama / "docs" / "self").symlink_to(llama / "docs")
+    (copied,) = (by_save(llama, tmp_path / "out") / "docs").iterdir()
+    assert (copied.name, copied.stat().st_mode & 0o777) == ("keys.json", 0o600)
 
 
 def test_files_travel_from_an_object_store(llama, tmp_path):
@@ -165,14 +195,18 @@ def test_a_large_file_is_copied_only_if_it_is_unchanged(llama, tmp_path, monkeyp
     assert contents(tmp_path / "out")["other.dat"] == bytes(2000)
 
 
-def test_a_damaged_file_gets_no_fresh_hash(llama, tmp_path):
-    put(llama, {"spk_dict.pt": b"voices", "README.md": b"card"})
+@pytest.mark.parametrize(
+    ("name", "damaged"),
+    [("spk_dict.pt", b"voicez"), ("spk_dict.pt", b"voi"), ("modules.json", b"[")],
+)
+def test_a_damaged_file_gets_no_fresh_hash(llama, tmp_path, name, damaged):
+    put(llama, {"spk_dict.pt": b"voices", "modules.json": b"[1, 2]", "LICENSE": b"terms"})
     first = by_convert(llama, tmp_path / "first")
-    put(first, {"spk_dict.pt": b"voicez", "README.md": b"Card"})
-    with pytest.raises(CheckpointError, match="spk_dict.pt"):
+    put(first, {"modules.json": b"[1]", "LICENSE": b"free", name: damaged})
+    with pytest.raises(CheckpointError, match=name):
         by_convert(first, tmp_path / "second")
-    with pytest.warns(LoadstoneWarning, match="without spk_dict.pt of"):
-        assert contents(by_save(first, tmp_path / "second"))["README.md"] == b"Card"
+    with pytest.warns(LoadstoneWarning, match=f"without {name} of"):
+        assert contents(by_save(first, tmp_path / "second"))["LICENSE"] == b"free"
 
 
 def test_a_pickle_holds_nothing_of_the_source(llama):
@@ -221,6 +255,17 @@ def test_ignored_tensors_outlive_saves_in_place(llama, tmp_path, monkeypatch, he
     for each, folder in (model, llama), (other, llama), (model, llama), (model, tmp_path / "out"):
         loadstone.save(each, folder)
         assert_has(folder, EXTRA)
+
+
+@unused_is_expected
+def test_ignored_tensors_outlive_the_hubs_cache(hub, llama, tmp_path):  # noqa: F811
+    edit_weights(llama, lambda tensors: tensors | EXTRA)
+    hub.publish(REPO, contents(llama))
+    model = loadstone.load(REPO, cache_dir=tmp_path / "own")
+    shutil.rmtree(tmp_path / "own")
+    with warnings.catch_warnings(action="ignore"):
+        loadstone.save(model, tmp_path / "out")
+    assert_has(tmp_path / "out", EXTRA)
 
 
 @unused_is_expected
@@ -316,6 +361,13 @@ def test_towers_stay_dense_unless_asked_for(tmp_path):
     assert low_bit == {"language_model", "vision_tower", "multi_modal_projector"}
 
 
+@pytest.mark.parametrize("name", ["SpeechT5ForSpeechToText", "CohereAsrForConditionalGeneration"])
+def test_the_decoder_of_a_speech_model_is_no_tower(tmp_path, name):
+    tiny_model(getattr(transformers, name), unit=32).save_pretrained(tmp_path)
+    plan = loadstone.plan(tmp_path, quantize="int4")
+    assert any(entry.encoding for entry in plan.entries if ".decoder." in entry.name)
+
+
 @both_ways
 def test_a_folder_that_transformers_cannot_open_is_announced(tmp_path, write):
     with pytest.warns(LoadstoneWarning, match="transformers cannot open .*out.* Conv1D"):
@@ -367,9 +419,10 @@ def test_an_edit_to_the_model_changes_only_its_own_field(old_llama, tmp_path):
     config.rope_parameters["rope_theta"] = 1e6
     model = loadstone.load(old_llama, config=config)
     model.resize_token_embeddings(160, mean_resizing=False)
-    model.generation_config.max_new_tokens = 7
+    model.config.by, model.generation_config.max_new_tokens = {"dtype": "mine"}, 7
     loadstone.save(model, out := tmp_path / "out")
-    assert config_in(out) == config_in(old_llama) | {"rope_theta": 1e6, "vocab_size": 160}
+    changed = {"rope_theta": 1e6, "vocab_size": 160, "by": {"dtype": "mine"}}
+    assert config_in(out) == config_in(old_llama) | changed
     ours, theirs = (config_in(each, "generation_config.json") for each in (out, old_llama))
     assert ours == theirs | {"max_new_tokens": 7}
     assert_identical(reference(out), model)

@@ -29,7 +29,9 @@ def selected_index(kind: DeviceKind) -> int | None:
 
     if current := kind.current():
         return current
-    devices: list[torch.device | None] = [torch.get_default_device()]
+    # A default device that was given no index reports the current one.
+    default = torch.get_default_device()
+    devices: list[torch.device | None] = [default if default.index else None]
     if dist.is_available() and (group := dist.group.WORLD) is not None:
         devices += [group.bound_device_id, _GROUP_DEVICES.get(group)]
     own = (each for each in devices if each and each.type in (kind.name, *kind.aliases))

@@ -35,9 +35,7 @@ class Companions:
     """An adapter's tokenizer and processor files, over the source's files of every kind.
 
     A source with no tokenizer takes that of the model which ``config=`` names.
-
-    Args:
-        hold: whether to read now what could change later, as the files of a commit cannot.
+    Files that could change, as those of a commit cannot, are read at once.
     """
 
     def __init__(
@@ -46,19 +44,17 @@ class Companions:
         plugins: PluginManager,
         checkpoint: Checkpoint,
         adapters: Sequence[Checkpoint],
-        hold: bool = True,
     ):
         def later(source: Checkpoint, find: Callable[[Checkpoint], SideFiles]) -> _Later:
             if source.folder is None:
                 return lambda: find(source)
-            if not hold or source.folder.revision is not None:
+            if source.folder.revision is not None:
                 return lambda: _fetched(source, _found(find, source))
             return functools.partial(_checked, *_held(source.folder, _found(find, source)))
 
         self._embedded = _embedded(checkpoint)
         self._own = later(checkpoint, side_files)
         self._adapters = [later(each, _of_adapter) for each in adapters]
-        self._merged_in_place = any(each.name == checkpoint.name for each in adapters)
         self._stand_in: _Later = SideFiles
         if isinstance(request.config, str | os.PathLike):
             other = dataclasses.replace(request.for_source(request.config), weights=False)
@@ -67,8 +63,12 @@ class Companions:
                 embedded = SideFiles(_embedded(source))
                 self._stand_in = (lambda: embedded) if embedded.files else later(source, _with_code)
 
-    def collect(self) -> SideFiles:
-        """The files, of which the tokenizer's and the processor's are in memory."""
+    def collect(self, with_adapter: bool = False) -> SideFiles:
+        """The files, of which the tokenizer's and the processor's are in memory.
+
+        transformers applies an adapter that lies beside the weights. So one is taken only
+        `with_adapter`, by a caller who knows that the weights do not contain it.
+        """
         own, embedded = self._own(), _readable(SideFiles(self._embedded))
         files, adapters = own.files, [_readable(each()) for each in self._adapters]
         if self._embedded:
@@ -76,7 +76,7 @@ class Companions:
             files = {name: file for name, file in files.items() if not is_tokenizer(name)}
             files |= {} if embedded.absent else embedded.files
         other = SideFiles() if any(map(is_vocabulary, files)) else _readable(self._stand_in())
-        if self._merged_in_place:
+        if not with_adapter:
             files = {name: file for name, file in files.items() if not _is_adapter(name)}
         readable = _readable(SideFiles(overlaid(other.files, files)))
         files = functools.reduce(overlaid, (each.files for each in adapters), readable.files)
@@ -178,7 +178,7 @@ def _held(folder: Folder, found: SideFiles) -> tuple[Folder, SideFiles]:
 
 
 def _in_memory(file: File) -> File:
-    return file if isinstance(file, MemoryFile) else MemoryFile.holding(file.name, contents(file))
+    return file if isinstance(file, MemoryFile) else MemoryFile.copy_of(file)
 
 
 def _reachable(file: File) -> File:
@@ -206,4 +206,4 @@ def companions_at(request: LoadRequest, plugins: PluginManager) -> SideFiles:
     request = dataclasses.replace(request, weights=False)
     loras = (request.for_lora(each) for each in request.loras if isinstance(each, Lora))
     adapters = [open_source(each, plugins) for each in loras]
-    return Companions(request, plugins, open_source(request, plugins), adapters, False).collect()
+    return Companions(request, plugins, open_source(request, plugins), adapters).collect()

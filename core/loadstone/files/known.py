@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from loadstone.errors import CheckpointError
 from loadstone.files import stamp
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.hashes import KnownHash, check_hashes, listed_hashes, published_hash
-from loadstone.files.jsonfile import MAX_JSON_BYTES, read_json
+from loadstone.files.jsonfile import MAX_JSON_BYTES
 from loadstone.files.manifest import MANIFEST, Saved, saved_files
 
 # People edit these, and nothing tells an edit from damage that leaves them readable.
-_TEXT = (".json", ".txt", ".md", ".jinja", ".py", ".yaml", ".yml")
+_TEXT = ("", ".json", ".txt", ".md", ".jinja", ".py", ".yaml", ".yml")
 
 
 class KnownChecksums:
@@ -40,7 +42,8 @@ class KnownChecksums:
     def _is_replaced(self, name: str, record: Saved) -> bool:
         file = self._folder.file(name)
         if not name.endswith(".safetensors"):
-            return file.size != record.size
+            # A shorter one may be cut off. Text that is still readable passes in any case.
+            return record.size is not None and file.size > record.size
         if stamp.stamp_of(file) != record.stamp:
             return stamp.is_whole(file)
         if record.stamp is not None or file.size == record.size or not stamp.is_whole(file):
@@ -97,15 +100,15 @@ def check_files(folder: Folder, names: Iterable[str]) -> None:
         try:
             check_hashes(file, hashes)
         except CheckpointError:
-            if not (name.endswith(_TEXT) and _is_readable(file)):
+            if not (PurePosixPath(name).suffix in _TEXT and _is_readable(file)):
                 raise
 
 
 def _is_readable(file: File) -> bool:
     try:
+        data = file.read(0, min(file.size, MAX_JSON_BYTES))
         if file.name.endswith(".json"):
-            read_json(file)
-            return True
-        return b"\0" * 4 not in file.read(0, min(file.size, MAX_JSON_BYTES))
-    except CheckpointError:
+            json.loads(data)
+        return b"\0" * 4 not in data
+    except (CheckpointError, RecursionError, ValueError):
         return False

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from loadstone.files.file import File
+from loadstone.files.file import File, LocalFile
 
 
 class MemoryFile(File):
     """`make` gives the contents, and is called when they are first needed."""
 
-    def __init__(self, name: str, make: Callable[[], bytes]):
-        self.name, self._make = name, make
+    def __init__(self, name: str, make: Callable[[], bytes], is_private: bool = False):
+        self.name, self._make, self._is_private = name, make, is_private
 
     @classmethod
     def holding(cls, name: str, data: bytes) -> MemoryFile:
         return cls(name, lambda: data)
+
+    @classmethod
+    def copy_of(cls, file: File) -> MemoryFile:
+        data = contents(file)
+        return cls(file.name, lambda: data, is_private(file))
 
     @functools.cached_property
     def _data(self) -> memoryview:
@@ -33,3 +39,17 @@ class MemoryFile(File):
 
 def contents(file: File) -> bytes:
     return file.read(0, file.size)
+
+
+def is_private(file: File) -> bool:
+    """Whether only its owner may read a file that is no model's, in a folder that others may."""
+    if isinstance(file, MemoryFile):
+        return file._is_private
+    # The safetensors library makes all its files so.
+    if not isinstance(file, LocalFile) or file.name.endswith(".safetensors"):
+        return False
+    with suppress(OSError):
+        return not file.path.stat().st_mode & 0o044 and bool(
+            file.path.parent.stat().st_mode & 0o044
+        )
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections import deque
@@ -27,10 +28,12 @@ _TENSORS = (
     r"|gguf|ggml|nemo|mlmodel|pdparams|engine)(\.index(\.\w+)?\.json)?"
 )
 _TENSOR_FILE = re.compile(rf".*{_TENSORS}")
+# The standard names, with those of their shards and variants, and of exports.
 _MODEL_FILE = re.compile(
-    rf"(\w*model|consolidated|weights|[\d-]+(bits|-fp16|-8bits)?)([-_.].*)?{_TENSORS}"
-    r"|.*\.(gguf|ggml|distcp)|openvino_\w*model\w*\.xml"
+    rf"((diffusion_)?pytorch_|tf_|flax_|rust_|ggml-)?model([-.].*)?{_TENSORS}"
+    r"|(\w+_)?model\w*\.onnx([._]data)?|openvino_\w*model\w*\.(xml|bin)|.*\.tflite"
 )
+_ANYWHERE_A_COPY = re.compile(rf"consolidated([-.].*)?{_TENSORS}|.*\.(gguf|ggml|distcp)")
 _TRAINING_STATE = re.compile(
     r"(training_args|optim(izer)?|scheduler|scaler|rng_state|random_states|dataloader|sampler"
     rf"|extra_state|custom_checkpoint|.*optim_states)([-_.\d].*)?{_TENSORS}"
@@ -51,9 +54,12 @@ _OTHER_COPIES = re.compile(
     r"|tflite|gguf|optimizer(_\d+)?|pytorch_model_fsdp(_\d+)?|.*\.(mlpackage|mlmodelc)"
 )
 # Hidden files and the like belong to tools, and some of them hold credentials.
-_OF_TOOLS = re.compile(r"\.(?!gitattributes$).*|__pycache__|wandb|Thumbs\.db|.*:Zone\.Identifier")
+_OF_TOOLS = re.compile(
+    r"\.(?!gitattributes$).*|__pycache__|wandb|runs|venv|node_modules|Thumbs\.db|.*:Zone\.Identifier"
+)
 # In a narrower dtype, a copy of the weights is half their size.
 _COPY_SHARE = 0.4
+_TORCH_MAGIC = (b"PK", b"\x80")
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,11 @@ def side_files(checkpoint: Checkpoint) -> SideFiles:
     if folder.selected is not None and folder.revision is None and not _has_own_config(checkpoint):
         # A single file may lie anywhere, such as among a user's downloads.
         return SideFiles(preprocessor_files(folder))
-    return _Walk(folder, checkpoint.files).run()
+    found = _Walk(folder, checkpoint.files).run()
+    # A cache that has the card has most likely been given the whole repository.
+    if folder.revision and (why := folder.explain_absence()) and "README.md" not in found.files:
+        found.absent["any further files"] = why
+    return found
 
 
 def _has_own_config(checkpoint: Checkpoint) -> bool:
@@ -91,7 +101,11 @@ def _has_own_config(checkpoint: Checkpoint) -> bool:
 class _Walk:
     def __init__(self, folder: Folder, weights: Sequence[str]):
         self._folder, self._weights = folder, weights
-        self._weight_bytes = sum(folder.file(name).size for name in weights)
+        standard = (n for n in folder.names() if _MODEL_FILE.fullmatch(n) and "index" not in n)
+        self._weight_bytes = sum(folder.file(name).size for name in weights) or max(
+            (folder.file(name).size for name in standard), default=math.inf
+        )
+        self._visited: set[Path] = set()
         self._model_type = (folder.json(CONFIG) or {}).get("model_type")
         own = [*weights, *(name for name in folder.names() if name == CONFIG)]
         paths = [file.path for file in map(folder.file, own) if isinstance(file, LocalFile)]
@@ -101,7 +115,8 @@ class _Walk:
     def run(self) -> SideFiles:
         waiting, seen = deque([""]), 0
         while waiting:
-            place = waiting.popleft()
+            if self._is_visited(place := waiting.popleft()):
+                continue
             try:
                 names = self._folder.names_in(place) if place else self._folder.names()
             except CheckpointError as error:
@@ -121,6 +136,14 @@ class _Walk:
                     waiting.append(place + name)
         return self._found
 
+    def _is_visited(self, place: str) -> bool:
+        """A link may lead back to a folder above it."""
+        if not isinstance(file := self._folder.file(place + CONFIG), LocalFile):
+            return False
+        count = len(self._visited)
+        self._visited.add(Path(os.path.realpath(file.path.parent)))
+        return len(self._visited) == count
+
     def _holds_a_copy(self, place: str, names: Sequence[str]) -> bool:
         """Whether a subfolder is this model again, and not a part of a pipeline around it."""
         if CONFIG not in names or not any(map(_MODEL_FILE.fullmatch, names)):
@@ -136,10 +159,12 @@ class _Walk:
             return
         if path in _ABOUT_WEIGHT_FILES or CHECKSUM_LIST.fullmatch(name):
             return
+        if _ANYWHERE_A_COPY.fullmatch(name) or _MODEL_FILE.fullmatch(path):
+            return
         try:
             is_part = (bool(place) and has_config) or name.startswith("adapter_model.")
-            if not is_part and not is_preprocessor(path) and self._is_copy(name, file):
-                return
+            if not is_part and not is_preprocessor(path):
+                self._check_size(name, file)
             recorded_name(path, self._folder.name)
             if isinstance(file, LocalFile) and not is_preprocessor(path):
                 self._check_link(file)
@@ -148,12 +173,11 @@ class _Walk:
         else:
             self._found.files[path] = file
 
-    def _is_copy(self, name: str, file: File) -> bool:
-        if _MODEL_FILE.fullmatch(name):
-            return True
-        if not _TENSOR_FILE.fullmatch(name):
-            return False
-        return name.endswith(".json") or file.size >= _COPY_SHARE * self._weight_bytes
+    def _check_size(self, name: str, file: File) -> None:
+        if not _TENSOR_FILE.fullmatch(name) or file.size < _COPY_SHARE * self._weight_bytes:
+            return
+        if not name.endswith(".bin") or file.read(0, min(file.size, 2)).startswith(_TORCH_MAGIC):
+            raise CheckpointError(f"By its size, {file.name} is another copy of the weights.")
 
     def _check_link(self, file: LocalFile) -> None:
         """A link in a checkpoint must not put one of the user's own files in a folder to share."""

@@ -5,6 +5,7 @@ Everything here is read from the files as data. No tokenizer is built, so none o
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import Any
 from loadstone.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
-from loadstone.files.memory import contents
+from loadstone.files.memory import MemoryFile, contents
 
 Files = Mapping[str, File]
 
@@ -21,6 +22,13 @@ TEMPLATES = "additional_chat_templates/"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
+_PROCESSOR_CONFIG = "processor_config.json"
+# transformers prefers these sections of a processor's config to the files that they replace.
+_SECTIONS = {
+    "feature_extractor": "preprocessor_config.json",
+    "image_processor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
 _VOCABULARY = re.compile(
     r"(?!tokenizer_config)tokenizer[\w.-]*\.(json|model)(\.v\w+)?|tekken\.json|dict\.txt"
     r"|[\w-]*vocab[\w-]*\.(json|txt)|merges\.txt|bpe\.codes|[\w-]+\.(spm|tiktoken|tokenizer)"
@@ -127,4 +135,10 @@ def overlaid(base: Files, top: Files) -> dict[str, File]:
     older = _json(base, _SPECIAL_TOKENS)
     if any(_text(older[key]) != _text(config[key]) for key in older.keys() & config.keys()):
         overruling.add(_SPECIAL_TOKENS)
-    return {name: file for name, file in base.items() if name not in overruling} | dict(top)
+    files = {name: file for name, file in base.items() if name not in overruling}
+    sections = _json(base, _PROCESSOR_CONFIG)
+    replaced = {key for key, name in _SECTIONS.items() if key in sections and name in top}
+    if replaced:
+        rest = json.dumps({k: v for k, v in sections.items() if k not in replaced}, indent=2)
+        files[_PROCESSOR_CONFIG] = MemoryFile.holding(_PROCESSOR_CONFIG, rest.encode())
+    return files | dict(top)

@@ -34,6 +34,8 @@ class Adapter:
         base: what it says of the model that it was trained on.
         was_training: whether it trains if it is attached, though merging it would lose nothing.
         round: for an adapter that is a part of another's base, when it is merged into that.
+        names_base: whether the source is the base that it names, because it was the source itself
+            (True) or by the caller's choice (False). None if the source is another.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Adapter:
     record: Record | None = None
     was_training: bool = False
     round: int | None = None
+    names_base: bool | None = None
 
     @property
     def label(self) -> str:

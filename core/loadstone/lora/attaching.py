@@ -30,7 +30,7 @@ def attach(model: Any, reads: Sequence[Read], seed: int, fill: bool) -> nn.Modul
     slots, of_base = {slot.name: slot for slot in slots_of(base)}, set(base.parameters())
     with seeded(seed):
         adapters = [as_plain(r, base) if must_be_plain(r, reads) else r.adapter for r in reads]
-    for read, adapter in zip(reads, adapters, strict=True):
+    for index, (read, adapter) in enumerate(zip(reads, adapters, strict=True)):
         config = forget_model(copy.deepcopy(adapter.config))
         config.inference_mode, config.base_model_name_or_path = not _trains(adapter), base_name
         if adapter.weight != 1:
@@ -38,7 +38,7 @@ def attach(model: Any, reads: Sequence[Read], seed: int, fill: bool) -> nn.Modul
             config.lora_alpha *= adapter.weight
             config.alpha_pattern = {k: v * adapter.weight for k, v in config.alpha_pattern.items()}
         try:
-            with seeded(seed), _not_bitsandbytes(base, adapter):
+            with seeded(seed + index), _not_bitsandbytes(base, adapter):
                 if isinstance(model, peft.PeftModel):
                     model.add_adapter(adapter.name, config)
                 else:
@@ -88,13 +88,18 @@ def _fill(
             unused.append(key)
         else:
             slot.get().detach().copy_(values[key])
-    own = {
+    # Some methods share a parameter between layers, and save it under only one of its names.
+    absent, everything = (
+        set(result.missing_keys),
+        list(model.named_parameters(remove_duplicate=False)),
+    )
+    settled = of_base | {parameter for name, parameter in everything if name not in absent}
+    if missing := [
         name
-        for name, parameter in model.named_parameters()
-        if parameter not in of_base and adapter.name in name.split(".")
+        for name, parameter in everything
+        if parameter not in settled and adapter.name in name.split(".")
         if not name.startswith("prompt_encoder.") and ".ranknum." not in name  # Never saved.
-    }
-    if missing := [key for key in result.missing_keys if key in own]:
+    ]:
         raise CheckpointError(f"There is no {listing(missing, 4)} in {adapter.label}.")
     if unused:
         raise CheckpointError(f"{listing(unused, 4)} of {adapter.label} match no module.")

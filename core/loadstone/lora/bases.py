@@ -7,11 +7,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import transformers
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
 from loadstone.errors import CheckpointError, OptionError, listing, warn
+from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
+from loadstone.lora.beneath import kept_at
 from loadstone.lora.opening import anchored, is_same, open_one
 from loadstone.lora.record import Base, Merged
 from loadstone.model import bridge
@@ -76,7 +79,36 @@ def as_trained(
                 f"T{adapter.label[1:]} was trained on {adapter.base.source} with {listing(lacks)}. "
                 "Check that the model which it is given has the same."
             )
+    for index, adapter in enumerate(result):
+        if on_it and adapter is on_it[0]:
+            result[index] = dataclasses.replace(adapter, names_base=from_adapter)
     return request, result
+
+
+def checked_against(
+    adapters: Sequence[Adapter], source: Mapping[str, torch.Tensor]
+) -> list[Adapter]:
+    """The adapters to apply, if the source is still the model that they were trained on.
+
+    It may also be that model with the adapters beneath them merged in already.
+    """
+    for adapter in (each for each in adapters if each.names_base is not None):
+        if not (others := samples.other_in(source, adapter.base.samples)):
+            continue
+        if adapter.base.merged_samples and not samples.other_in(
+            source, adapter.base.merged_samples
+        ):
+            return [each for each in adapters if each.round is None]
+        message = (
+            f"{adapter.base.source} is not the model that {adapter.label} was trained on: it has "
+            f"other values in {listing(others, 2)}, and may have the adapter merged in already."
+        )
+        if adapter.names_base:
+            raise CheckpointError(
+                f"{message} Give the base that you mean as the source, and the adapter as lora=."
+            )
+        warn(message)
+    return list(adapters)
 
 
 def _twin(adapter: Adapter, others: Sequence[Adapter]) -> Adapter | None:
@@ -126,10 +158,15 @@ def _with_options(request: LoadRequest, adapter: Adapter, builds: bool) -> LoadR
                 f"T{adapter.label[1:]} was trained on a {base.custom_class}, which is not a class "
                 "of transformers. Pass that class as model_class=."
             )
+        if absent := sorted(set(base.custom_kwargs) - set(request.model_kwargs or ())):
+            raise OptionError(
+                f"T{adapter.label[1:]} was trained on a model built with {listing(absent)}. "
+                "Pass that in model_kwargs= again."
+            )
         recorded["model_class"] = base.model_class if is_stock(base.model_class) else None
-        if request.model_class is None or base.custom_class:
-            recorded["model_kwargs"] = base.model_kwargs or None
     options = {key: value for key, value in recorded.items() if getattr(request, key) is None}
+    if builds and base.model_kwargs and (request.model_class is None or base.custom_class):
+        options["model_kwargs"] = {**base.model_kwargs, **(request.model_kwargs or {})}
     if builds and base.config and isinstance(request.config, Mapping | None):
         options["config"] = _config(adapter, request.config or {})
     weights = request.weights and (base.weights or not builds)
@@ -160,13 +197,25 @@ def _config(adapter: Adapter, overrides: Mapping[str, Any]) -> Any:
         raise CheckpointError(
             f"The config that {adapter.label} records is not valid: {error}. Pass config=."
         ) from error
-    return {**fields, **overrides}
+    return _overridden(fields, overrides)
+
+
+def _overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override within a sub-config leaves the other fields of that."""
+    return dict(fields) | {
+        key: _overridden(fields[key], value)
+        if "config" in key and isinstance(value, Mapping) and isinstance(fields.get(key), Mapping)
+        else value
+        for key, value in overrides.items()
+    }
 
 
 def _merged_into(adapter: Adapter, request: LoadRequest, plugins: PluginManager) -> list[Adapter]:
     """The list is complete, so their own records are not followed, and no chain can be endless."""
 
     def opened(merged: Merged) -> Adapter:
+        if merged.digest and os.path.lexists(kept_at(merged)):
+            merged = dataclasses.replace(merged, source=str(kept_at(merged)))
         try:
             found = open_one(merged.lora, request, plugins)
             if merged.digest and not request.headers_only and found.digest() != merged.digest:

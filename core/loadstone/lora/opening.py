@@ -155,9 +155,9 @@ def _open_all(lora: Lora, request: LoadRequest, plugins: PluginManager) -> list[
                 dataclasses.replace(lora, subfolder=inner, revision=revision), request, plugins
             )
         elif name in selection.active and (name != "default" or len(selection.names) > 1):
-            raise CheckpointError(
-                f"{folder.name} lacks the adapter {name!r}, which was active with the others. Copy "
-                f"the whole folder, or give the {WEIGHTS[0]} of one adapter to load that alone."
+            warn(
+                f"{folder.name} lacks the adapter {name!r}, which was active when it was saved. If "
+                f"that is meant, give the {WEIGHTS[0]} of one adapter as the source."
             )
     if len(found) == 1:
         return [dataclasses.replace(each, name=lora.name or _own(n)) for n, each in found.items()]

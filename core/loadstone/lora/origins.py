@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.checkpoint import Checkpoint
+from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.opening import anchored
-from loadstone.lora.record import Base, Merged, as_data
+from loadstone.lora.record import Base, Merged, as_data, is_recordable
 from loadstone.model import bridge
-from loadstone.model.slots import slot_groups
+from loadstone.model.slots import Slot, slot_groups
 from loadstone.request import LoadRequest, Quantization
 from loadstone.units import dtype_name
 
@@ -41,12 +43,14 @@ class Origin:
         live: some fields of its config, as they were.
         part: the key of its config within the source's, if it is only a part of that model.
         rows: the length of each of its embeddings and its head, by the weight's name.
+        loaded: a few values of each parameter.
     """
 
     base: Base = field(default_factory=Base)
     live: Mapping[str, Any] = field(default_factory=dict)
     part: str | None = None
     rows: Mapping[str, int] = field(default_factory=dict)
+    loaded: samples.Samples = field(default_factory=dict)
 
     def base_now(self, model: nn.Module) -> Base:
         edits = {k: v for k, v in _live(model).items() if k in self.live and v != self.live[k]}
@@ -85,14 +89,15 @@ def origin_of(
         if whole is None or "config.json" not in checkpoint.embedded
         else {}
     )
-    options = as_data(request.model_kwargs or {})
-    options = {k: v for k, v in options.items() if isinstance(v, int | float | None)}
+    arguments = request.model_kwargs or {}
+    options = as_data({key: value for key, value in arguments.items() if is_recordable(value)})
+    custom = tuple(key for key in as_data(dict.fromkeys(arguments)) if key not in options)
     rounds = tuple(tuple(_place(each, request) for each in adapters) for adapters in merged)
     compared = {k: v for k, v in config.items() if whole is None or k in saved}
     changes = {
         "subfolder": subfolder,
         "config": _differs(compared, as_data(saved)),
-        "model_kwargs": options,
+        "model_kwargs": options or custom,
         "merged": rounds,
     }
     quantize = request.quantization
@@ -105,6 +110,8 @@ def origin_of(
         weights=request.weights,
         **_class_of(model, request, given),
         model_kwargs=options,
+        custom_kwargs=custom,
+        root=str(Path.cwd()) if Path(source).is_relative_to(Path.cwd()) else None,
         config=config,
         whole_config=whole is not None,
         dtype=dtype_name(request.dtype) if isinstance(request.dtype, torch.dtype) else None,
@@ -120,6 +127,25 @@ def origin_of(
         changed=tuple(name for name, change in changes.items() if change),
     )
     return Origin(base, _live(model), _part(model, saved), _rows(model))
+
+
+def with_samples(
+    origin: Origin,
+    model: nn.Module,
+    slots: Sequence[Slot],
+    source: Mapping[str, torch.Tensor],
+    merged: Mapping[str, torch.Tensor],
+) -> Origin:
+    """Once the model is filled. `merged` has what merging adapters made of the `source` tensors."""
+    names = samples.one_of_each_kind(source, [n for n in source if merged.get(n) is not source[n]])
+    base = dataclasses.replace(
+        origin.base,
+        samples=samples.of_checkpoint(source, names),
+        merged_samples=samples.of_checkpoint(merged, names if origin.base.merged else ()),
+    )
+    rewritten = bridge.rewritten_in_forward(model)
+    loaded = samples.of_model(slot for slot in slots if not rewritten(slot.name))
+    return dataclasses.replace(origin, base=base, loaded=loaded)
 
 
 def _differs(fields: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:

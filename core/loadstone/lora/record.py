@@ -7,8 +7,10 @@ Its place there is ``auto_mapping``, a dict in which peft passes over the keys t
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +55,10 @@ class Base:
     Attributes:
         config: overrides, or with `whole_config` all the fields.
         custom_class: the name of a class that is not in transformers, which only a caller can give.
+        custom_kwargs: the names of further arguments of the class, which only a caller can give.
+        root: the working directory, if the source lay within it.
+        samples: a few values of the source, by which another model in its place is noticed.
+        merged_samples: the same, once the adapters were merged in.
         merged: the adapters that were merged in, as rounds that each saw the result of the last.
         carried: the tensors that no source has, so that the adapter must bring them.
         changed: which of all this makes it another model than peft would load from the source.
@@ -67,6 +73,10 @@ class Base:
     model_class: str | None = None
     custom_class: str | None = None
     model_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    custom_kwargs: tuple[str, ...] = ()
+    root: str | None = None
+    samples: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    merged_samples: Mapping[str, Sequence[float]] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
     whole_config: bool = False
     dtype: str | None = None
@@ -108,7 +118,20 @@ def as_data(fields: Mapping[str, Any]) -> dict[str, Any]:
             value if isinstance(value, str) else str(value).removeprefix("torch.")
         )
 
-    return {str(key): plain(value) for key, value in fields.items() if not _NEVER.search(str(key))}
+    # A label may be a URL, of which every part matters.
+    return {
+        str(key): {str(k): v for k, v in value.items()}
+        if key == "id2label" and isinstance(value, Mapping)
+        else plain(value)
+        for key, value in fields.items()
+        if not _NEVER.search(str(key))
+    }
+
+
+def is_recordable(argument: object) -> bool:
+    """Whether an argument of a class is a number or a word, and so cannot name a file or code."""
+    is_word = isinstance(argument, str) and re.fullmatch(r"[\w-]{0,64}", argument)
+    return bool(is_word) or isinstance(argument, int | float | None)
 
 
 def with_record(raw: Mapping[str, Any], record: Record) -> dict[str, Any]:
@@ -156,12 +179,30 @@ def record_in(raw: Mapping[str, Any], where: str) -> Record | None:
         name = _of(str, written["name"])
         if not {name, *selection.active, *selection.trainable} <= set(selection.names):
             raise ValueError("it names an adapter that it does not list")
-        return Record(name, Base(named.source, named.revision, **fields), selection)
+        return Record(name, _relocated(Base(named.source, named.revision, **fields)), selection)
     except (KeyError, TypeError, ValueError, OptionError) as error:
         raise CheckpointError(
             f"The record of the base in the {CONFIG} of {where} is damaged: {error!r}. Copy the "
             f"adapter again, or remove {_KEY!r} from its auto_mapping and give the base yourself."
         ) from error
+
+
+def _relocated(base: Base) -> Base:
+    """If a project's folder has moved, paths that were relative to it are so again."""
+
+    def moved(source: str) -> str:
+        if base.root is None or os.path.lexists(source) or not os.path.isabs(source):  # noqa: PTH117
+            return source
+        with suppress(ValueError):  # On another drive.
+            if os.path.lexists(here := os.path.abspath(os.path.relpath(source, base.root))):  # noqa: PTH100
+                return here
+        return source
+
+    merged = tuple(
+        tuple(dataclasses.replace(each, source=moved(each.source)) for each in together)
+        for together in base.merged
+    )
+    return dataclasses.replace(base, source=base.source and moved(base.source), merged=merged)
 
 
 def _of(kind: Any, value: Any) -> Any:
@@ -186,10 +227,22 @@ def _names(value: Any) -> tuple[str, ...]:
     return names
 
 
+def _arguments(value: Any) -> dict[str, Any]:
+    if not all(map(is_recordable, (arguments := as_data(_of(dict, value))).values())):
+        raise ValueError(f"{value!r} are not all numbers and words")
+    return arguments
+
+
+def _samples(value: Any) -> dict[str, list[float]]:
+    return {name: [float(x) for x in _of(list, each)] for name, each in _of(dict, value).items()}
+
+
 def _merged(fields: Any) -> Merged:
     merged = Merged(**_of(dict, fields))
-    for value in (merged.revision, merged.subfolder, merged.digest):
+    for value in (merged.revision, merged.subfolder):
         _of(str | None, value)
+    if merged.digest is not None and not _text(merged.digest).isalnum():
+        raise ValueError(f"{merged.digest!r} is no digest")
     _text(merged.lora.source)
     return merged
 
@@ -201,9 +254,11 @@ _FIELDS: Mapping[str, Callable[[Any], Any]] = {
     "weights": lambda value: _of(bool, value),
     "model_class": _text,
     "custom_class": _text,
-    "model_kwargs": lambda value: {
-        key: _of(int | float | None, each) for key, each in as_data(_of(dict, value)).items()
-    },
+    "model_kwargs": _arguments,
+    "custom_kwargs": _texts,
+    "root": _text,
+    "samples": _samples,
+    "merged_samples": _samples,
     "config": lambda value: as_data(_of(dict, value)),
     "whole_config": lambda value: _of(bool, value),
     "dtype": lambda value: parse_dtype(_text(value)) and value,

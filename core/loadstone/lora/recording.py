@@ -13,7 +13,7 @@ import itertools
 import json
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ from safetensors.torch import load, save
 from torch import nn
 
 from loadstone.errors import OptionError, without_secrets
+from loadstone.lora import beneath, samples
 from loadstone.lora.origins import Origin
 from loadstone.lora.record import CONFIG, WEIGHTS, Base, Record, with_record
+from loadstone.lora.residual import rewrites_base
 from loadstone.lora.selection import selection_of
 from loadstone.lora.tensors import PEFT_WRAPPERS
 from loadstone.lora.wrappers import without_wrappers
@@ -45,13 +47,17 @@ def remember(model: nn.Module, origin: Origin) -> None:
 
 
 def _before_state_dict(model: nn.Module, prefix: str, keep_vars: bool) -> None:
-    record_on_save(model, vars(model).get("peft_config", {}))
+    if configs := vars(model).get("peft_config"):
+        record_on_save(model, configs)
+        beneath.hold(model, vars(model)[_ORIGIN].base)
 
 
 def record_on_save(model: nn.Module, configs: Mapping[str, Any]) -> None:
-    for name, config in configs.items():
+    for config in configs.values():
+        # Adapters may share a config, as the reference and the policy do in TRL.
+        names = tuple(name for name, each in configs.items() if each is config)
         named = config.base_model_name_or_path
-        vars(config)["save_pretrained"] = _Saver(config, weakref.ref(model), name, named)
+        vars(config)["save_pretrained"] = _Saver(config, weakref.ref(model), names, named)
 
 
 def forget_model(config: Any) -> Any:
@@ -62,24 +68,29 @@ def forget_model(config: Any) -> Any:
 class _Saver:
     """A config's ``save_pretrained``. It keeps no model alive, and pickles none."""
 
-    def __init__(self, config: Any, model: Callable[[], Any] | None, name: str, named: str | None):
-        self._config, self._model, self._name, self._named = config, model, name, named
+    def __init__(
+        self, config: Any, model: Callable[[], Any] | None, names: Sequence[str], named: str | None
+    ):
+        self._config, self._model, self._names, self._named = config, model, names, named
 
     def __call__(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         config, model = self._config, self._model and self._model()
         type(config).save_pretrained(config, save_directory, **options)
         # The caller may have gone on to use the config for another model.
         same = self._named in (None, config.base_model_name_or_path)
-        if model is not None and same and self._name in getattr(model, "peft_config", ()):
-            complete(Path(save_directory), model, self._name, _values_here)
+        folder = Path(save_directory)
+        name = next((n for n in (folder.name, "default") if n in self._names), self._names[0])
+        if model is not None and same and name in getattr(model, "peft_config", ()):
+            beneath.put_back(_base_model(model)[0], folder)
+            complete(folder, model, name, _values_here)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Saver, (self._config, None, self._name, self._named)
+        return _Saver, (self._config, None, self._names, self._named)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Saver:
         model = self._model and self._model()
         twin = model and weakref.ref(memo.get(id(model), model))
-        return _Saver(copy.deepcopy(self._config, memo), twin, self._name, self._named)
+        return _Saver(copy.deepcopy(self._config, memo), twin, self._names, self._named)
 
 
 def _values_here(slot: Slot) -> torch.Tensor | None:
@@ -98,8 +109,7 @@ def refuse_replacing_the_base(model: Any, folder: Path) -> None:
     homes = (folder if name == "default" else folder / name for name in model.peft_config)
     targets = {os.path.realpath(home) for home in homes}
     for merged in itertools.chain(*_base_model(model)[1].base.merged):
-        path = Path(merged.source)
-        if os.path.realpath(path.parent if path.name in WEIGHTS else path) in targets:
+        if str(beneath.home_of(merged)) in targets and not beneath.kept_at(merged).exists():
             raise OptionError(
                 f"{merged.source} is merged into the base of this adapter, which could not be "
                 "loaded again without it. Save to another folder."
@@ -140,6 +150,14 @@ def _carried(model: nn.Module, origin: Origin, adapter: str) -> dict[str, Slot]:
         if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
     }
     lacked, found = set(origin.base.carried), {}
+    # peft itself has changed the weights beneath these, and does so again as it loads them.
+    rewrites = any(map(rewrites_base, vars(model).get("peft_config", {}).values()))
+    by_peft = {
+        layer.get_base_layer()
+        for layer in layers.values()
+        if isinstance(layer, BaseTunerLayer) and (rewrites or layer.merged)
+    }
+    merged = {id(p) for module in by_peft for p in module.parameters(recurse=False)}
     for slots in slot_groups(model):
         keys = {key: slot for slot in slots if (key := _key(slot.name, layers, adapter))}
         for key, slot in keys.items():
@@ -154,6 +172,7 @@ def _carried(model: nn.Module, origin: Origin, adapter: str) -> dict[str, Slot]:
                 or tensor.requires_grad
                 or (is_whole and origin.rows[name] != len(tensor))
                 or slot.attribute in _STATISTICS
+                or (id(tensor) not in merged and samples.has_changed(slot, origin.loaded.get(name)))
             ):
                 found[key] = slot
                 break

@@ -34,10 +34,14 @@ def changes_base(adapter: Adapter) -> bool:
     return _init(adapter) not in _PLAIN_INITS
 
 
+def rewrites_base(config: Any) -> bool:
+    """Whether peft does write to it."""
+    init = getattr(config, "init_lora_weights", True)
+    return init not in _PLAIN_INITS and str(init).lower() not in _READING_INITS
+
+
 def must_be_plain(read: Read, reads: Sequence[Read]) -> bool:
-    adapter = read.adapter
-    rewrites = changes_base(adapter) and str(_init(adapter)).lower() not in _READING_INITS
-    return rewrites and (len(reads) > 1 or adapter.weight != 1)
+    return rewrites_base(read.adapter.config) and (len(reads) > 1 or read.adapter.weight != 1)
 
 
 def can_be_plain(read: Read) -> bool:

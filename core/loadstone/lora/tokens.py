@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -50,7 +51,9 @@ def with_rows(
 
 
 def _input_embedding(model: nn.Module) -> str:
-    layer = model.get_input_embeddings() if isinstance(model, PreTrainedModel) else None
+    layer = None
+    with suppress(NotImplementedError):  # A model of sound or images has none.
+        layer = model.get_input_embeddings() if isinstance(model, PreTrainedModel) else None
     return next((name for name, each in model.named_modules() if each is layer), "embed_tokens")
 
 

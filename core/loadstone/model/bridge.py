@@ -58,6 +58,12 @@ def decode_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     return decoded
 
 
+def commit_of(model: PreTrainedModel) -> str | None:
+    """That of the Hub repository from which transformers loaded a model."""
+    commit: str | None = getattr(model.config, "_commit_hash", None)
+    return commit
+
+
 def is_auto_class(kind: type) -> bool:
     return issubclass(kind, auto_factory._BaseAutoModelClass)
 
@@ -161,6 +167,11 @@ def optional_in_checkpoints(model: nn.Module) -> Callable[[str], bool]:
     """Whether the class declares that checkpoints may lack a tensor."""
     unsaved = (f"^{re.escape(name)}$" for name in _table(model, "_keys_to_ignore_on_save"))
     return _any_of([*_table(model, "_keys_to_ignore_on_load_missing"), *unsaved])
+
+
+def is_never_saved(model: nn.Module, name: str) -> bool:
+    """Whether the class computes a tensor, such as a table of positions, and leaves it out."""
+    return name in _table(model, "_keys_to_ignore_on_save")
 
 
 def rewritten_in_forward(model: nn.Module) -> Callable[[str], bool]:
@@ -347,6 +358,27 @@ def route(names: Iterable[str], model: PreTrainedModel) -> dict[str, Conversion]
             target, pattern = loading.rename_source_key(name, [], [], prefix, known)
         routes[name] = Conversion(target, pattern, by_pattern.get(pattern or ""))
     return routes
+
+
+def targets(names: Iterable[str], model: nn.Module) -> list[str]:
+    """Where each tensor goes. Only a transformers model has a table of other names."""
+    if not isinstance(model, PreTrainedModel):
+        return list(names)
+    return [each.target for each in route(names, model).values()]
+
+
+def converts_weights(converter: Any) -> bool:
+    """Whether transformers extends a conversion to the parts of a packed weight."""
+    return all(name.endswith(".weight") for name in converter._original_source_patterns)
+
+
+def split_weight(model: PreTrainedModel) -> str | None:
+    """The pattern of a weight that is cut into several, whether or not this model has it."""
+    for entry in get_model_conversion_mapping(model):
+        splits = isinstance(entry, loading.WeightConverter) and len(entry.target_patterns) > 1
+        if splits and converts_weights(entry):
+            return str(entry.source_patterns[0]).replace("\\", "")
+    return None
 
 
 def convert(

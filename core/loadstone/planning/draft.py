@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,9 +20,9 @@ from loadstone.files.opening import locate, open_located, weight_files
 from loadstone.files.readahead import ReadAhead, head_start
 from loadstone.lazy.node import Node
 from loadstone.lora.adapter import Adapter, task_class
-from loadstone.lora.bases import as_trained, request_for_base
+from loadstone.lora.bases import as_trained, checked_against, request_for_base
 from loadstone.lora.opening import is_adapter, open_adapters
-from loadstone.lora.origins import lacking, origin_of
+from loadstone.lora.origins import lacking, origin_of, with_samples
 from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
 from loadstone.lora.recording import remember
 from loadstone.model import bridge, classes
@@ -47,6 +48,8 @@ class Draft:
         slots: the model's, under the names that they had before any adapter was attached.
         initial_values: the values for slots that the checkpoint does not fill.
         given: whether the caller built the model, so that its real tensors are filled in place.
+        record_base: to call once the model is filled, so that an adapter can say what it is on.
+        built_config: what the class's constructor made of `config`.
         own_values: whether the checkpoint is that very model's tensors.
         notes: sentences for the report on how this rank got at the values.
     """
@@ -64,6 +67,8 @@ class Draft:
     initial_values: Callable[[Sequence[Slot]], Mapping[str, Node]]
     given: bool
     lora: LoraPlan
+    record_base: Callable[[], None] | None = None
+    built_config: PreTrainedConfig | None = None
     own_values: bool = False
     notes: tuple[str, ...] = ()
 
@@ -117,7 +122,7 @@ def _draft(
         reading = Reading(checkpoint, request, plugins, given_config)
     remote = configuring.remote_code(request, reading, plugins)
 
-    config = None
+    config = built_config = None
     if isinstance(module, PreTrainedModel):
         config = module.config
     elif asked is None or issubclass(asked, PreTrainedModel) or bridge.is_auto_class(asked):
@@ -142,20 +147,30 @@ def _draft(
         model, config, adapted = fitted.built.model, fitted.blueprint.config, fitted.adapted
         initial = functools.partial(fresh_values, fitted.built, fitted.blueprint, request.seed)
         if isinstance(model, PreTrainedModel):
+            built_config = copy.deepcopy(model.config)
             saved = [each.checkpoint for each in adapters if each.checkpoint is not None]
             configuring.set_up_generation(model, reading, request, saved)
     else:
         model, adapted = module, reading.adapt(config, module)
         initial = functools.partial(own_values, request.seed)
-    lora = LoraPlan()
+    lora, source = LoraPlan(), adapted.tensors
     if adapters:
+        adapters = adapters if request.headers_only else checked_against(adapters, source)
         tensors, lora = plan_adapters(adapters, model, adapted.tensors, request)
         adapted = dataclasses.replace(adapted, tensors=tensors)
     given = module is not None
+    slots = slots_of(model)
+    record_base: Callable[[], None] | None = None
     if not hasattr(model, "peft_config"):
         carried = [*lacking(model, adapted.tensors), *lora.carried]
         origin = origin_of(request, checkpoint, given_config, model, given, lora.merged, carried)
-        remember(model, origin)
+        # Samples of files that stay remote would cost a request each.
+        is_near = all(file.path for file in weight_files(checkpoint).values())
+
+        def record_base() -> None:
+            near = source if is_near else {}
+            remember(model, with_samples(origin, model, slots, near, adapted.tensors))
+
     return Draft(
         request,
         plugins,
@@ -165,11 +180,13 @@ def _draft(
         config,
         dtype,
         model,
-        slots_of(model),
+        slots,
         adapted,
         initial,
         given,
         lora,
+        record_base,
+        built_config,
     )
 
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from loadstone.checkpoint import Checkpoint
 from loadstone.errors import CheckpointError
 from loadstone.layout import Step, StepContext
+from loadstone.model import bridge
 from loadstone.planning import ranks
 from loadstone.planning.adapting import History, Layouts, Tensors, UnsuitedLayout
 from loadstone.plugins.claims import Claim, blaming
@@ -141,11 +142,15 @@ class Reading:
             return self.layouts.steps(self.layout.answer.name, architecture)
         except UnsuitedLayout:
             # Such as FMS files for an FMS model: the names are already the module's own.
-            if model is None or self._forced or isinstance(model, PreTrainedModel):
+            if model is None or self._forced:
                 raise
-            own = model.state_dict(keep_vars=True)
-            if 2 * sum(name in own for name in self.tensors) <= len(self.tensors):
+            # Or they are names that transformers' own table for this class converts.
+            is_stock, then = isinstance(model, PreTrainedModel), self.layout.answer.then
+            own, names = model.state_dict(keep_vars=True), bridge.targets(self.tensors, model)
+            if 2 * sum(name in own for name in names) <= len(names) or (is_stock and not then):
                 raise
+            if is_stock and then:
+                return self.layouts.steps(then, architecture)
             return self.layouts.general_steps()
 
     def _join_fsdp(

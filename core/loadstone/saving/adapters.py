@@ -35,7 +35,7 @@ from loadstone.model.slots import Slot, slot_groups
 from loadstone.request import LoadRequest
 from loadstone.saving import contents
 from loadstone.saving.shards import into_shards
-from loadstone.saving.target import Changes, holds_a_model
+from loadstone.saving.target import REPLACED, Changes, holds_a_model
 from loadstone.saving.transaction import Transaction, transaction
 
 
@@ -91,6 +91,8 @@ def save_adapters(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:
     with ExitStack() as stack:
         saves = {Path(): stack.enter_context(transaction(folder))}
         _refuse_model(folder)
+        if "default" not in model.peft_config and hasattr(model, "get_base_model"):
+            _refuse_other_default(folder)
         aside = saves[Path()].scratch_folder()
         with _as_os_error():
             _write(model, aside, wholes)
@@ -100,9 +102,7 @@ def save_adapters(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:
                 saves[home] = stack.enter_context(transaction(folder / home))
                 _refuse_model(folder / home)
             _stage(saves[home], aside / home)
-        for commit in [
-            saves[h].prepare_adapter(Changes(stale=_superseded(folder / h))) for h in homes
-        ]:
+        for commit in [saves[home].prepare_adapter(_superseded(saves[home])) for home in homes]:
             commit()
 
 
@@ -111,6 +111,14 @@ def _refuse_model(folder: Path) -> None:
         raise OptionError(
             f"{folder} holds a whole model, to which transformers would apply an adapter that lay "
             "beside it. Choose another folder."
+        )
+
+
+def _refuse_other_default(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).exists():
+        raise OptionError(
+            f"{folder} holds an adapter named 'default', which a load would take instead of this "
+            "model's. Choose another folder."
         )
 
 
@@ -137,7 +145,16 @@ def _stage(save: Transaction, written: Path) -> None:
             save.copy(path.name, LocalFile(path))
 
 
-def _superseded(folder: Path) -> dict[str, str]:
-    """The weights of the earlier adapter that a load would apply with the new one, by hash."""
-    old = (p for p in folder.iterdir() if p.name == WEIGHTS[1] or EXTRAS.fullmatch(p.name))
-    return {path.name: sha256(path) for path in old if path.is_file()}
+def _superseded(save: Transaction) -> Changes:
+    """The other weight files of an earlier adapter, which a load would apply with the new one."""
+    has_adapter = (save.folder / ADAPTER_CONFIG).exists()
+    old = (p for p in save.folder.iterdir() if p.name == WEIGHTS[1] or EXTRAS.fullmatch(p.name))
+    stale = {path.name: sha256(path) for path in old if has_adapter and path.is_file()}
+    replaced = {
+        f"{REPLACED}/{digest[:8]}/{name}": LocalFile(save.folder / name)
+        for name, digest in stale.items()
+        if name != WEIGHTS[1]
+    }
+    for name, file in replaced.items():
+        save.copy(name, file)
+    return Changes(stale=stale, replaced=replaced)

@@ -99,7 +99,7 @@ def convert(
 
 
 def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
-    request, origin = drafted.request, origin_of_load(drafted, hold=False)
+    request, origin = drafted.request, origin_of_load(drafted)
     _refuse_inputs(drafted, destination.folder)
 
     def whole_plan(each: Draft) -> Work:
@@ -109,7 +109,7 @@ def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
         return work
 
     work, downloads = ready(drafted, whole_plan, clock, Team([0], 0))
-    files = origin.files()
+    files = origin.files(with_adapter=not drafted.lora.adapters)
     if needed := [
         why for name, why in files.absent.items() if is_preprocessor(name) or name in files.damaged
     ]:

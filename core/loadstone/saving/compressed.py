@@ -139,21 +139,25 @@ def _obstacle(
         expert = route.converter is not None and len(shapes.get(route.target, ())) == 3
         plain = name.endswith(".weight") and len(node.shape) == 2
         if not isinstance(node, Encoded):
-            if expert and plain:
-                return f"{name} is a dense expert, and it takes every expert for a packed one"
-        elif not plain:
+            if route.converter is not None and bridge.converts_weights(route.converter):
+                return (
+                    f"it converts {name} as it loads, and takes that dense weight for a packed one"
+                )
+        elif len(node.shape) > 2:
             return f"{name} is a stack of experts, and it reads packed experts only one by one"
         elif name in transposed:
             return f"{name} is a transposed weight, as in a Conv1D"
         elif node.shape[-1] % node.encoding.column_unit:
             return f"the {node.shape[-1]} inputs of {name} are not whole groups"
-        elif route.converter is not None and not expert:
+        elif not plain or (route.converter is not None and not expert):
             return f"it splits or fuses {name} as it loads, which it cannot do to a packed weight"
         elif not expert and route.target.removesuffix(".weight") not in linear:
             return f"{name} is not the weight of a Linear"
         elif mixed and (expert or route.target != name):
             # Several schemes are told apart by their targets, which are the stored names.
             return f"it renames {name}, and so cannot tell which of the schemes that has"
+    if split := bridge.split_weight(model):
+        return f"its table for this class splits {split}, which it cannot do in a low-bit folder"
     return None
 
 

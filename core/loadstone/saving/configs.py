@@ -7,8 +7,9 @@ spellings. Each result is read back as transformers would read it, and must equa
 from __future__ import annotations
 
 import copy
+import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,8 +37,12 @@ _ROUNDS = 3
 
 
 def model_config(
-    model: nn.Module, source: Mapping[str, Any] | None, dtype: torch.dtype | None
+    model: nn.Module,
+    source: Mapping[str, Any] | None,
+    built: Sequence[PreTrainedConfig],
+    dtype: torch.dtype | None,
 ) -> Fields:
+    """`built` has the config before and after the class's constructor, if that is known."""
     if not isinstance(model, PreTrainedModel):
         return _without_file_fields({**(source or {}), **saved_settings(model)})
     config = copy.deepcopy(model.config)
@@ -49,9 +54,14 @@ def model_config(
         return _compared(kind.from_dict(fields))
 
     raw = _part_for(source, kind)
-    patched = raw and _patched(
-        _without_file_fields(raw), read, _compared(config), kind.attribute_map
-    )
+    wanted = _compared(config)
+    # A constructor may edit its config, and would do so a second time to the edited one.
+    edits = _changes(_compared(built[0]), _compared(built[1])) if built else ()
+    for (*parents, key), before, after in edits:
+        table = functools.reduce(lambda fields, name: fields.get(name, {}), parents, wanted)
+        if before is not _ABSENT and table.get(key) == after:
+            table[key] = before
+    patched = raw and _patched(_without_file_fields(raw), read, wanted, kind.attribute_map)
     fields = patched or _without_file_fields(json.loads(config.to_json_string()))
     if type(model).__name__ not in (fields.get("architectures") or ()):
         fields["architectures"] = [type(model).__name__]
@@ -76,10 +86,13 @@ def generation_config(model: nn.Module, source: Mapping[str, Any] | None) -> Fie
 
 def _compared(config: PreTrainedConfig | GenerationConfig) -> Fields:
     def kept(fields: Fields) -> Fields:
-        return {key: value for key, value in fields.items() if key not in _NOT_COMPARED}
+        return {
+            key: kept(value) if isinstance(value, dict) and "model_type" in value else value
+            for key, value in fields.items()
+            if key not in _NOT_COMPARED
+        }
 
-    fields: Fields = json.loads(config.to_json_string(use_diff=False), object_hook=kept)
-    return fields
+    return kept(json.loads(config.to_json_string(use_diff=False)))
 
 
 def _part_for(source: Mapping[str, Any] | None, kind: type[PreTrainedConfig]) -> Fields | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -49,7 +50,7 @@ class Ignored:
     plugins: PluginManager
 
     @classmethod
-    def of(cls, draft: Draft, request: LoadRequest, own_class: bool, hold: bool) -> Ignored:
+    def of(cls, draft: Draft, request: LoadRequest, own_class: bool) -> Ignored:
         """`request` must find the source again."""
         known = {slot.name for slot in draft.slots}
         nodes = {n: node_of(t) for n, t in draft.adapted.tensors.items() if n not in known}
@@ -60,16 +61,21 @@ class Ignored:
             for name in nodes
             if not harmless(name) and (not own_class or _unnumbered(name) in layers)
         )
-        large, room, folder = {}, HELD_BYTES, draft.checkpoint.folder
-        if nodes and hold and folder is not None and folder.revision is None:
-            stored = {node_of(tensor): name for name, tensor in draft.reading.tensors.items()}
-            for name in sorted(nodes, key=lambda name: (name in dropped, nodes[name].nbytes)):
-                node = nodes[name]
-                if not holds_encoded(node) and (room := room - node.nbytes) >= 0:
-                    nodes[name] = InMemory(node.read(Region.whole(node.shape)).clone())
-                else:
-                    large[name] = stored.get(node, name), _sample(node)
-        return cls(nodes, dropped, large, request, draft.plugins)
+        return cls(nodes, dropped, {}, request, draft.plugins)
+
+    def held(self, draft: Draft) -> Ignored:
+        """Independent of the source's files, which must have been fetched."""
+        if not self.nodes or draft.checkpoint.folder is None:
+            return self
+        nodes, large, room = dict(self.nodes), {}, HELD_BYTES
+        stored = {node_of(tensor): name for name, tensor in draft.reading.tensors.items()}
+        for name in sorted(nodes, key=lambda name: (name in self.dropped, nodes[name].nbytes)):
+            node = nodes[name]
+            if not holds_encoded(node) and (room := room - node.nbytes) >= 0:
+                nodes[name] = InMemory(node.read(Region.whole(node.shape)).clone())
+            else:
+                large[name] = stored.get(node, name), _sample(node)
+        return dataclasses.replace(self, nodes=nodes, large=large)
 
     def collect(self, in_place: bool) -> tuple[dict[str, Node], list[Checkpoint]]:
         """The tensors to save, and any checkpoint that was opened to read them."""

@@ -33,6 +33,10 @@ def published(
     nodes = {
         name: node for names, node in tensors.items() for name in _to_store(names, model, had, once)
     }
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for name in nodes.keys() - had - trained if had else ():
+        if bridge.is_never_saved(model, name):
+            del nodes[name]
     for known in (routes, {}) if routes else ({},):
         if isinstance(model, PreTrainedModel) and (named := _named(nodes, model, known)):
             return named

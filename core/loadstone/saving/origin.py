@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,16 +15,18 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import LoadstoneError
+from loadstone.errors import CheckpointError, LoadstoneError
 from loadstone.files.companions import Companions
 from loadstone.files.opening import open_source
 from loadstone.files.sidefiles import SideFiles
 from loadstone.files.tokenizers import is_vocabulary
 from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import node_of
+from loadstone.model import bridge
 from loadstone.planning.draft import Draft
 from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest
+from loadstone.saving.foreign import is_config_of
 from loadstone.saving.ignored import Ignored
 
 _ORIGIN = "_loadstone_source"
@@ -36,17 +39,21 @@ class Origin:
     Attributes:
         files: gives the files to copy.
         config: the source's ``config.json``.
+        built: the model's config before and after its class's constructor.
         names: those of the source's tensors, if it was saved from the model's class.
         shares_ties: whether the source stores tied tensors once, under several names.
         folder: where the source is, if it is on this machine.
+        time: when it was read.
     """
 
-    files: Callable[[], SideFiles] = SideFiles
+    files: Callable[..., SideFiles] = SideFiles
     config: Mapping[str, Any] | None = None
+    built: Sequence[PreTrainedConfig] = ()
     names: Sequence[str] = ()
     shares_ties: bool = False
     ignored: Ignored | None = None
     folder: Path | None = None
+    time: float = dataclasses.field(default_factory=time.time)
 
     def __deepcopy__(self, memo: object) -> Origin:
         return self
@@ -60,11 +67,8 @@ class Origin:
         return False
 
 
-def origin_of_load(draft: Draft, hold: bool = True) -> Origin:
-    """Call it before the weights are read: reading them then notices a source that has changed.
-
-    `hold` reads at once what could change before a save.
-    """
+def origin_of_load(draft: Draft) -> Origin:
+    """Call it before the weights are read: reading them then notices a source that has changed."""
     checkpoint, request, model = draft.checkpoint, draft.request, draft.model
     given = (
         isinstance(request.config, PreTrainedConfig) and "config.json" not in checkpoint.embedded
@@ -78,11 +82,12 @@ def origin_of_load(draft: Draft, hold: bool = True) -> Origin:
     nodes = map(node_of, draft.reading.tensors.values())
     places = [at for node in nodes if (at := node.extent(Region.whole(node.shape)))]
     return Origin(
-        Companions(request, draft.plugins, checkpoint, adapters, hold).collect,
+        Companions(request, draft.plugins, checkpoint, adapters).collect,
         config,
+        (draft.config, draft.built_config) if draft.config and draft.built_config else (),
         tuple(draft.reading.tensors) if own_class else (),
         len(set(places)) < len(places),
-        Ignored.of(draft, _anchored(request), own_class, hold),
+        Ignored.of(draft, _anchored(request, checkpoint), own_class),
         local_folder(checkpoint),
     )
 
@@ -94,24 +99,31 @@ def local_folder(checkpoint: Checkpoint) -> Path | None:
     return next((file.path.parent for file in files if file.path is not None), None)
 
 
-def _anchored(request: LoadRequest) -> LoadRequest:
+def _anchored(request: LoadRequest, checkpoint: Checkpoint) -> LoadRequest:
     """A request that finds the source from any working directory, and holds on to nothing else."""
+    request = dataclasses.replace(request, model_kwargs=None, strategy=None, lora=None)
+    if checkpoint.folder is not None and checkpoint.folder.revision is not None:
+        return dataclasses.replace(request, revision=checkpoint.folder.revision)
     source = os.path.expanduser(request.source)  # noqa: PTH111
-    source = source if "://" in source else str(Path(source).absolute())
-    return dataclasses.replace(request, source=source, model_kwargs=None, strategy=None, lora=None)
+    return (
+        request if "://" in source else dataclasses.replace(request, source=Path(source).absolute())
+    )
 
 
-def remember(model: nn.Module, origin: Origin, given: bool) -> None:
-    """A model that was `given` keeps its config, and its tokenizer unless the source has one."""
-    if given:
-        earlier, later = origin_of(model), origin.files
-
-        def files() -> SideFiles:
-            found = later()
-            return found if any(map(is_vocabulary, found.files)) else earlier.files()
-
+def remember(draft: Draft, origin: Origin) -> None:
+    """Once the model is filled. One that the caller gave keeps its config, and its tokenizer unless
+    the source has one."""
+    origin = dataclasses.replace(origin, ignored=origin.ignored and origin.ignored.held(draft))
+    if draft.given:
+        earlier = origin_of(draft.model)
+        has_tokenizer = any(map(is_vocabulary, _names(draft.checkpoint)))
+        files = origin.files if has_tokenizer or earlier.config is None else earlier.files
         origin = dataclasses.replace(origin, files=files, config=earlier.config or origin.config)
-    vars(model)[_ORIGIN] = origin
+    vars(draft.model)[_ORIGIN] = origin
+
+
+def _names(checkpoint: Checkpoint) -> list[str]:
+    return [*checkpoint.embedded, *(checkpoint.folder.names() if checkpoint.folder else ())]
 
 
 def origin_of(model: nn.Module) -> Origin:
@@ -120,11 +132,15 @@ def origin_of(model: nn.Module) -> Origin:
         return origin
     if not isinstance(model, PreTrainedModel) or not model.name_or_path:
         return Origin()
-    request = LoadRequest(model.name_or_path, local_files_only=True, weights=False)
+    name, commit = model.name_or_path, bridge.commit_of(model)
+    request = LoadRequest(name, revision=commit, local_files_only=True, weights=False)
     try:
         source = open_source(request, plugins := manager_for(None))
-        files = Companions(request, plugins, source, (), hold=False).collect
-        return Origin(files, source.config, folder=local_folder(source))
+        # transformers does not record a subfolder, so another model may be at that name.
+        if not is_config_of(source.config or {}, model.config.to_dict()):
+            raise CheckpointError(f"{name} holds another model.")
+        files = Companions(request, plugins, source, ()).collect
+        return Origin(files, source.config, folder=local_folder(source), time=0)
     except LoadstoneError as error:
         absent = {"the tokenizer": str(error)}
-        return Origin(lambda: SideFiles(absent=absent))
+        return Origin(lambda: SideFiles(absent=absent), time=0)

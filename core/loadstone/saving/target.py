@@ -20,17 +20,14 @@ from loadstone.files.manifest import MANIFEST, hashes_in, sha256
 from loadstone.files.memory import MemoryFile, contents
 from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from loadstone.files.tokenizers import TEMPLATES, is_preprocessor, is_tokenizer, is_vocabulary
+from loadstone.saving.foreign import TOKENIZER, NewModel, is_foreign, without_versions
 
 WEIGHTS = re.compile(
     r"(diffusion_pytorch_)?model((-\d+-of-\d+)?\.safetensors|\.safetensors\.index\.json)"
 )
-#: The manifest's digest of the tokenizer that the saved model was loaded with.
-TOKENIZER = "tokenizer"
-
-_REPLACED = ".loadstone.replaced"
+REPLACED = ".loadstone.replaced"
 _ANY_WEIGHTS = re.compile(r"((diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _PROSE = re.compile(r".*\.md|(LICEN[CS]E|NOTICE).*|\.gitattributes", re.IGNORECASE)
-_IDENTITY = ("model_type", "hidden_size", "d_model", "n_embd")
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def is_stale(folder: Path, name: str, digest: object) -> bool:
     """Whether a file is a part of the earlier model, or still as the earlier save wrote it."""
     if obstacle(folder, name) or name in (CONFIG, MANIFEST):
         return False
-    if WEIGHTS.fullmatch(name) or name == GENERATION_CONFIG:
+    if WEIGHTS.fullmatch(name) or (name, digest) == (GENERATION_CONFIG, ""):
         return True
     return _is_there(folder, name) and sha256(folder / name) == digest
 
@@ -89,59 +86,70 @@ def holds_a_model(folder: Path) -> bool:
     return CONFIG in names and any(map(_ANY_WEIGHTS.fullmatch, names))
 
 
-def changes_for(
-    folder: Path, files: Mapping[str, File], config: Mapping[str, Any], is_source: bool
-) -> Changes:
-    """For a model with this config and these files beside its weights, which `is_source` if it was
-    loaded from this very folder."""
-    _refuse_adapter(folder, files)
-    manifest = json_in(folder / MANIFEST) or {}
-    names = [path.name for path in folder.iterdir()]
-    old = {name: "" for name in names if WEIGHTS.fullmatch(name) or name == GENERATION_CONFIG}
+def changes_for(folder: Path, new: NewModel) -> Changes:
+    manifest, files = json_in(folder / MANIFEST) or {}, new.files
     saved = _as_saved(folder, manifest)
+    _refuse_adapter(folder, saved)
+    names = [path.name for path in folder.iterdir()]
+    weights = dict.fromkeys(filter(WEIGHTS.fullmatch, names), "")
     names += (f"{TEMPLATES}{path.name}" for path in (folder / TEMPLATES).glob("*.jinja"))
     present = {
         name: LocalFile(folder / name)
-        for name in sorted({*filter(is_preprocessor, names), *files} - old.keys())
+        for name in sorted({*filter(_goes_with_a_model, names), *files})
         if _is_there(folder, name)
     }
     # No earlier save wrote these as they are, so each may be the only copy of someone's work.
-    users = {n: f for n, f in present.items() if n not in saved and not _same(f, files.get(n))}
-    digest = _tokenizer_digest(files)
-    replaced: dict[str, File] = {}
-    warnings = []
-    if is_foreign := _is_foreign(folder, present, files, config, manifest.get(TOKENIZER), digest):
-        theirs = users if any(map(is_vocabulary, files)) else users | _preprocessors(present)
-        saved |= {name: sha256(folder / name) for name in theirs}
-        aside = f"{_REPLACED}/{_digest(saved[name] for name in theirs)[:8]}"
-        replaced, users = {f"{aside}/{name}": file for name, file in theirs.items()}, {}
-        if theirs:
-            warnings.append(
-                f"{folder} held {listing(theirs)} of another model. They are now in {aside}."
-            )
-
-    written = _beside(files, users)
+    users = {n: f for n, f in present.items() if n not in saved and not _same(n, f, new)}
+    old_config = json_in(folder / CONFIG) or {}
+    theirs, reason = {}, ""
+    if foreign := holds_a_model(folder) and is_foreign(present, old_config, manifest, new):
+        has_own = any(map(is_vocabulary, files))
+        theirs = users if has_own else users | {n: f for n, f in present.items() if is_tokenizer(n)}
+        reason = "of another model"
+    else:
+        clashes = {GENERATION_CONFIG} if new.changes_generation else set()
+        theirs = {name: users[name] for name in clashes & users.keys()}
+        if new.is_source and old_config.get("model_type") not in (
+            None,
+            new.config.get("model_type"),
+        ):
+            theirs[CONFIG] = LocalFile(folder / CONFIG)  # This model is only a part of that one.
+        reason = "unlike this model's"
+    moved = {name: sha256(folder / name) for name in theirs}
+    aside = f"{REPLACED}/{hashlib.sha256(repr(moved).encode()).hexdigest()[:8]}"
+    warnings = [f"{folder} held {listing(theirs)} {reason}. They are now in {aside}."] * bool(
+        theirs
+    )
+    users = {name: file for name, file in users.items() if name not in theirs}
     if edited := [name for name in users if name in files and not _PROSE.fullmatch(name)]:
         warnings.append(
             f"{folder} keeps {listing(edited)}, which you added or changed. For those of the "
             "model's source, delete them and save again."
         )
+
+    written = _beside(files, users)
     # The earlier save's files go with its model, unless they are this one's too.
-    stays = set() if is_foreign else _staying(saved, written, is_source)
-    untouched = {name for name in written.keys() & present.keys() if name not in saved}
-    untouched = {name for name in untouched if not is_preprocessor(name)} | stays
-    written = {name: file for name, file in written.items() if name not in untouched}
-    stale = {name: known for name, known in (saved | old).items() if name not in stays}
-    return Changes(written, sorted(stays), stale, replaced, {TOKENIZER: digest}, warnings)
+    stays = set() if foreign else _staying(saved, written, new.is_source)
+    # What the user has in the folder, or has deleted from it, does not become the save's.
+    owned = saved | moved
+    for name in [name for name in written if not _goes_with_a_model(name)]:
+        is_deleted = new.is_source and name not in present and not name.endswith(".py")
+        if name in stays or is_deleted or (name in present and name not in owned):
+            del written[name]
+    old = {GENERATION_CONFIG: ""} if GENERATION_CONFIG in present.keys() - users.keys() else {}
+    stale = {n: known for n, known in (old | owned | weights).items() if n not in {*stays, CONFIG}}
+    replaced = {f"{aside}/{name}": file for name, file in theirs.items()}
+    return Changes(written, sorted(stays), stale, replaced, {TOKENIZER: new.tokenizer}, warnings)
 
 
-def _refuse_adapter(folder: Path, files: Mapping[str, File]) -> None:
+def _goes_with_a_model(name: str) -> bool:
+    return is_preprocessor(name) or name == GENERATION_CONFIG
+
+
+def _refuse_adapter(folder: Path, saved: Mapping[str, str]) -> None:
     """transformers applies an adapter that lies beside a model, whose weights may contain it."""
-    found = [path.name for path in folder.glob("adapter_model.*")]
-    if _is_there(folder, ADAPTER_CONFIG) and not all(
-        name in files and files[name].size == LocalFile(folder / name).size
-        for name in (ADAPTER_CONFIG, *found)
-    ):
+    has_adapter = _is_there(folder, ADAPTER_CONFIG)
+    if has_adapter and not (ADAPTER_CONFIG in saved and holds_a_model(folder)):
         raise OptionError(
             f"{folder} holds an adapter, which transformers would apply to any model saved there. "
             "Choose another folder."
@@ -154,60 +162,22 @@ def _as_saved(folder: Path, manifest: Mapping[str, Any]) -> dict[str, str]:
         return {
             name: known.digest
             for name, known in hashes_in(manifest, MANIFEST).items()
-            if not WEIGHTS.fullmatch(name) and name != GENERATION_CONFIG
+            if not WEIGHTS.fullmatch(name)
             if is_stale(folder, name, known.digest)
         }
     return {}
 
 
-def _same(there: LocalFile, new: File | None) -> bool:
+def _same(name: str, there: LocalFile, model: NewModel) -> bool:
+    """Whether a file in the folder says nothing that the new model does not have."""
+    if name == GENERATION_CONFIG:
+        return without_versions(json_in(there.path) or {}) in model.generation
+    new = model.files.get(name)
     if new is None or there.size != new.size:
         return False
     if isinstance(new, MemoryFile):
         return contents(there) == contents(new)
     return new.path is not None and new.path.is_file() and filecmp.cmp(there.path, new.path, False)
-
-
-def _preprocessors(files: Mapping[str, LocalFile]) -> dict[str, LocalFile]:
-    return {name: file for name, file in files.items() if is_preprocessor(name)}
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
-
-
-def _tokenizer_digest(files: Mapping[str, File]) -> str:
-    names = sorted(filter(is_vocabulary, files))
-    return _digest(hashlib.sha256(contents(files[name])).hexdigest() for name in names)
-
-
-def _is_foreign(
-    folder: Path,
-    present: Mapping[str, File],
-    files: Mapping[str, File],
-    config: Mapping[str, Any],
-    recorded: object,
-    digest: str,
-) -> bool:
-    """Whether the tokenizer in a folder is another model's, and not one made for this model."""
-    if not holds_a_model(folder):
-        return False
-    earlier, own = _text_config(json_in(folder / CONFIG) or {}), _text_config(config)
-    if earlier and any(earlier.get(key) != own.get(key) for key in _IDENTITY):
-        return True
-    if recorded == digest or not any(map(is_vocabulary, present)):
-        return False
-    if not any(map(is_vocabulary, files)):
-        return recorded is not None or earlier.get("vocab_size") != own.get("vocab_size")
-    if tokenizers.share_a_vocabulary(present, files):
-        return False
-    # A model that was resized for a new tokenizer has as many rows as that has tokens.
-    counts = len(tokenizers.token_ids(files)), len(tokenizers.token_ids(present))
-    return not counts[0] != counts[1] == own.get("vocab_size")
-
-
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return part if isinstance(part := config.get("text_config"), dict) else config
 
 
 def _beside(files: Mapping[str, File], users: Mapping[str, File]) -> dict[str, File]:
@@ -223,6 +193,6 @@ def _staying(saved: Iterable[str], written: Mapping[str, File], is_source: bool)
     return {
         name
         for name in saved
-        if (is_source and not is_preprocessor(name))
+        if (is_source and not _goes_with_a_model(name) and not name.startswith("adapter_"))
         or (name not in written and is_preprocessor(name) and keeps_tokenizer)
     }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import itertools
 import json
 import os
 import re
@@ -27,6 +28,7 @@ from loadstone.errors import CheckpointError, LoadstoneError, OptionError, Resou
 from loadstone.files.file import File, LocalFile
 from loadstone.files.jsonfile import read_json
 from loadstone.files.manifest import MANIFEST, is_newer, manifest_of
+from loadstone.files.memory import is_private
 from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, Pending
 from loadstone.saving.target import WEIGHTS, Changes, is_stale, json_in, obstacle
 
@@ -34,7 +36,6 @@ from loadstone.saving.target import WEIGHTS, Changes, is_stale, json_in, obstacl
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.
 _LOCK = ".loadstone.lock"
 _LARGE_BYTES = 64 << 20
-_CHUNK_BYTES = 8 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -60,6 +61,7 @@ class Transaction:
         self.folder = folder
         self._prefix = f".loadstone-{secrets.token_hex(4)}-"
         self._staged: dict[str, str] = {}
+        self._numbers = itertools.count()
         self._replaced: dict[Path, os.stat_result] = {}
         self._may_have_committed = False
 
@@ -71,13 +73,20 @@ class Transaction:
                 "folder. What it held is unchanged."
             )
         plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]
-        self._staged[name] = f"{self._prefix}{len(self._staged)}-{plain}"
+        self._staged[name] = f"{self._prefix}{next(self._numbers)}-{plain}"
         return self._create(self._staged[name], name)
 
     def copy(self, name: str, file: File) -> None:
-        with self.stage(name).open("wb") as copy:
-            for offset in range(0, file.size, _CHUNK_BYTES):
-                copy.write(file.read(offset, min(_CHUNK_BYTES, file.size - offset)))
+        """If the file cannot be read, nothing is staged."""
+        path = self.stage(name)
+        if is_private(file) and path not in self._replaced:
+            path.chmod(0o600)
+        try:
+            with path.open("wb") as copy:
+                copy.writelines(file.chunks(0, file.size) if file.size else ())
+        except CheckpointError:
+            del self._staged[name]
+            raise
 
     def _create(self, hidden: str, name: str) -> Path:
         """An empty file, as private from the start as the one that it is to replace."""

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,23 +15,35 @@ import torch
 from torch import nn
 
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import OptionError, ResourceError, listing, warn
+from loadstone.errors import (
+    CheckpointError,
+    LoadstoneError,
+    OptionError,
+    ResourceError,
+    listing,
+    warn,
+)
 from loadstone.execution.checksums import check_read
 from loadstone.execution.executor import execute
 from loadstone.execution.progress import progress_bar
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
 from loadstone.files.memory import MemoryFile
+from loadstone.files.opening import open_source
 from loadstone.files.pending import GENERATION_CONFIG
 from loadstone.files.sidefiles import SideFiles
 from loadstone.files.weightset import natural_order
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import lazy
+from loadstone.lora import samples
 from loadstone.model.foreign import weights_stem
 from loadstone.model.remote import PACKAGE_PREFIX
+from loadstone.plugins.manager import manager_for
 from loadstone.request import LoadRequest
 from loadstone.saving import configs, names
 from loadstone.saving.compressed import Compressed, compress
+from loadstone.saving.foreign import NewModel, without_versions
 from loadstone.saving.origin import Origin
 from loadstone.saving.shards import into_shards
 from loadstone.saving.target import changes_for
@@ -90,38 +103,39 @@ def write_folder(
     shards = into_shards(tensors, destination.max_shard_bytes, stem, stored.scale_dtype)
     weight_map = {key: name for name, shard in shards.items() for key in shard.entries}
     weight_bytes = sum(shard.nbytes for shard in shards.values())
-    files = {**whole.files.files, **_code_of(whole.model)}
-    source = read_json(files.pop(GENERATION_CONFIG)) if GENERATION_CONFIG in files else None
-    records = {GENERATION_CONFIG: configs.generation_config(whole.model, source)}
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": weight_bytes}, "weight_map": weight_map}
-        records[f"{stem}.safetensors.index.json"] = index
+    new = _new_model(whole, stored, config, destination.folder, in_place)
     warnings = []
     if stored.obstacle:
         warnings.append(
             f"transformers cannot open {destination.folder}, only Loadstone can: {stored.obstacle}."
         )
-    if absent := {} if in_place else whole.files.absent:
-        warnings.append(
-            f"The model is saved in {destination.folder} without {listing(absent)} of its source. "
-            f"{next(iter(absent.values()))} Copy what you need by hand."
-        )
+    absent = {} if in_place else dict(whole.files.absent)
 
     with transaction(destination.folder) as save:
-        changes = changes_for(save.folder, files, config, in_place)
+        changes = changes_for(save.folder, new)
         copies = {**changes.written, **changes.replaced}
         _check_space(save.folder, weight_bytes + sum(file.size for file in copies.values()))
         for name, file in copies.items():
-            save.copy(name, file)
-        for name, record in records.items():
-            if record is not None:
-                save.stage(name).write_bytes(as_json(record))
+            try:
+                save.copy(name, file)
+            except CheckpointError as error:  # Such as a log that is being written.
+                if name in changes.replaced:
+                    raise
+                absent[name] = str(error)
+        if len(shards) > 1:
+            index = {"metadata": {"total_size": weight_bytes}, "weight_map": weight_map}
+            save.stage(f"{stem}.safetensors.index.json").write_bytes(as_json(index))
         transfers = [t for name, shard in shards.items() for t in shard.create(save.stage(name))]
         with progress_bar("Saving", sum(t.source.nbytes for t in transfers), progress) as advance:
             execute(transfers, staging_bytes, advance)
         check_read(read, thorough=True)
         check_read(opened)
         save.commit(config, weight_map, changes)
+    if absent:
+        warnings.append(
+            f"The model is saved in {destination.folder} without {listing(absent)} of its source. "
+            f"{next(iter(absent.values()))} Copy what you need by hand."
+        )
     for message in (warnings := [*warnings, *changes.warnings]):
         warn(message)
     return warnings
@@ -133,11 +147,32 @@ def _described(whole: WholeModel, ignored: Mapping[str, Node]) -> tuple[Compress
     low_bit = {n for tied, node in whole.tensors.items() if holds_encoded(node) for n in tied}
     own = names.published(whole.tensors, model, origin.names, origin.shares_ties or bool(low_bit))
     ignored = names.unclaimed(ignored, model)
-    config = configs.model_config(model, origin.config, whole.dtype)
+    config = configs.model_config(model, origin.config, origin.built, whole.dtype)
     stored = compress(
         own, ignored, model, low_bit, config.get("dtype") or config.get("torch_dtype")
     )
     return stored, config | ({"quantization_config": stored.config} if stored.config else {})
+
+
+def _new_model(
+    whole: WholeModel, stored: Compressed, config: Mapping[str, Any], folder: Path, in_place: bool
+) -> NewModel:
+    files, source = {**whole.files.files, **_code_of(whole.model)}, None
+    with suppress(CheckpointError):  # Only a model that cannot generate loads with a damaged one.
+        source = read_json(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else None
+    if (settings := configs.generation_config(whole.model, source)) not in (None, source):
+        files[GENERATION_CONFIG] = MemoryFile.holding(GENERATION_CONFIG, as_json(settings or {}))
+    generation = [without_versions(each or {}) for each in (settings, source or settings)]
+
+    def is_there() -> bool:
+        own = {name: lazy(node) for name, node in stored.tensors.items()}
+        with suppress(LoadstoneError):
+            there = open_source(LoadRequest(folder), manager_for(None))
+            sampled = samples.of_checkpoint(own, samples.one_of_each_kind(own, ()))
+            return bool(sampled.keys() & there.keys()) and not samples.other_in(there, sampled)
+        return False
+
+    return NewModel(files, config, generation, in_place, whole.origin.time, is_there)
 
 
 def _code_of(model: nn.Module) -> dict[str, File]:

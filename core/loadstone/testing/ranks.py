@@ -104,6 +104,7 @@ def _serve(connection: Connection, variables: Mapping[str, object]) -> None:
 
     torch.set_num_threads(1)
     warnings.simplefilter("error", LoadstoneWarning)
+    warnings.filterwarnings("ignore", "transformers cannot open", LoadstoneWarning)
     warnings.filterwarnings("default", "Plugin .* was skipped", LoadstoneWarning)
     while True:
         try:

@@ -53,6 +53,7 @@ class Suite:
     # Another broken plugin in the environment is no fault of this one.
     pytestmark = pytest.mark.filterwarnings(
         "error::loadstone.LoadstoneWarning",
+        "ignore:transformers cannot open:loadstone.LoadstoneWarning",
         "default:Plugin .* was skipped:loadstone.LoadstoneWarning",
     )
 
