@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from urllib.parse import quote, unquote
 
 # A password may hold a slash or an @, as cloud keys do, but a web server's port is no password.
-# Digits are a port after what looks like a host, or if no @ follows.
+# Digits are a port after what looks like a host, or if nothing like a host follows an @.
 _WEB_PORT = (
     r"(?:(?<=http://)|(?<=https://))"
-    r"(?:(?:localhost|\[[^\]/@]*\]|[^/@:\s]*\.[^/@:\s]*):\d+[/?\s]|[^/@:\s]*:\d+[/?](?!\S*@))"
+    r"(?:(?:localhost|\[[^\]/@]*\]|[^/@:\s]*\.[^/@:\s]*):\d+[/?\s]|[^/@:\s]*:\d+[/?](?!\S*@\w[\w-]*[.:/]))"
 )
 _PASSWORD = r"[^/?:\s]*:(?:(?:(?!://)\S)*|[^/@\s][^/@\n]*)"
 # pathlib leaves a URL with one slash.

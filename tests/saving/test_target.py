@@ -1,6 +1,5 @@
 """What a save does to the files in its folder, and to the tokenizer that an adapter brings."""
 
-import itertools
 import json
 import os
 import shutil
@@ -237,7 +236,8 @@ def modes(folder):
 
 
 @posix
-@pytest.mark.parametrize(("attached", "umask"), itertools.product([False, True], [0o077, 0o002]))
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("umask", [0o077, 0o002])
 def test_new_files_follow_the_umask_and_replaced_ones_keep_their_modes(
     adapter, out, attached, umask
 ):

@@ -83,11 +83,11 @@ def _on_rank(class_name, folder):
     loadstone.init_distributed(timeout=60)
     try:
         whole = tiny_model(getattr(transformers, class_name))
-        loadstone.save(whole, path := f"{folder}/{torch.distributed.get_rank()}")
-        whole = loadstone.load(path, model_class=class_name)
         batch = _batch_that_runs(whole)
     except Exception as error:
-        return "left out", {}, f"it does not run tiny in one process: {error!r}"
+        return "left out", {}, f"it does not run tiny in transformers: {error!r}"
+    loadstone.save(whole, path := f"{folder}/{torch.distributed.get_rank()}")
+    whole = loadstone.load(path, model_class=class_name)
     try:
         model = loadstone.load(path, model_class=class_name, strategy="tp")
     except loadstone.OptionError as error:

@@ -164,11 +164,11 @@ def _draft(
     if not hasattr(model, "peft_config"):
         carried = [*lacking(model, adapted.tensors), *lora.carried]
         origin = origin_of(request, checkpoint, given_config, model, given, lora.merged, carried)
-        # Samples of files that stay remote would cost a request each.
-        is_near = all(file.path for file in weight_files(checkpoint).values())
+        # Samples of what is not on this machine would cost a request each.
+        paths = [file.path for file in weight_files(checkpoint).values()]
 
         def record_base() -> None:
-            near = source if is_near else {}
+            near = source if paths and all(paths) else {}
             remember(model, with_samples(origin, model, slots, near, adapted.tensors))
 
     return Draft(

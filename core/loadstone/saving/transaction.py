@@ -6,7 +6,6 @@ a rename, which leaves a model that is mapped from it unharmed.
 
 from __future__ import annotations
 
-import errno
 import functools
 import itertools
 import json
@@ -19,41 +18,34 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import filelock
 
 from loadstone.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
-from loadstone.files.file import File, LocalFile
-from loadstone.files.jsonfile import read_json
-from loadstone.files.manifest import MANIFEST, is_newer, manifest_of
+from loadstone.files.file import File
+from loadstone.files.manifest import MANIFEST, manifest_of
 from loadstone.files.memory import is_private
 from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, Pending
-from loadstone.saving.target import WEIGHTS, Changes, is_stale, json_in, obstacle
+from loadstone.saving.recovery import (
+    DISK_FULL,
+    pending_in,
+    place_small_files,
+    place_weights,
+    recover,
+    sync,
+)
+from loadstone.saving.target import WEIGHTS, Changes, json_in, obstacle
 
 # It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.
 _LOCK = ".loadstone.lock"
 _LARGE_BYTES = 64 << 20
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def as_json(data: Mapping[str, Any]) -> bytes:
     return (json.dumps(data, indent=2, sort_keys=True) + "\n").encode()
-
-
-def _sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":
-        return
-    handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(handle)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
-            raise
-    finally:
-        os.close(handle)
 
 
 class Transaction:
@@ -100,7 +92,7 @@ class Transaction:
         return path
 
     def _finish(self, path: Path) -> None:
-        _sync(path)
+        sync(path)
         if (old := self._replaced.get(path)) is not None:
             with suppress(OSError):  # Some file systems have no modes, and few users may give.
                 if sys.platform != "win32":
@@ -147,7 +139,7 @@ class Transaction:
         # Hashing takes a processor and flushing takes the disk, so large files do both at once.
         with ThreadPoolExecutor(1) as disk:
             large = (path for path in paths.values() if path.stat().st_size >= _LARGE_BYTES)
-            flushes = [disk.submit(_sync, path) for path in large]
+            flushes = [disk.submit(sync, path) for path in large]
             manifest = manifest_of(paths | {name: self.folder / name for name in changes.kept})
         for flush in flushes:
             flush.result()
@@ -159,15 +151,15 @@ class Transaction:
 
     def _prepare(self, pending: Pending, config: Mapping[str, Any]) -> Callable[[], None]:
         pointer = self._scratch(pending.config, {**config, PENDING: pending.record()})
-        _sync(self.folder)
+        sync(self.folder)
         return functools.partial(self._switch, pending, pointer)
 
     def _switch(self, pending: Pending, pointer: Path) -> None:
         self._may_have_committed = True
         pointer.replace(self.folder / pending.config)
         try:
-            _place_small_files(self.folder, pending)
-            _place_weights(self.folder, pending)
+            place_small_files(self.folder, pending)
+            place_weights(self.folder, pending)
         except OSError as error:
             warn(
                 f"The model is saved in {self.folder} and loads, but putting its files in place "
@@ -179,7 +171,7 @@ class Transaction:
         """Delete the hidden files that the folder's model does not need."""
         hidden = {p: found[1] for p in self.folder.iterdir() if (found := STAGED.fullmatch(p.name))}
         try:
-            pending = _pending_in(self.folder)
+            pending = pending_in(self.folder)
         except CheckpointError:
             # The config cannot say which those are, and any may be the only copy of a model.
             doomed = set() if self._may_have_committed else {self._prefix}
@@ -190,77 +182,6 @@ class Transaction:
             if hidden[path] in doomed:
                 with suppress(OSError):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-# Both of these can be cut short and run again.
-
-
-def _place_small_files(folder: Path, pending: Pending) -> None:
-    """These go first, since other readers find them by name alone."""
-    _sync(folder)
-    for name, digest in pending.stale.items():
-        if not WEIGHTS.fullmatch(name) and is_stale(folder, name, digest):
-            (folder / name).unlink(missing_ok=True)
-            with suppress(OSError):  # They go only if they are empty.
-                for parent in PurePosixPath(name).parents[:-1]:
-                    (folder / parent).rmdir()
-    for name, hidden in pending.staged.items():
-        if name != pending.config and not WEIGHTS.fullmatch(name) and (folder / hidden).exists():
-            if cause := obstacle(folder, name):
-                raise OSError(cause)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / hidden).replace(folder / name)
-    for subfolder in {(folder / name).parent for name in pending.staged} - {folder}:
-        _sync(subfolder)
-
-
-def _place_weights(folder: Path, pending: Pending) -> None:
-    for name in filter(WEIGHTS.fullmatch, pending.stale):
-        (folder / name).unlink(missing_ok=True)
-    for name in filter(WEIGHTS.fullmatch, pending.staged):
-        staged = folder / pending.staged[name]
-        if not staged.exists() or ((folder / name).exists() and staged.samefile(folder / name)):
-            continue
-        link = staged.with_name(f"{staged.name}.link")
-        link.unlink(missing_ok=True)
-        try:
-            os.link(staged, link)  # The hidden name stays valid for as long as it is in use.
-        except OSError as error:
-            if error.errno in _FULL:
-                raise
-            link = staged
-        link.replace(folder / name)
-    _sync(folder)
-    (folder / pending.staged[pending.config]).replace(folder / pending.config)
-    _sync(folder)
-
-
-def _pending_in(folder: Path) -> Pending | None:
-    """Raises `CheckpointError` if the config is there and cannot be read or believed."""
-    names = {path.name for path in folder.iterdir()}
-    for name in sorted(names & {CONFIG, ADAPTER_CONFIG}, reverse=True):
-        if pending := Pending.of(read_json(LocalFile(folder / name)), str(folder), name):
-            if pending.staged[name] not in names:
-                raise CheckpointError(f"{folder} has lost the files of a half-finished save.")
-            return pending
-    return None
-
-
-def _recover(folder: Path) -> None:
-    """Finish a save that was cut short after its commit."""
-    records = [(json_in(folder / name) or {}).get(PENDING) for name in (CONFIG, ADAPTER_CONFIG)]
-    if any(map(is_newer, [json_in(folder / MANIFEST), *records])):
-        raise CheckpointError(
-            f"{folder} was saved in a newer version of Loadstone's format, so this release cannot "
-            "replace its model safely. Upgrade Loadstone, or choose another folder."
-        )
-    with suppress(CheckpointError):
-        if pending := _pending_in(folder):
-            _place_small_files(folder, pending)
-            # Windows cannot replace a file that a live model is mapped from. The hidden weights
-            # then serve until the new save has committed.
-            with suppress(PermissionError):
-                _place_weights(folder, pending)
 
 
 def _make(folder: Path) -> None:
@@ -281,7 +202,7 @@ def transaction(folder: Path) -> Iterator[Transaction]:
         # Another thread may change the working directory meanwhile.
         save = Transaction(folder.absolute())
         with filelock.FileLock(save.folder / _LOCK, timeout=0):
-            _recover(save.folder)
+            recover(save.folder)
             save.sweep()
             try:
                 yield save
@@ -293,7 +214,7 @@ def transaction(folder: Path) -> Iterator[Transaction]:
             f"Another save to {folder} is under way. Wait for it, or choose another folder."
         ) from None
     except OSError as error:
-        full = error.errno in _FULL
+        full = error.errno in DISK_FULL
         raise (ResourceError if full else LoadstoneError)(
             f"Cannot save to {folder}: {error.strerror or error}. What it held is unchanged. "
             + ("Make room, or choose another disk." if full else "Choose another folder.")

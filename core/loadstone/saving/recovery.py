@@ -1,0 +1,101 @@
+"""Putting a committed save's files in place, which the next writer finishes if need be."""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from loadstone.errors import CheckpointError
+from loadstone.files.file import LocalFile
+from loadstone.files.jsonfile import read_json
+from loadstone.files.manifest import MANIFEST, is_newer
+from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, PENDING, Pending
+from loadstone.saving.target import WEIGHTS, is_stale, json_in, obstacle
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return
+    handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
+            raise
+    finally:
+        os.close(handle)
+
+
+# Both of these can be cut short and run again.
+
+
+def place_small_files(folder: Path, pending: Pending) -> None:
+    """These go first, since other readers find them by name alone."""
+    sync(folder)
+    for name, digest in pending.stale.items():
+        if not WEIGHTS.fullmatch(name) and is_stale(folder, name, digest):
+            (folder / name).unlink(missing_ok=True)
+            with suppress(OSError):  # They go only if they are empty.
+                for parent in PurePosixPath(name).parents[:-1]:
+                    (folder / parent).rmdir()
+    for name, hidden in pending.staged.items():
+        if name != pending.config and not WEIGHTS.fullmatch(name) and (folder / hidden).exists():
+            if cause := obstacle(folder, name):
+                raise OSError(cause)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / hidden).replace(folder / name)
+    for subfolder in {(folder / name).parent for name in pending.staged} - {folder}:
+        sync(subfolder)
+
+
+def place_weights(folder: Path, pending: Pending) -> None:
+    for name in filter(WEIGHTS.fullmatch, pending.stale):
+        (folder / name).unlink(missing_ok=True)
+    for name in filter(WEIGHTS.fullmatch, pending.staged):
+        staged = folder / pending.staged[name]
+        if not staged.exists() or ((folder / name).exists() and staged.samefile(folder / name)):
+            continue
+        link = staged.with_name(f"{staged.name}.link")
+        link.unlink(missing_ok=True)
+        try:
+            os.link(staged, link)  # The hidden name stays valid for as long as it is in use.
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
+            link = staged
+        link.replace(folder / name)
+    sync(folder)
+    (folder / pending.staged[pending.config]).replace(folder / pending.config)
+    sync(folder)
+
+
+def pending_in(folder: Path) -> Pending | None:
+    """Raises `CheckpointError` if the config is there and cannot be read or believed."""
+    names = {path.name for path in folder.iterdir()}
+    for name in sorted(names & {CONFIG, ADAPTER_CONFIG}, reverse=True):
+        if pending := Pending.of(read_json(LocalFile(folder / name)), str(folder), name):
+            if pending.staged[name] not in names:
+                raise CheckpointError(f"{folder} has lost the files of a half-finished save.")
+            return pending
+    return None
+
+
+def recover(folder: Path) -> None:
+    """Finish a save that was cut short after its commit."""
+    records = [(json_in(folder / name) or {}).get(PENDING) for name in (CONFIG, ADAPTER_CONFIG)]
+    if any(map(is_newer, [json_in(folder / MANIFEST), *records])):
+        raise CheckpointError(
+            f"{folder} was saved in a newer version of Loadstone's format, so this release cannot "
+            "replace its model safely. Upgrade Loadstone, or choose another folder."
+        )
+    with suppress(CheckpointError):
+        if pending := pending_in(folder):
+            place_small_files(folder, pending)
+            # Windows cannot replace a file that a live model is mapped from. The hidden weights
+            # then serve until the new save has committed.
+            with suppress(PermissionError):
+                place_weights(folder, pending)
