@@ -63,7 +63,9 @@ def tensors_in(folder):
         ("CLIPModel", Int4.SAME),
         ("WhisperForConditionalGeneration", Int4.SAME),
         ("Gemma3ForConditionalGeneration", Int4.SAME),
+        ("MarianMTModel", Int4.SAME),
         ("GPT2LMHeadModel", Int4.ANNOUNCED),
+        ("Dinov2ForImageClassification", Int4.ANNOUNCED),
     ],
 )
 def test_a_model_of_each_kind_makes_the_round_trip(tmp_path, name, verdict):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.checkpoint import Checkpoint
+from loadstone.errors import CheckpointError, warn
 from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.opening import anchored
@@ -22,6 +24,8 @@ from loadstone.model import bridge
 from loadstone.model.slots import Slot, slot_groups
 from loadstone.request import LoadRequest, Quantization
 from loadstone.units import dtype_name
+
+Tensors = Mapping[str, torch.Tensor]
 
 # Scripts set these on a model that is built already, which reads them as it runs.
 _LIVE_FIELDS = ("pad_token_id", "id2label", "label2id", "problem_type")
@@ -33,6 +37,30 @@ _INERT_FIELDS = frozenset(
         *("eos_token_id", "transformers_version"),
     }
 )
+
+
+class _SourceSamples:
+    """Read when an adapter is first saved, so that other loads pay nothing. Pickles have none."""
+
+    def __init__(self, name: str | None, before: Tensors, after: Tensors):
+        self._name, self._tensors = name, {"samples": before, "merged_samples": after}
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Any]:
+        try:
+            return {key: samples.of_checkpoint(each, each) for key, each in self._tensors.items()}
+        except CheckpointError:
+            warn(
+                f"{self._name} has changed or gone since it was loaded, so the adapter may not "
+                "find the base that it was trained on."
+            )
+            return {}
+
+    def __deepcopy__(self, memo: object) -> _SourceSamples:
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
 
 
 @dataclass(frozen=True)
@@ -51,11 +79,16 @@ class Origin:
     part: str | None = None
     rows: Mapping[str, int] = field(default_factory=dict)
     loaded: samples.Samples = field(default_factory=dict)
+    source: _SourceSamples | None = None
+
+    @property
+    def sampled_base(self) -> Base:
+        return dataclasses.replace(self.base, **(self.source.fields if self.source else {}))
 
     def base_now(self, model: nn.Module) -> Base:
         edits = {k: v for k, v in _live(model).items() if k in self.live and v != self.live[k]}
         if not edits:
-            return self.base
+            return self.sampled_base
         config = dict(self.base.config)
         if self.part is not None and not self.base.whole_config:
             config[self.part] = {**config.get(self.part, {}), **edits}
@@ -63,7 +96,7 @@ class Origin:
             config |= edits
         if "id2label" in edits:
             config.pop("num_labels", None)
-        return dataclasses.replace(self.base, config=config)
+        return dataclasses.replace(self.sampled_base, config=config)
 
 
 def _live(model: nn.Module) -> dict[str, Any]:
@@ -138,14 +171,13 @@ def with_samples(
 ) -> Origin:
     """Once the model is filled. `merged` has what merging adapters made of the `source` tensors."""
     names = samples.one_of_each_kind(source, [n for n in source if merged.get(n) is not source[n]])
-    base = dataclasses.replace(
-        origin.base,
-        samples=samples.of_checkpoint(source, names),
-        merged_samples=samples.of_checkpoint(merged, names if origin.base.merged else ()),
-    )
+    after = {name: merged[name] for name in names if origin.base.merged}
     rewritten = bridge.rewritten_in_forward(model)
-    loaded = samples.of_model(slot for slot in slots if not rewritten(slot.name))
-    return dataclasses.replace(origin, base=base, loaded=loaded)
+    return dataclasses.replace(
+        origin,
+        loaded=samples.of_model(slot for slot in slots if not rewritten(slot.name)),
+        source=_SourceSamples(origin.base.source, {name: source[name] for name in names}, after),
+    )
 
 
 def _differs(fields: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:

@@ -49,7 +49,8 @@ def remember(model: nn.Module, origin: Origin) -> None:
 def _before_state_dict(model: nn.Module, prefix: str, keep_vars: bool) -> None:
     if configs := vars(model).get("peft_config"):
         record_on_save(model, configs)
-        beneath.hold(model, vars(model)[_ORIGIN].base)
+        if (origin := vars(model)[_ORIGIN]).base.merged:  # peft may be about to write over one.
+            beneath.hold(model, origin.sampled_base)
 
 
 def record_on_save(model: nn.Module, configs: Mapping[str, Any]) -> None:

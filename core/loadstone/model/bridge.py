@@ -360,13 +360,6 @@ def route(names: Iterable[str], model: PreTrainedModel) -> dict[str, Conversion]
     return routes
 
 
-def targets(names: Iterable[str], model: nn.Module) -> list[str]:
-    """Where each tensor goes. Only a transformers model has a table of other names."""
-    if not isinstance(model, PreTrainedModel):
-        return list(names)
-    return [each.target for each in route(names, model).values()]
-
-
 def converts_weights(converter: Any) -> bool:
     """Whether transformers extends a conversion to the parts of a packed weight."""
     return all(name.endswith(".weight") for name in converter._original_source_patterns)

@@ -164,12 +164,9 @@ def _draft(
     if not hasattr(model, "peft_config"):
         carried = [*lacking(model, adapted.tensors), *lora.carried]
         origin = origin_of(request, checkpoint, given_config, model, given, lora.merged, carried)
-        # Samples of what is not on this machine would cost a request each.
-        paths = [file.path for file in weight_files(checkpoint).values()]
 
         def record_base() -> None:
-            near = source if paths and all(paths) else {}
-            remember(model, with_samples(origin, model, slots, near, adapted.tensors))
+            remember(model, with_samples(origin, model, slots, source, adapted.tensors))
 
     return Draft(
         request,

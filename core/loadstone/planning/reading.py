@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from loadstone.checkpoint import Checkpoint
 from loadstone.errors import CheckpointError
 from loadstone.layout import Step, StepContext
-from loadstone.model import bridge
+from loadstone.model.conversions import apply_transformers_conversions
+from loadstone.model.slots import slot_groups
 from loadstone.planning import ranks
 from loadstone.planning.adapting import History, Layouts, Tensors, UnsuitedLayout
 from loadstone.plugins.claims import Claim, blaming
@@ -141,17 +142,23 @@ class Reading:
         try:
             return self.layouts.steps(self.layout.answer.name, architecture)
         except UnsuitedLayout:
-            # Such as FMS files for an FMS model: the names are already the module's own.
-            if model is None or self._forced:
-                raise
-            # Or they are names that transformers' own table for this class converts.
-            is_stock, then = isinstance(model, PreTrainedModel), self.layout.answer.then
-            own, names = model.state_dict(keep_vars=True), bridge.targets(self.tensors, model)
-            if 2 * sum(name in own for name in names) <= len(names) or (is_stock and not then):
-                raise
-            if is_stock and then:
+            then = self.layout.answer.then
+            if then and not self._forced and self._transformers_fills(model):
                 return self.layouts.steps(then, architecture)
+            # Such as FMS files for an FMS model: the names are already the module's own.
+            if model is None or self._forced or isinstance(model, PreTrainedModel):
+                raise
+            own = model.state_dict(keep_vars=True)
+            if 2 * sum(name in own for name in self.tensors) <= len(self.tensors):
+                raise
             return self.layouts.general_steps()
+
+    def _transformers_fills(self, model: nn.Module | None) -> bool:
+        """Whether the class's own table of names makes all its tensors from these."""
+        if not isinstance(model, PreTrainedModel):
+            return False
+        made = apply_transformers_conversions(self.tensors, model)
+        return all(any(slot.name in made for slot in slots) for slots in slot_groups(model))
 
     def _join_fsdp(
         self, history: History, steps: Sequence[Claim[Step]], context: StepContext
