@@ -9,8 +9,9 @@ PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
 demo: $(VENV)/.dev
 	$(BIN)/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --prompt "Why is the sky blue?"
 
+# Idle OpenMP threads spin by default, on a core that the other worker needs.
 test: $(VENV)/.dev
-	LOADSTONE_DEVICE=cpu $(BIN)/python -m pytest $(ARGS)
+	LOADSTONE_DEVICE=cpu OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -rs tests/devices/test_hardware.py tests/conformance/test_backends.py $(ARGS)

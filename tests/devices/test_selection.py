@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import json
+import os
 import sys
 import types
 
@@ -88,6 +89,7 @@ def test_the_current_device_comes_before_the_local_rank(local_rank):
 
 def test_the_default_device_is_kept_unless_it_is_the_first_and_so_is_that_of_the_group():
     def indices():
+        os.environ.pop("LOADSTONE_DEVICE", None)
         toy, found = kind("meta", 40, 4), []
         for default in ("meta:2", "meta:0"):  # torch reports 0 for a GPU that was given no index.
             with torch.device(default):

@@ -21,6 +21,7 @@ from unittest import mock
 import torch
 
 import loadstone
+from loadstone.saving.transaction import Transaction
 
 
 @contextmanager
@@ -53,6 +54,7 @@ def at_each_step(action):
             (os, "unlink", before("unlink", os.unlink, lambda path, **_: os.path.lexists(path))),
             (io, "open", before("block", io.open, sampled_block)),
             (Path, "write_bytes", in_halves),
+            (Transaction, "copy", before("write", Transaction.copy)),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield
