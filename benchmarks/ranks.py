@@ -30,9 +30,13 @@ _PLUGIN_CODE = {"tp": "loadstone_tp.answers", "fsdp": "loadstone_fsdp.strategy"}
 
 def _loadstone(**options: Any) -> Contender:
     def prepare() -> Callable[[str], Any]:
+        from loadstone_tp import TensorParallel
+
         from loadstone import load
 
         importlib.import_module(_PLUGIN_CODE[options["strategy"]])
+        if options["strategy"] == "tp":  # These runs only generate, so the head can be split.
+            options["strategy"] = TensorParallel(split_head=True)
         return lambda folder: load(folder, progress=False, **options)
 
     return prepare
