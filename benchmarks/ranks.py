@@ -35,9 +35,10 @@ def _loadstone(**options: Any) -> Contender:
         from loadstone import load
 
         importlib.import_module(_PLUGIN_CODE[options["strategy"]])
-        if options["strategy"] == "tp":  # These runs only generate, so the head can be split.
-            options["strategy"] = TensorParallel(split_head=True)
-        return lambda folder: load(folder, progress=False, **options)
+        own = dict(options)
+        if own["strategy"] == "tp":  # These runs only generate, so the head can be split.
+            own["strategy"] = TensorParallel(split_head=True)
+        return lambda folder: load(folder, progress=False, **own)
 
     return prepare
 
