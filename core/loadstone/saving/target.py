@@ -101,25 +101,15 @@ def changes_for(folder: Path, new: NewModel) -> Changes:
     # No earlier save wrote these as they are, so each may be the only copy of someone's work.
     users = {n: f for n, f in present.items() if n not in saved and not _same(n, f, new)}
     old_config = json_in(folder / CONFIG) or {}
-    theirs, reason = {}, ""
     if foreign := holds_a_model(folder) and is_foreign(present, old_config, manifest, new):
-        has_own = any(map(is_vocabulary, files))
-        theirs = users if has_own else users | {n: f for n, f in present.items() if is_tokenizer(n)}
-        reason = "of another model"
+        theirs, reason = _of_another_model(present, users, new), "of another model"
     else:
-        clashes = {GENERATION_CONFIG} if new.changes_generation else set()
-        theirs = {name: users[name] for name in clashes & users.keys()}
-        if new.is_source and old_config.get("model_type") not in (
-            None,
-            new.config.get("model_type"),
-        ):
-            theirs[CONFIG] = LocalFile(folder / CONFIG)  # This model is only a part of that one.
-        reason = "unlike this model's"
+        theirs, reason = _clashing(folder, old_config, users, new), "unlike this model's"
     moved = {name: sha256(folder / name) for name in theirs}
     aside = f"{REPLACED}/{hashlib.sha256(repr(moved).encode()).hexdigest()[:8]}"
-    warnings = [f"{folder} held {listing(theirs)} {reason}. They are now in {aside}."] * bool(
-        theirs
-    )
+    warnings = []
+    if theirs:
+        warnings.append(f"{folder} held {listing(theirs)} {reason}. They are now in {aside}.")
     users = {name: file for name, file in users.items() if name not in theirs}
     if edited := [name for name in users if name in files and not _PROSE.fullmatch(name)]:
         warnings.append(
@@ -140,6 +130,28 @@ def changes_for(folder: Path, new: NewModel) -> Changes:
     stale = {n: known for n, known in (old | owned | weights).items() if n not in {*stays, CONFIG}}
     replaced = {f"{aside}/{name}": file for name, file in theirs.items()}
     return Changes(written, sorted(stays), stale, replaced, {TOKENIZER: new.tokenizer}, warnings)
+
+
+def _of_another_model(
+    present: Mapping[str, LocalFile], users: Mapping[str, LocalFile], new: NewModel
+) -> dict[str, LocalFile]:
+    """What to move aside. Even a saved tokenizer is kept, if the new model brings none."""
+    if any(map(is_vocabulary, new.files)):
+        return dict(users)
+    return {**users, **{name: file for name, file in present.items() if is_tokenizer(name)}}
+
+
+def _clashing(
+    folder: Path, old_config: Mapping[str, Any], users: Mapping[str, LocalFile], new: NewModel
+) -> dict[str, LocalFile]:
+    """The configs that have to be replaced, though they say what the new ones do not."""
+    found = {}
+    if new.changes_generation and GENERATION_CONFIG in users:
+        found[GENERATION_CONFIG] = users[GENERATION_CONFIG]
+    old_type = old_config.get("model_type")
+    if new.is_source and old_type not in (None, new.config.get("model_type")):
+        found[CONFIG] = LocalFile(folder / CONFIG)  # This model is only a part of that one.
+    return found
 
 
 def _goes_with_a_model(name: str) -> bool:
