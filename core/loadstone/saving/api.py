@@ -99,8 +99,8 @@ def convert(
 
 
 def _convert(drafted: Draft, destination: Destination, clock: Clock) -> Report:
-    request, origin = drafted.request, origin_of_load(drafted)
     _refuse_inputs(drafted, destination.folder)
+    request, origin = drafted.request, origin_of_load(drafted)
 
     def whole_plan(each: Draft) -> Work:
         work = make_plan(each)

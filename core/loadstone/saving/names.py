@@ -45,8 +45,10 @@ def published(
 
 def unclaimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
     """Those that a load would not take for one of the model's, which may have grown since."""
+    if not extra:
+        return {}
     own = model.state_dict(keep_vars=True)
-    routes = bridge.route(extra, model) if extra and isinstance(model, PreTrainedModel) else {}
+    routes = bridge.route(extra, model) if isinstance(model, PreTrainedModel) else {}
     return {n: node for n, node in extra.items() if (routes[n].target if routes else n) not in own}
 
 

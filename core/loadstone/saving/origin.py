@@ -74,10 +74,9 @@ def origin_of_load(draft: Draft) -> Origin:
         isinstance(request.config, PreTrainedConfig) and "config.json" not in checkpoint.embedded
     )
     config = checkpoint.config if given else draft.reading.raw_config
-    saved_from = (config or {}).get("architectures") or [type(model).__name__]
-    own_class = (request.model_class is None and not draft.given) or type(
-        model
-    ).__name__ in saved_from
+    name = type(model).__name__
+    is_unasked = request.model_class is None and not draft.given
+    own_class = is_unasked or name in ((config or {}).get("architectures") or [name])
     adapters = [each.checkpoint for each in draft.lora.adapters if each.checkpoint is not None]
     nodes = map(node_of, draft.reading.tensors.values())
     places = [at for node in nodes if (at := node.extent(Region.whole(node.shape)))]
