@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -104,6 +107,32 @@ def test_each_hook_can_be_called_alone():
     ]
     assert [claim.answer for claim in claims] == [checkpoint, layout, quantizer, change]
     assert {claim.plugin for claim in claims} == {"'Toy'"}
+
+
+def test_each_plugin_has_a_state_of_its_own_for_each_plan(llama):
+    models = []
+
+    def remembering(name, rows):
+        def wrap_model(model, state):
+            assert state == {}
+            state.update({name: rows, "model": model})
+            models.append(weakref.ref(model))
+
+        def shard_param(param, state):
+            if param.name in state:
+                return loadstone.Shard(loadstone.Region.whole(param.shape).along(0, 0, state[name]))
+
+        return plugin(wrap_model=wrap_model, shard_param=shard_param)
+
+    manager = PluginManager()
+    manager.register(remembering("lm_head.weight", 8), "head")
+    manager.register(remembering("model.norm.weight", 4), "norm")
+    for _ in range(2):
+        plan = loadstone.plan(llama, plugins=manager)
+        assert plan["lm_head.weight"].held_shape == (8, 64)
+        assert plan["model.norm.weight"].held_shape == (4,)
+    gc.collect()
+    assert [model() for model in models] == [None] * 4
 
 
 def test_a_checkpoint_need_not_come_from_files():

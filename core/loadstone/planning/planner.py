@@ -87,14 +87,17 @@ def make_plan(draft: Draft) -> Work:
         found = _with_adapters(found, draft.lora.early.result)
         params += [_param(m.slots, m.slots[0].get().dtype) for m in found[len(params) :]]
     check_nothing_is_left_empty(wrapped, (slot for each in found for slot in each.slots))
-    changes = _changes(draft, wrapped, params)
+    try:
+        changes = _changes(draft, wrapped, params)
+        shares = [share_of(draft, wrapped, p, m.source) for p, m in zip(params, found, strict=True)]
+    finally:
+        draft.plugins._forget(wrapped)
     # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
     low_bit = any(param.encoding for param in params)
     on_cpu = draft.backend.device.type == "cpu" and not draft.backend.offloads
     mapper = Mapper(draft.request.mmap if on_cpu else False, low_bit)
     jobs = [
-        _job(draft, mapper, param, each, share_of(draft, wrapped, param, each.source), choice)
-        for param, each, choice in itertools.zip_longest(params, found, choices)
+        _job(draft, mapper, *each) for each in itertools.zip_longest(params, found, shares, choices)
     ]
     computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
     # torch has only a placeholder for a device whose extension is not installed.

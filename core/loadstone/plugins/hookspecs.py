@@ -8,7 +8,7 @@ need. It returns None to pass, one answer, or several as a list or by ``yield``.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pluggy
 
@@ -89,13 +89,17 @@ def quantize(request: LoadRequest) -> Answers[Quantizer]:
 
 @hookspec
 def shard_param(
-    param: Param, encoding: Encoding | None, model: torch.nn.Module, request: LoadRequest
+    param: Param,
+    encoding: Encoding | None,
+    model: torch.nn.Module,
+    request: LoadRequest,
+    state: dict[str, Any],
 ) -> Answers[Shard]:
     """Say which part of `param` the rank ``request.rank`` of ``request.world_size`` holds.
 
     Called once for each parameter and saved buffer, with the model on the meta device. A cut
     across the inputs of an encoded weight must fall on a multiple of ``encoding.column_unit``.
-    With no answer the rank holds the whole.
+    With no answer the rank holds the whole. `state` is what your `wrap_model` left in it.
 
     Two answers are an error, unless just one of them is `Shard.gathered`. The other then comes
     first, and the hook is called again, with the shape that is left, for the gathered one.
@@ -104,12 +108,19 @@ def shard_param(
 
 @hookspec
 def wrap_model(
-    model: torch.nn.Module, params: Sequence[Param], backend: Backend, request: LoadRequest
+    model: torch.nn.Module,
+    params: Sequence[Param],
+    backend: Backend,
+    request: LoadRequest,
+    state: dict[str, Any],
 ) -> Answers[ModelChange]:
     """Describe changes to the module tree. `model` is on the meta device: do not change it here.
 
     It is called before `shard_param`, and `params` are all those that will be asked about. Under a
     strategy, attached adapters are in the model already, and it is a ``PeftModel``.
+
+    `state` is an empty dict of your plugin's own. What you put in it, such as which layers to
+    split, your `shard_param` receives for the same plan.
 
     All the changes are applied, after low-bit modules are in place, in the order of their stages
     and within a stage in the order of the plugins' names. `loadstone.plan` lists them and applies

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +38,9 @@ if TYPE_CHECKING:
 
     from loadstone.lowbit.encoding import Encoding
     from loadstone.param import Param
+
+#: The hooks' argument ``state``, by plugin.
+_States = defaultdict[str, dict[str, Any]]
 
 _ANSWERS: dict[str, tuple[type, ...]] = {
     "select_device": (DeviceKind, Backend),
@@ -77,6 +82,8 @@ class PluginManager:
         self._pluggy = pluggy.PluginManager(hookspecs.PROJECT)
         self._pluggy.add_hookspecs(hookspecs)
         self._known: dict[str, PluginInfo] = {}
+        self._states: weakref.WeakKeyDictionary[torch.nn.Module, _States]
+        self._states = weakref.WeakKeyDictionary()
         if discover:
             self._discover(strict)
 
@@ -168,13 +175,16 @@ class PluginManager:
             raise PluginError(f"Plugin {label} has no function marked with @loadstone.hookimpl.")
         return tuple(hooks)
 
-    def _call(self, hook: str, only: str | None = None, /, **arguments: object) -> list[Claim[Any]]:
+    def _call(self, hook: str, only: str | None = None, /, **arguments: Any) -> list[Claim[Any]]:
         kinds, claims = _ANSWERS[hook], []
         implementations = getattr(self._pluggy.hook, hook).get_hookimpls()
         for implementation in sorted(implementations, key=lambda each: each.plugin_name):
             plugin = implementation.plugin_name
             if only not in (None, plugin):
                 continue
+            if "state" in implementation.argnames:
+                states = self._states.setdefault(arguments["model"], defaultdict(dict))
+                arguments["state"] = states[plugin]
             with blaming(plugin, hook):
                 result = implementation.function(*(arguments[n] for n in implementation.argnames))
                 several = isinstance(result, Iterable) and not isinstance(result, (*kinds, str))
@@ -293,10 +303,15 @@ class PluginManager:
         request: LoadRequest,
         params: Sequence[Param] = (),
     ) -> list[Claim[ModelChange]]:
-        """Every change to the module tree."""
+        """Every change to the module tree. Call it before `shard_param`."""
+        self._forget(model)
         return self._call(
             "wrap_model", model=model, params=params, backend=backend, request=request
         )
+
+    def _forget(self, model: torch.nn.Module) -> None:
+        """Drop the plugins' state for a model. It may refer to the model, and so keep it alive."""
+        self._states.pop(model, None)
 
 
 def manager_for(plugins: PluginManager | Sequence[object] | None) -> PluginManager:
