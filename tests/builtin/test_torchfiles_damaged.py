@@ -104,6 +104,27 @@ def test_an_archive_with_a_wrong_member(path, change, message):
         opened(zipped(path, contents))
 
 
+@pytest.mark.parametrize("inserted", [0, 128])
+def test_an_archive_that_lost_or_gained_bytes(path, inserted):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        data = write(path, WEIGHTS).read_bytes()
+    at = data.index(GRID.numpy().tobytes())
+    path.write_bytes(data[:at] + bytes(inserted) + data[at + 64 :])
+    with pytest.raises(CheckpointError, match="damaged: its zip directory"):
+        opened(path)
+
+
+def test_a_huge_zip_directory_is_refused_unread(path, reads):
+    size = 100_000_001
+    with path.open("wb") as file:
+        file.write(b"PK\x03\x04")
+        file.seek(4 + size)
+        file.write(struct.pack("<4s8xII2x", b"PK\x05\x06", size, 4))
+    with pytest.raises(CheckpointError, match="zip directory of 100,000,001 bytes; the limit is"):
+        opened(path)
+    assert sum(length for *_, length in reads) < 100_000
+
+
 def test_an_archive_compressed_in_another_way(path):
     with pytest.raises(CheckpointError, match="other than deflate"):
         opened(zipped(path, members(write(path, WEIGHTS)), zipfile.ZIP_BZIP2))

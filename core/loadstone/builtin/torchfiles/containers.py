@@ -6,7 +6,7 @@ import functools
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 
@@ -20,10 +20,8 @@ from loadstone.builtin.torchfiles.standins import (
     is_count,
     is_key,
 )
-from loadstone.builtin.torchfiles.zips import Member, Zip
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+from loadstone.builtin.torchfiles.stream import RangeStream
+from loadstone.builtin.torchfiles.zips import Member, ZipReader
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
@@ -53,7 +51,7 @@ class View:
     strides: Sequence[int]
     dtype: torch.dtype
 
-    def in_file(self, file: File, offset: int) -> LazyTensor:
+    def from_file(self, file: File, offset: int) -> LazyTensor:
         return LazyTensor.from_file(
             file, offset + self.start, self.shape, self.dtype, name=self.name, strides=self.strides
         )
@@ -102,71 +100,71 @@ class Archive:
 
     def __init__(self, file: File, start: int, size: int, where: str):
         self.where = where
-        self._zip = Zip(file, start, size, where)
+        self._zip = ZipReader(file, start, size, where)
         members = self._zip.members
-        pickles = [name for name in members if name.partition(b"/")[2] == b"data.pkl"]
+        pickles = [name for name in members if name.partition("/")[2] == "data.pkl"]
         if len(pickles) != 1:
             raise CheckpointError(
                 f"{where} is a zip archive, but not one written by torch.save: it needs exactly "
                 "one folder with a data.pkl in it. If it holds a checkpoint, unpack it first."
             )
-        self._folder = pickles[0].removesuffix(b"data.pkl")
-        if self._folder + b"constants.pkl" in members:
+        self._folder = pickles[0].removesuffix("data.pkl")
+        if self._folder + "constants.pkl" in members:
             raise CheckpointError(
                 f"{where} is a TorchScript archive, which is a program. If you trust it, save "
                 "torch.jit.load(path).state_dict() and load that."
             )
-        data = self._pickle(members[pickles[0]])
-        self._big_endian = self._byte_order() == b"big"
+        member = members[pickles[0]]
+        check_size(member.info.file_size, where)
+        plausible = max(1 << 20, member.info.compress_size * _MAX_PICKLE_RATIO)
+        check_size(member.info.file_size, where, plausible)
+        data = self._zip.read(member)
+        self._big_endian = self._is_big_endian()
         self.root = Unpickler(io.BytesIO(data), len(data), where).load()
         self._zip.expect_crcs()
 
-    def _pickle(self, member: Member) -> bytes:
-        check_size(member.size, self.where)
-        check_size(member.size, self.where, max(1 << 20, member.packed_size * _MAX_PICKLE_RATIO))
-        return self._zip.contents(member)
-
-    def _byte_order(self) -> bytes:
-        member = self._zip.members.get(self._folder + b"byteorder")
+    def _is_big_endian(self) -> bool:
+        member = self._zip.members.get(self._folder + "byteorder")
         if member is None:
-            return b"little"
-        if member.size > 6 or (order := self._zip.contents(member)) not in (b"little", b"big"):
+            return False
+        order = self._zip.read(member) if member.info.file_size <= len("little") else None
+        if order not in (b"little", b"big"):
             raise damaged(self.where, "its byte order is unknown")
-        return order
+        return order == b"big"
 
     def tensor(self, storage: Storage, view: View) -> LazyTensor:
-        key = storage.key.encode(errors="replace")
-        member = self._zip.members.get(self._folder + b"data/" + key)
-        if member is None or member.size != storage.saved_bytes:
+        member = self._zip.members.get(f"{self._folder}data/{storage.key}")
+        if member is None or member.info.file_size != storage.saved_bytes:
             fault = "absent" if member is None else "of the wrong size"
             raise damaged(self.where, f"the storage of tensor {view.name!r} is {fault}")
-        self._zip.check(member)
-        if member.compressed:
+        self._zip.check_readable(member)
+        if member.is_compressed:
             inflate = functools.partial(_inflate, self._zip, member, view)
             tensor = view.from_reader(inflate, splits=False)
         else:
-            offset = self._zip.offset(member)
+            offset = self._zip.find_offset(member)
             self._zip.expect_crc(member, offset)
-            tensor = view.in_file(self._zip.file, offset)
+            tensor = view.from_file(self._zip.file, offset)
         if self._big_endian:
-            return view.from_reader(lambda part: _swapped(tensor.read(part)), not member.compressed)
+            splits = not member.is_compressed
+            return view.from_reader(lambda region: _swap_bytes(tensor.read(region)), splits)
         return tensor
 
 
-def _inflate(archive: Zip, member: Member, view: View, whole: Region) -> torch.Tensor:
+def _inflate(archive: ZipReader, member: Member, view: View, region: Region) -> torch.Tensor:
     span = torch.empty(view.stop - view.start, dtype=torch.uint8, device="cpu")
     memory, at = span.numpy().data, 0
-    for piece in archive.inflated(member):
-        low, high = max(at, view.start), min(at + len(piece), view.stop)
+    for chunk in archive.inflate(member):
+        low, high = max(at, view.start), min(at + len(chunk), view.stop)
         if low < high:
-            memory[low - view.start : high - view.start] = piece[low - at : high - at]
-        at += len(piece)
-        if at >= view.stop and member.is_checked:
+            memory[low - view.start : high - view.start] = chunk[low - at : high - at]
+        at += len(chunk)
+        if at >= view.stop and member.is_verified:
             break
     return span.view(view.dtype).as_strided(view.shape, view.strides)
 
 
-def _swapped(values: torch.Tensor) -> torch.Tensor:
+def _swap_bytes(values: torch.Tensor) -> torch.Tensor:
     width = values.dtype.itemsize // (2 if values.is_complex() else 1)
     octets = values.view(-1).view(torch.uint8).view(-1, width)
     return octets.flip(1).view(-1).view(values.dtype).view(values.shape)
@@ -178,7 +176,7 @@ class Legacy:
     def __init__(self, file: File):
         self.where = file.name
         self._file = file
-        stream = io.BufferedReader(_Stream(file), file.request_cost)
+        stream = io.BufferedReader(RangeStream(file.read, file.size), file.request_cost)
         pickles = Unpickler(stream, file.size, file.name)
         if pickles.load() != _LEGACY_MAGIC or pickles.load() != _LEGACY_VERSION:
             raise CheckpointError(
@@ -204,23 +202,4 @@ class Legacy:
     def tensor(self, storage: Storage, view: View) -> LazyTensor:
         if storage.key not in self._offsets or storage.saved_bytes != self._sizes[storage.key]:
             raise damaged(self.where, f"the storage of tensor {view.name!r} is absent")
-        return view.in_file(self._file, self._offsets[storage.key])
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File):
-        self._file = file
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: WriteableBuffer) -> int:
-        target = memoryview(buffer)[: self._file.size - self._position]
-        if target:
-            self._file.read_into([(self._position, target)])
-        self._position += len(target)
-        return len(target)
+        return view.from_file(self._file, self._offsets[storage.key])
