@@ -135,7 +135,7 @@ def test_the_triton_kernel():
 @pytest.mark.parametrize(("dtype", "itemsize"), [("bf16", 2), ("fp16", 2), ("fp32", 4)])
 def test_the_triton_kernel_compiles_for_ampere(tmp_path, monkeypatch, dtype, itemsize, batch):
     import triton
-    from loadstone_cuda.int8_kernel import _kernel, tiles_for
+    from loadstone_cuda.int8_kernel import _kernel, choose_tile
     from triton.backends.compiler import GPUTarget
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -143,7 +143,7 @@ def test_the_triton_kernel_compiles_for_ampere(tmp_path, monkeypatch, dtype, ite
     source = triton.compiler.ASTSource(
         _kernel,
         dict(zip(_kernel.arg_names, kinds, strict=True)),
-        dict(zip(_kernel.arg_names[-3:], tiles_for(batch, itemsize), strict=True)),
+        dict(zip(_kernel.arg_names[-3:], choose_tile(batch, itemsize), strict=True)),
         {(index,): [["tt.divisibility", 16]] for index in (0, 1, 2, 3, 5, 6)},
     )
     binary = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": 4, "num_stages": 3})

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 Fields = Mapping[str, torch.Tensor]
 
-# With this many, the working copies that encoding makes stay in a processor's cache.
+# With this many elements at a time, the encoder's working copies stay in the CPU's cache.
 _CACHED_ELEMENTS = 1 << 20
 
 
@@ -137,3 +138,15 @@ class Packing(ABC):
     def imported(self, tensors: Fields) -> Fields:
         """The inverse of `exported`."""
         return tensors
+
+    @staticmethod
+    def round_up(count: int, unit: int) -> int:
+        """The smallest multiple of `unit` that is at least `count`."""
+        return -(-count // unit) * unit
+
+    @staticmethod
+    def pad(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+        """`matrix` with zeros added up to this shape. It is not copied if it has the shape."""
+        if matrix.shape == (rows, columns):
+            return matrix
+        return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -47,19 +47,19 @@ class SymmetricInt(Encoding):
     def columns_to_read(self, start: int, stop: int, columns: int) -> tuple[int, int]:
         return (start, stop) if self.group_size else (0, columns)
 
-    def _grouped(self, rows: torch.Tensor) -> torch.Tensor:
+    def _group(self, rows: torch.Tensor) -> torch.Tensor:
         """A float32 copy of shape ``[rows, groups, group]``, padded with zeros."""
         values = rows.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        if self.group_size and (short := -rows.shape[1] % self.group_size):
-            values = F.pad(values, (0, short))
+        if self.group_size and (padding := -rows.shape[1] % self.group_size):
+            values = F.pad(values, (0, padding))
         return values.view(len(rows), self.groups(rows.shape[1]), -1)
 
     def encode(self, rows: torch.Tensor) -> Fields:
-        if not self._is_native(rows):
+        if not self._can_use_native(rows):
             return self._encode_in_torch(rows)
         columns = rows.shape[1]
-        if short := -columns % native.COLUMN_UNIT:
-            rows = F.pad(rows, (0, short))
+        if padding := -columns % native.COLUMN_UNIT:
+            rows = F.pad(rows, (0, padding))
         codes = rows.new_empty(rows.shape, dtype=torch.int8)
         scales = rows.new_empty((len(rows), self.groups(columns)), dtype=self.scale_dtype)
         if not native.quantize(rows, self.bits, self.group_size, codes, scales, packed=False):
@@ -71,7 +71,7 @@ class SymmetricInt(Encoding):
         fused = (
             # A subclass may round or pack in its own way.
             type(self) is SymmetricInt
-            and self._is_native(rows)
+            and self._can_use_native(rows)
             and columns % native.COLUMN_UNIT == 0
             and native.fills(codes := stored["packed"], count, columns * self.bits // 8)
             and native.fills(scales := stored["scale"], count, self.groups(columns) * 2)
@@ -81,13 +81,13 @@ class SymmetricInt(Encoding):
         elif not native.quantize(rows, self.bits, self.group_size, codes, scales, packed=True):
             raise ValueError(_NOT_FINITE)
 
-    def _is_native(self, rows: torch.Tensor) -> bool:
-        whole = (self.group_size or 0) % native.COLUMN_UNIT == 0
-        return whole and self.scale_dtype == torch.bfloat16 and native.takes(rows)
+    def _can_use_native(self, rows: torch.Tensor) -> bool:
+        is_aligned = (self.group_size or 0) % native.COLUMN_UNIT == 0
+        return is_aligned and self.scale_dtype == torch.bfloat16 and native.takes(rows)
 
     def _encode_in_torch(self, rows: torch.Tensor) -> Fields:
         """The rule itself, which native code follows to the bit."""
-        values = self._grouped(rows)
+        values = self._group(rows)
         high, low = values.amax(-1), values.amin(-1)
         limit = 1 << (self.bits - 1)
         if self.bits == 4:
@@ -108,7 +108,7 @@ class SymmetricInt(Encoding):
 
     def decode(self, fields: Fields) -> torch.Tensor:
         codes = fields["codes"]
-        values = self._grouped(codes).mul_(fields["scales"].float().unsqueeze(-1))
+        values = self._group(codes).mul_(fields["scales"].float().unsqueeze(-1))
         return values.flatten(1)[:, : codes.shape[1]]
 
     def cut(self, fields: Fields, start: int, stop: int) -> Fields:
@@ -119,6 +119,19 @@ class SymmetricInt(Encoding):
 
     def canonical(self, rows: int, columns: int) -> Packing:
         return _PackQuantized(self, rows, columns)
+
+    def with_bfloat16_scales(
+        self, packing: Callable[[SymmetricInt, int, int], Packing], rows: int, columns: int
+    ) -> Packing:
+        """``packing(self, rows, columns)``, for a packing that stores only bfloat16 scales.
+
+        Other tools save float16 or float32 scales. The kernel gets those rounded to bfloat16, and
+        an exact copy is stored as ``exact_scale``, so that the weight reads back unchanged.
+        """
+        if self.scale_dtype == torch.bfloat16:
+            return packing(self, rows, columns)
+        inner = packing(replace(self, scale_dtype=torch.bfloat16), rows, columns)
+        return _RoundedScales(self, rows, columns, inner)
 
 
 @dataclass(frozen=True)
@@ -139,8 +152,8 @@ class _PackQuantized(Packing):
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
         bits, rows = self.encoding.bits, slice(start, start + len(fields["codes"]))
         data = fields["codes"].view(torch.uint8) + (1 << (bits - 1))
-        if short := -self.columns % (32 // bits):
-            data = F.pad(data, (0, short))
+        if padding := -self.columns % (32 // bits):
+            data = F.pad(data, (0, padding))
         if bits == 4:
             pairs = data.contiguous().view(torch.int16)
             data = (pairs | (pairs >> 4)).to(torch.uint8)
@@ -163,3 +176,39 @@ class _PackQuantized(Packing):
     def imported(self, tensors: Fields) -> Fields:
         scales = tensors["scale"].to(self.encoding.scale_dtype)
         return {**tensors, "scale": scales.contiguous().view(torch.uint8)}
+
+
+@dataclass(frozen=True)
+class _RoundedScales(Packing):
+    """A packing with bfloat16 scales, and the exact scales beside it."""
+
+    encoding: SymmetricInt
+    inner: Packing
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        return self.inner.compute_dtype
+
+    @property
+    def kernel(self) -> str | None:
+        return self.inner.kernel
+
+    @property
+    def row_unit(self) -> int:
+        return self.inner.row_unit
+
+    def specs(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]:
+        width = self.encoding.groups(self.columns) * self.encoding.scale_dtype.itemsize
+        return {**self.inner.specs(), "exact_scale": ((self.rows, width), torch.uint8)}
+
+    def write(self, stored: Fields, start: int, fields: Fields) -> None:
+        scales = fields["scales"]
+        self.inner.write(stored, start, {**fields, "scales": scales.bfloat16()})
+        stored["exact_scale"][start : start + len(scales)].view(scales.dtype).copy_(scales)
+
+    def read(self, stored: Fields, start: int, stop: int) -> Fields:
+        scales = stored["exact_scale"][start:stop].view(self.encoding.scale_dtype)
+        return {**self.inner.read(stored, start, stop), "scales": scales}
+
+    def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
+        return self.inner.linear(stored, inputs)

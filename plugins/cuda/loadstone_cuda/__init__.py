@@ -12,12 +12,12 @@ VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVIC
 def select_device() -> DeviceKind:
     return DeviceKind(
         "cuda",
-        find=lambda: _devices().find(),
-        backend=lambda index: _devices().backend(index),
+        find=lambda: _devices().find_gpus(),
+        backend=lambda index: _devices().make_backend(index),
         priority=40,
         visibility=next((name for name in VISIBILITY if name in os.environ), VISIBILITY[0]),
-        current=lambda: _devices().current(),
-        planned=lambda: _devices().planned(),
+        current=lambda: _devices().current_index(),
+        planned=lambda: _devices().make_planned_backend(),
     )
 
 

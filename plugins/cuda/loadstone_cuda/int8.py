@@ -21,7 +21,7 @@ _OPERATOR = "loadstone_cuda::int8_matmul"
 torch.library.define(_OPERATOR, "(Tensor inputs, Tensor codes, Tensor scales) -> Tensor")
 
 
-def _on_cuda(inputs: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _matmul_cuda(inputs: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     from loadstone_cuda.int8_kernel import int8_matmul
 
     # Triton launches on the current device, wherever the tensors are.
@@ -29,12 +29,12 @@ def _on_cuda(inputs: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) ->
         return int8_matmul(inputs, codes, scales)
 
 
-def _on_fakes(inputs: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _matmul_fake(inputs: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return inputs.new_empty(inputs.shape[0], codes.shape[0])
 
 
-torch.library.impl(_OPERATOR, "cuda", _on_cuda)
-torch.library.register_fake(_OPERATOR, _on_fakes)
+torch.library.impl(_OPERATOR, "cuda", _matmul_cuda)
+torch.library.register_fake(_OPERATOR, _matmul_fake)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Int8(Packing):
     def specs(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         return {
             "packed": ((self.rows, self.columns), torch.int8),
-            # In float32, which holds any scale exactly.
+            # The bits are float32, which holds any scale exactly.
             "scale": ((self.rows,), torch.int32),
         }
 

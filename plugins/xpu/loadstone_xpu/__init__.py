@@ -12,12 +12,12 @@ VISIBILITY = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
 def select_device(request: LoadRequest) -> DeviceKind:
     return DeviceKind(
         "xpu",
-        find=lambda: _devices().find(),
-        backend=lambda index: _devices().backend(index, request),
+        find=lambda: _devices().find_gpus(),
+        backend=lambda index: _devices().make_backend(index, request),
         priority=30,
         visibility=next((name for name in VISIBILITY if name in os.environ), VISIBILITY[0]),
-        current=lambda: _devices().current(),
-        planned=lambda: _devices().planned(),
+        current=lambda: _devices().current_index(),
+        planned=lambda: _devices().make_planned_backend(),
     )
 
 

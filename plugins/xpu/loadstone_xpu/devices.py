@@ -1,4 +1,4 @@
-"""Finding the GPUs, and what each can do."""
+"""The visible GPUs, and the backend for each."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ _PCI = Path("/sys/bus/pci/devices")
 _INTEL, _DISPLAY_CLASS = "0x8086", "0x03"
 
 
-def find() -> list[str]:
+def find_gpus() -> list[str]:
     if torch.version.xpu is None:
         raise OptionError(
             f"torch {torch.__version__} was built without XPU. Install an XPU build of torch."
         )
     if not torch.xpu.is_available():
-        raise OptionError(_why_none())
-    cards = map(torch.xpu.get_device_properties, range(torch.xpu.device_count()))
-    return [f"{card.name}, {format_bytes(card.total_memory)}" for card in cards]
+        raise OptionError(_explain_no_gpu())
+    gpus = map(torch.xpu.get_device_properties, range(torch.xpu.device_count()))
+    return [f"{gpu.name}, {format_bytes(gpu.total_memory)}" for gpu in gpus]
 
 
-def _why_none() -> str:
+def _explain_no_gpu() -> str:
     for variable in VISIBILITY:
         if variable in os.environ:
             return f"No Intel GPU is visible with {variable}={os.environ[variable]!r}."
@@ -49,37 +49,37 @@ def _is_intel_gpu(node: Path) -> bool:
     return vendor.strip() == _INTEL and kind.startswith(_DISPLAY_CLASS)
 
 
-def current() -> int:
+def current_index() -> int:
     return torch.xpu.current_device() if torch.xpu.is_initialized() else 0
 
 
-def backend(index: int, request: LoadRequest) -> Backend:
-    device, card = torch.device("xpu", index), torch.xpu.get_device_properties(index)
+def make_backend(index: int, request: LoadRequest) -> Backend:
+    device, gpu = torch.device("xpu", index), torch.xpu.get_device_properties(index)
     has_xccl = torch.distributed.is_available() and torch.distributed.is_xccl_available()
     if request.strategies and not has_xccl and not request.headers_only:
         raise OptionError(
             f"strategy= on XPU needs XCCL, and torch {torch.__version__} was built without it. "
             "The XPU builds for Linux have it."
         )
-    optional = {torch.float16: card.has_fp16, torch.float64: card.has_fp64}
+    optional = {torch.float16: gpu.has_fp16, torch.float64: gpu.has_fp64}
     return Backend(
         "xpu",
         device,
         collective="xccl" if has_xccl else "gloo",
         dtypes=(torch.float32, torch.bfloat16, *(dtype for dtype, has in optional.items() if has)),
         pack=pack,
-        free_memory=functools.partial(_free_memory, device, card.total_memory),
+        free_memory=functools.partial(_get_free_memory, device, gpu.total_memory),
         synchronize=functools.partial(torch.xpu.synchronize, device),
         activate=functools.partial(torch.xpu.set_device, device),
         runtime=torch.xpu,
     )
 
 
-def planned() -> Backend:
+def make_planned_backend() -> Backend:
     return Backend("xpu", torch.device("xpu"), collective="xccl", pack=pack)
 
 
-def _free_memory(device: torch.device, total: int) -> int:
+def _get_free_memory(device: torch.device, total: int) -> int:
     """Some drivers report all memory as free, so what this process holds also limits it."""
     used = torch.xpu.memory_allocated(device)
     try:

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from loadstone import Encoding, Packing, SymmetricInt
 
@@ -29,22 +28,12 @@ def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
     if encoding.bits == 8 and encoding.group_size is None:
         return Int8(encoding, rows, columns)
     if encoding.bits == 4 and encoding.group_size and encoding.group_size % _GROUP_UNIT == 0:
-        return Int4(encoding, rows, columns)
+        return encoding.with_bfloat16_scales(Int4, rows, columns)
     return None
 
 
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def _padded(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    if matrix.shape == (rows, columns):
-        return matrix
-    return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
-
-
 @dataclass(frozen=True)
-class _OneDnn(Packing):
+class _OneDnnPacking(Packing):
     encoding: SymmetricInt
 
     compute_dtype = torch.bfloat16
@@ -53,23 +42,23 @@ class _OneDnn(Packing):
     @property
     def _shape(self) -> tuple[int, int]:
         unit = self.encoding.group_size or _GROUP_UNIT
-        return _round_up(self.rows, _ROW_UNIT), _round_up(self.columns, unit)
+        return self.round_up(self.rows, _ROW_UNIT), self.round_up(self.columns, unit)
 
     @abstractmethod
-    def _product(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor: ...
+    def _matmul(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor: ...
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
-        inputs = _padded(inputs.to(torch.bfloat16), inputs.shape[0], self._shape[1]).contiguous()
+        inputs = self.pad(inputs.to(torch.bfloat16), inputs.shape[0], self._shape[1]).contiguous()
         if not torch.compiler.is_compiling() and inputs.storage_offset():
             inputs = inputs.clone()
         # The kernels run on the current device, wherever the tensors are.
         with torch.xpu.device(inputs.device):
-            outputs = self._product(stored, inputs)
+            outputs = self._matmul(stored, inputs)
         return outputs if outputs.shape[1] == self.rows else outputs[:, : self.rows].contiguous()
 
 
 @dataclass(frozen=True)
-class Int4(_OneDnn):
+class Int4(_OneDnnPacking):
     """``(code - zero) * scale``, with unsigned codes in rows, the even column in the low nibble."""
 
     kernel = "aten._weight_int4pack_mm_with_scales_and_zeros"
@@ -77,41 +66,30 @@ class Int4(_OneDnn):
     def specs(self) -> Specs:
         rows, columns = self._shape
         groups = self.encoding.groups(columns)
-        specs: Specs = {
+        return {
             "packed": ((rows, columns // 8), torch.int32),
             "scale": ((groups, 2 * rows), torch.uint8),
             "zero": ((groups, rows), torch.int8),
         }
-        if self.encoding.scale_dtype != torch.bfloat16:
-            # Another tool's wider scales are rounded for the kernel, and kept for everything else.
-            width = groups * self.encoding.scale_dtype.itemsize
-            specs["exact_scale"] = (self.rows, width), torch.uint8
-        return specs
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
-        count, scales = len(fields["codes"]), fields["scales"]
-        padded = _round_up(count, _ROW_UNIT)
+        padded = self.round_up(len(fields["codes"]), _ROW_UNIT)
         rows = slice(start, start + padded)
-        codes = _padded(fields["codes"], padded, self._shape[1]).view(torch.uint8)
+        codes = self.pad(fields["codes"], padded, self._shape[1]).view(torch.uint8)
         # Bytes wrap around, so adding 0x88 offsets both signed codes by 8.
         pairs = torch.add(codes[:, ::2], codes[:, 1::2], alpha=16).add_(0x88)
         stored["packed"][rows].view(torch.uint8).copy_(pairs)
         target = stored["scale"].view(torch.bfloat16)[:, rows]
-        target.copy_(_padded(scales, padded, len(target)).T)
+        target.copy_(self.pad(fields["scales"], padded, len(target)).T)
         stored["zero"][:, rows].fill_(8)
-        if "exact_scale" in stored:
-            stored["exact_scale"][start : start + count].view(scales.dtype).copy_(scales)
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
         pairs = stored["packed"][start:stop].view(torch.uint8)
         codes = torch.stack([pairs & 0xF, pairs >> 4], dim=-1).flatten(1).sub_(8).view(torch.int8)
-        if "exact_scale" in stored:
-            scales = stored["exact_scale"][start:stop].view(self.encoding.scale_dtype)
-        else:
-            scales = stored["scale"].view(torch.bfloat16)[:, start:stop].T
+        scales = stored["scale"].view(torch.bfloat16)[:, start:stop].T
         return {"codes": codes[:, : self.columns], "scales": scales}
 
-    def _product(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
+    def _matmul(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
         return torch._weight_int4pack_mm_with_scales_and_zeros(
             inputs,
             stored["packed"],
@@ -122,7 +100,7 @@ class Int4(_OneDnn):
 
 
 @dataclass(frozen=True)
-class Int8(_OneDnn):
+class Int8(_OneDnnPacking):
     kernel = "aten._weight_int8pack_mm"
 
     def specs(self) -> Specs:
@@ -130,10 +108,11 @@ class Int8(_OneDnn):
         return {"packed": (self._shape, torch.int8), "scale": (self._shape[:1], torch.int32)}
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
-        padded = _round_up(len(fields["codes"]), _ROW_UNIT)
+        padded = self.round_up(len(fields["codes"]), _ROW_UNIT)
         rows = slice(start, start + padded)
-        stored["packed"][rows].copy_(_padded(fields["codes"], padded, self._shape[1]))
-        stored["scale"][rows].view(torch.float32).copy_(_padded(fields["scales"], padded, 1)[:, 0])
+        stored["packed"][rows].copy_(self.pad(fields["codes"], padded, self._shape[1]))
+        scales = self.pad(fields["scales"], padded, 1)
+        stored["scale"][rows].view(torch.float32).copy_(scales[:, 0])
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
         scales = stored["scale"][start:stop, None].view(torch.float32)
@@ -142,6 +121,6 @@ class Int8(_OneDnn):
             "scales": scales.to(self.encoding.scale_dtype),
         }
 
-    def _product(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
+    def _matmul(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
         scales = stored["scale"].view(torch.float32)
         return torch._weight_int8pack_mm(inputs, stored["packed"], scales)

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 @hookimpl
 def select_device() -> DeviceKind:
-    return DeviceKind("cpu", _find, _backend, priority=0)
+    return DeviceKind("cpu", _find_devices, _make_backend, priority=0)
 
 
-def _find() -> list[str]:
+def _find_devices() -> list[str]:
     return [f"{platform.machine()}, {os.cpu_count()} logical cores"]
 
 
-def _backend(index: int) -> Backend:
+def _make_backend(index: int) -> Backend:
     import torch
 
     return Backend("cpu", torch.device("cpu"), pack=_pack)

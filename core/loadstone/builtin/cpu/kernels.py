@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from loadstone import Encoding, Packing, SymmetricInt
 
@@ -26,28 +25,11 @@ _ALIGNMENT = 64
 def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
     if not isinstance(encoding, SymmetricInt):
         return None
-    if encoding.scale_dtype != torch.bfloat16:
-        inner = pack(replace(encoding, scale_dtype=torch.bfloat16), rows, columns)
-        return None if inner is None else RoundedScales(encoding, rows, columns, inner)
     if encoding.bits == 8 and encoding.group_size is None:
-        return Int8(encoding, rows, columns)
-    if encoding.bits == 4 and encoding.group_size in _INT4_GROUPS and (tile := _int4_tile()):
-        return Int4(encoding, rows, columns, tile)
+        return encoding.with_bfloat16_scales(Int8, rows, columns)
+    if encoding.bits == 4 and encoding.group_size in _INT4_GROUPS and (tile := _probe_tile()):
+        return encoding.with_bfloat16_scales(functools.partial(Int4, tile=tile), rows, columns)
     return None
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def _padded(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    if matrix.shape == (rows, columns):
-        return matrix
-    return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
-
-
-def _kernel_inputs(inputs: torch.Tensor, columns: int) -> torch.Tensor:
-    return _padded(inputs.to(torch.bfloat16), len(inputs), columns).contiguous()
 
 
 @dataclass(frozen=True)
@@ -61,14 +43,14 @@ class Tile:
     rows: int
     halves: bool
 
-    def _pairs(self, codes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _split_nibble_rows(self, codes: torch.Tensor) -> tuple[torch.Tensor, ...]:
         half, columns = self.rows // 2, codes.shape[1]
         if self.halves:
             return codes.view(-1, 2, half, columns).unbind(1)
         return codes.view(-1, half, 2, columns).unbind(2)
 
     def pack(self, codes: torch.Tensor, out: torch.Tensor) -> None:
-        low, high = self._pairs(codes.contiguous().view(torch.uint8))
+        low, high = self._split_nibble_rows(codes.contiguous().view(torch.uint8))
         # Bytes wrap around, so adding 0x88 offsets both signed codes by 8.
         packed = torch.add(low, high, alpha=16).add_(0x88)
         out.view(len(packed), -1, self.rows // 2).copy_(packed.transpose(1, 2))
@@ -77,15 +59,15 @@ class Tile:
         columns = packed.shape[1] * 2
         pairs = packed.view(-1, columns, self.rows // 2).transpose(1, 2).contiguous()
         codes = packed.new_empty(len(packed), columns)
-        low, high = self._pairs(codes)
+        low, high = self._split_nibble_rows(codes)
         torch.bitwise_and(pairs, 0xF, out=low)
         torch.bitwise_right_shift(pairs, 4, out=high)
         return codes.sub_(8).view(torch.int8)
 
 
 @functools.cache
-def _int4_tile() -> Tile | None:
-    """The tile that reproduces PyTorch's own packing, which is too slow to use, on this machine."""
+def _probe_tile() -> Tile | None:
+    """Find the tile that matches PyTorch's packer on this CPU. That packer is too slow to use."""
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(-8, 8, (128, 64), generator=generator, dtype=torch.int8, device="cpu")
     expected = torch._convert_weight_to_int4pack_for_cpu(codes.int() + 8, 1)
@@ -110,33 +92,33 @@ class Int4(Packing):
         return self.tile.rows
 
     @property
-    def _columns(self) -> int:
-        return _round_up(self.columns, self.encoding.column_unit)
+    def _padded_columns(self) -> int:
+        return self.round_up(self.columns, self.encoding.column_unit)
 
     def specs(self) -> Specs:
-        rows = _round_up(self.rows, self.tile.rows)
+        rows = self.round_up(self.rows, self.tile.rows)
         return {
-            "packed": ((rows, self._columns // 2), torch.uint8),
+            "packed": ((rows, self._padded_columns // 2), torch.uint8),
             # Each word is a scale and a zero point, which is always 0.
             "scale": ((self.encoding.groups(self.columns), rows, 1), torch.int32),
         }
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
-        rows = _round_up(len(fields["codes"]), self.tile.rows)
-        codes = _padded(fields["codes"], rows, self._columns)
+        rows = self.round_up(len(fields["codes"]), self.tile.rows)
+        codes = self.pad(fields["codes"], rows, self._padded_columns)
         self.tile.pack(codes, stored["packed"][start : start + rows])
-        scales = _padded(fields["scales"], rows, fields["scales"].shape[1])
+        scales = self.pad(fields["scales"], rows, fields["scales"].shape[1])
         pairs = stored["scale"][:, start : start + rows, 0]
         pairs.copy_(scales.view(torch.uint16).T)
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
-        codes = self.tile.unpack(stored["packed"][start : _round_up(stop, self.tile.rows)])
+        codes = self.tile.unpack(stored["packed"][start : self.round_up(stop, self.tile.rows)])
         scales = stored["scale"].view(torch.bfloat16)[:, start:stop, 0].T
         return {"codes": codes[: stop - start, : self.columns], "scales": scales}
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
         outputs = torch._weight_int4pack_mm_for_cpu(
-            _kernel_inputs(inputs, self._columns),
+            self.pad(inputs.to(torch.bfloat16), len(inputs), self._padded_columns).contiguous(),
             stored["packed"],
             self.encoding.column_unit,
             stored["scale"].view(torch.bfloat16),
@@ -151,14 +133,14 @@ class Int8(Packing):
 
     def specs(self) -> Specs:
         return {
-            "packed": ((self.rows, _round_up(self.columns, _INT8_COLUMNS)), torch.int8),
+            "packed": ((self.rows, self.round_up(self.columns, _INT8_COLUMNS)), torch.int8),
             "scale": ((2 * self.rows,), torch.uint8),
         }
 
     def write(self, stored: Fields, start: int, fields: Fields) -> None:
         codes, packed = fields["codes"], stored["packed"]
         rows = slice(start, start + len(codes))
-        packed[rows] = _padded(codes, len(codes), packed.shape[1])
+        packed[rows] = self.pad(codes, len(codes), packed.shape[1])
         stored["scale"].view(torch.bfloat16)[rows] = fields["scales"][:, 0]
 
     def read(self, stored: Fields, start: int, stop: int) -> Fields:
@@ -168,44 +150,11 @@ class Int8(Packing):
         }
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
+        packed = stored["packed"]
+        inputs = self.pad(inputs.to(torch.bfloat16), len(inputs), packed.shape[1]).contiguous()
         # The kernel makes aligned loads, and crashes on an address that does not allow them.
         inputs, packed = (
             tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
-            for tensor in (_kernel_inputs(inputs, stored["packed"].shape[1]), stored["packed"])
+            for tensor in (inputs, packed)
         )
         return torch._weight_int8pack_mm(inputs, packed, stored["scale"].view(torch.bfloat16))
-
-
-@dataclass(frozen=True)
-class RoundedScales(Packing):
-    """For scales that another tool stored in float16 or float32. The kernel gets them rounded to
-    bfloat16, like its inputs, and the exact ones are kept for everything else."""
-
-    encoding: SymmetricInt
-    inner: Packing
-
-    compute_dtype = torch.bfloat16
-
-    @property
-    def kernel(self) -> str | None:
-        return self.inner.kernel
-
-    @property
-    def row_unit(self) -> int:
-        return self.inner.row_unit
-
-    def specs(self) -> Specs:
-        width = self.encoding.groups(self.columns) * self.encoding.scale_dtype.itemsize
-        return {**self.inner.specs(), "exact_scale": ((self.rows, width), torch.uint8)}
-
-    def write(self, stored: Fields, start: int, fields: Fields) -> None:
-        scales = fields["scales"]
-        self.inner.write(stored, start, {**fields, "scales": scales.bfloat16()})
-        stored["exact_scale"][start : start + len(scales)].view(scales.dtype).copy_(scales)
-
-    def read(self, stored: Fields, start: int, stop: int) -> Fields:
-        scales = stored["exact_scale"][start:stop].view(self.encoding.scale_dtype)
-        return {**self.inner.read(stored, start, stop), "scales": scales}
-
-    def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
-        return self.inner.linear(stored, inputs)

@@ -19,16 +19,16 @@ from loadstone import Encoding, Packing, SymmetricInt
 
 Fields = Mapping[str, torch.Tensor]
 
-_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _MIN_GROUP = 32
 _WHOLE_ROW = 1 << 40
 
 
 @functools.cache
 def _module() -> ModuleType | None:
-    # Torch's view of the processor, so that ATEN_CPU_CAPABILITY=avx2 narrows this kernel too.
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    for name in ("_matmul512", "_matmul") if wide else ("_matmul",):
+    # Asking torch means that ATEN_CPU_CAPABILITY=avx2 also selects this kernel's AVX2 build.
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    for name in ("_matmul512", "_matmul") if has_avx512 else ("_matmul",):
         with contextlib.suppress(ImportError):
             return importlib.import_module(f"loadstone.builtin.cpu.{name}")
     return None
@@ -37,11 +37,12 @@ def _module() -> ModuleType | None:
 def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
     if os.environ.get("LOADSTONE_NATIVE") == "0" or _module() is None:
         return None
-    if not isinstance(encoding, SymmetricInt) or encoding.scale_dtype not in _TYPES:
+    if not isinstance(encoding, SymmetricInt) or encoding.scale_dtype not in _DTYPE_CODES:
         return None
     group = encoding.group_size or _WHOLE_ROW
     if group < _MIN_GROUP or group.bit_count() != 1:
         return None
+    # The kernel cannot read a subclass that has a layout of its own.
     if type(encoding).canonical is not SymmetricInt.canonical:
         return None
     return Native(encoding, rows, columns)
@@ -70,8 +71,8 @@ class Native(Packing):
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
         encoding = self.encoding
-        outputs: torch.Tensor = _LINEAR(
-            inputs if inputs.dtype in _TYPES else inputs.float(),
+        outputs: torch.Tensor = _OPERATOR(
+            inputs if inputs.dtype in _DTYPE_CODES else inputs.float(),
             stored["packed"],
             stored["scale"],
             encoding.bits,
@@ -111,14 +112,22 @@ def _linear(
         return outputs.zero_()
     inputs, packed, scale = inputs.contiguous(), packed.contiguous(), scale.contiguous()
     module.linear(
-        *(inputs.data_ptr(), _TYPES[inputs.dtype], tokens, columns, packed.data_ptr(), rows, bits),
-        *(scale.data_ptr(), _TYPES[scale_dtype], groups, group.bit_length() - 1),
+        *(
+            inputs.data_ptr(),
+            _DTYPE_CODES[inputs.dtype],
+            tokens,
+            columns,
+            packed.data_ptr(),
+            rows,
+            bits,
+        ),
+        *(scale.data_ptr(), _DTYPE_CODES[scale_dtype], groups, group.bit_length() - 1),
         *(outputs.data_ptr(), torch.get_num_threads()),
     )
     return outputs
 
 
-def _shape_only(inputs: torch.Tensor, packed: torch.Tensor, *_: object) -> torch.Tensor:
+def _linear_on_meta(inputs: torch.Tensor, packed: torch.Tensor, *_: object) -> torch.Tensor:
     # One argument on the meta device is enough for a call to come here.
     if not inputs.is_meta:
         raise RuntimeError("This low-bit weight is on the meta device, and its inputs are not.")
@@ -133,5 +142,5 @@ _LIBRARY.define(
     "ScalarType scale_dtype) -> Tensor"
 )
 _LIBRARY.impl("symmetric_linear", _linear, "CPU")
-_LIBRARY.impl("symmetric_linear", _shape_only, "Meta")
-_LINEAR = torch.ops.loadstone.symmetric_linear.default
+_LIBRARY.impl("symmetric_linear", _linear_on_meta, "Meta")
+_OPERATOR = torch.ops.loadstone.symmetric_linear.default
