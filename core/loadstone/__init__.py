@@ -7,8 +7,21 @@ use, so that importing this package does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from loadstone.base.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from loadstone.api import adapt, distribute, load, load_into, open_checkpoint, plan, report
+    from loadstone.api import (
+        adapt,
+        convert,
+        distribute,
+        init_distributed,
+        load,
+        load_into,
+        mark_data_parallel,
+        open_checkpoint,
+        plan,
+        report,
+    )
     from loadstone.auto import (
         AutoModel,
         AutoModelForCausalLM,
@@ -21,9 +34,7 @@ if TYPE_CHECKING:
         AutoModelForSpeechSeq2Seq,
         AutoModelForTokenClassification,
     )
-    from loadstone.backend import Backend, DeviceKind
-    from loadstone.checkpoint import Checkpoint, FileFormat
-    from loadstone.errors import (
+    from loadstone.base.errors import (
         CheckpointError,
         LoadstoneError,
         LoadstoneWarning,
@@ -33,31 +44,43 @@ if TYPE_CHECKING:
         ResourceError,
         without_secrets,
     )
-    from loadstone.files.blocks import decode_blocks
+    from loadstone.base.request import LoadRequest, Lora, Quantization
+    from loadstone.base.units import SAFETENSORS_DTYPES, format_bytes
+    from loadstone.checkpoint import Checkpoint, FileFormat
+    from loadstone.devices.backend import Backend, DeviceKind
+    from loadstone.distributed.process_group import device_mesh
     from loadstone.files.file import File, LocalFile
     from loadstone.files.folder import Folder
     from loadstone.files.jsonfile import parse_json
-    from loadstone.layout import Layout, Step, StepContext
+    from loadstone.lazy.blocks import decode_blocks
     from loadstone.lazy.region import Region
     from loadstone.lazy.tensor import LazyTensor
     from loadstone.lowbit.encoding import Encoding, Packing
     from loadstone.lowbit.symmetric import SymmetricInt
-    from loadstone.model.bridge import mark_data_parallel
     from loadstone.model.conversions import apply_transformers_conversions
-    from loadstone.param import Param
+    from loadstone.model.holding import Holding, holding
     from loadstone.planning.plan import Plan, PlanEntry, Report
     from loadstone.plugins.hookspecs import hookimpl
+    from loadstone.plugins.layout import Layout, Step, StepContext
     from loadstone.plugins.manager import PluginInfo, PluginManager
-    from loadstone.quantizer import Dense, Quantizer
-    from loadstone.ranks.groups import device_mesh, init_distributed
-    from loadstone.ranks.holding import Holding, holding
-    from loadstone.request import LoadRequest, Lora, Quantization
-    from loadstone.saving.api import convert, save
-    from loadstone.strategy import ModelChange, Shard
-    from loadstone.units import SAFETENSORS_DTYPES, format_bytes
+    from loadstone.plugins.param import Param
+    from loadstone.plugins.quantizer import Dense, Quantizer
+    from loadstone.plugins.strategy import ModelChange, Shard
+    from loadstone.saving.api import save
 
 _HOMES = {
-    "api": ("adapt", "distribute", "load", "load_into", "open_checkpoint", "plan", "report"),
+    "api": (
+        "adapt",
+        "convert",
+        "distribute",
+        "init_distributed",
+        "load",
+        "load_into",
+        "mark_data_parallel",
+        "open_checkpoint",
+        "plan",
+        "report",
+    ),
     "auto": (
         "AutoModel",
         "AutoModelForCausalLM",
@@ -70,9 +93,9 @@ _HOMES = {
         "AutoModelForSpeechSeq2Seq",
         "AutoModelForTokenClassification",
     ),
-    "backend": ("Backend", "DeviceKind"),
+    "devices.backend": ("Backend", "DeviceKind"),
     "checkpoint": ("Checkpoint", "FileFormat"),
-    "errors": (
+    "base.errors": (
         "CheckpointError",
         "LoadstoneError",
         "LoadstoneWarning",
@@ -82,28 +105,27 @@ _HOMES = {
         "ResourceError",
         "without_secrets",
     ),
-    "files.blocks": ("decode_blocks",),
+    "lazy.blocks": ("decode_blocks",),
     "files.file": ("File", "LocalFile"),
     "files.folder": ("Folder",),
     "files.jsonfile": ("parse_json",),
-    "layout": ("Layout", "Step", "StepContext"),
+    "plugins.layout": ("Layout", "Step", "StepContext"),
     "lazy.region": ("Region",),
     "lazy.tensor": ("LazyTensor",),
     "lowbit.encoding": ("Encoding", "Packing"),
     "lowbit.symmetric": ("SymmetricInt",),
-    "model.bridge": ("mark_data_parallel",),
     "model.conversions": ("apply_transformers_conversions",),
-    "param": ("Param",),
+    "plugins.param": ("Param",),
     "planning.plan": ("Plan", "PlanEntry", "Report"),
     "plugins.hookspecs": ("hookimpl",),
     "plugins.manager": ("PluginInfo", "PluginManager"),
-    "quantizer": ("Dense", "Quantizer"),
-    "ranks.groups": ("device_mesh", "init_distributed"),
-    "ranks.holding": ("Holding", "holding"),
-    "request": ("LoadRequest", "Lora", "Quantization"),
-    "saving.api": ("convert", "save"),
-    "strategy": ("ModelChange", "Shard"),
-    "units": ("SAFETENSORS_DTYPES", "format_bytes"),
+    "plugins.quantizer": ("Dense", "Quantizer"),
+    "distributed.process_group": ("device_mesh",),
+    "model.holding": ("Holding", "holding"),
+    "base.request": ("LoadRequest", "Lora", "Quantization"),
+    "saving.api": ("save",),
+    "plugins.strategy": ("ModelChange", "Shard"),
+    "base.units": ("SAFETENSORS_DTYPES", "format_bytes"),
 }
 
 __all__ = [
@@ -174,7 +196,6 @@ __all__ = [
     "save",
     "without_secrets",
 ]
-__version__ = "0.1.0"
 
 if not TYPE_CHECKING:
 

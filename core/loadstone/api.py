@@ -1,40 +1,20 @@
-"""The public functions: one pipeline, stopped at different points."""
+"""The public functions. Each turns its options into a request, and most then call `run`."""
 
 from __future__ import annotations
 
 import dataclasses
+import datetime
+import math
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from loadstone.checkpoint import Checkpoint
-from loadstone.distributing import from_itself, staying_offloaded, staying_put
-from loadstone.errors import LoadstoneError, OptionError
-from loadstone.execution.assembly import assemble
-from loadstone.execution.clock import Clock
-from loadstone.execution.running import attach_report, ready, report_of, timed
-from loadstone.files.opening import open_source
-from loadstone.lazy.tensor import LazyTensor, realised
-from loadstone.model import bridge
-from loadstone.model.overrides import as_the_class_loads
-from loadstone.planning.configuring import has_config
-from loadstone.planning.draft import Draft, draft
-from loadstone.planning.memory import check_memory
-from loadstone.planning.plan import Plan, Report
-from loadstone.planning.planner import Work, make_plan
-from loadstone.planning.reading import Reading
-from loadstone.plugins.manager import PluginManager, manager_for
-from loadstone.ranks.agreement import agree, options_of
-from loadstone.ranks.drafting import from_the_source
-from loadstone.ranks.groups import members, on_this_rank, start_group
-from loadstone.ranks.holding import record_ranks
-from loadstone.ranks.team import Team, together
-from loadstone.request import (
+from loadstone.base.errors import LoadstoneError, OptionError
+from loadstone.base.request import (
     LOAD_OPTIONS,
     PLAN_OPTIONS,
     SOURCE_OPTIONS,
@@ -42,11 +22,27 @@ from loadstone.request import (
     make_request,
     takes_options,
 )
-from loadstone.saving.origin import origin_of_load, remember
-from loadstone.seeding import use_up_seed, with_seed
+from loadstone.checkpoint import Checkpoint
+from loadstone.distributed.process_group import has_group, on_this_rank, start_group
+from loadstone.execution.modes import weight_mode
+from loadstone.layouts.converter import LayoutConverter
+from loadstone.lazy.tensor import LazyTensor, realised
+from loadstone.model import bridge
+from loadstone.pipeline.from_checkpoint import from_checkpoint, local_inputs
+from loadstone.pipeline.from_model import from_model
+from loadstone.pipeline.prebuilt import keep_device
+from loadstone.pipeline.report import find_report
+from loadstone.pipeline.run import run
+from loadstone.pipeline.to_folder import ToFolder
+from loadstone.pipeline.to_model import ToModel
+from loadstone.planning.config import has_config
+from loadstone.planning.plan import Plan, Report
+from loadstone.plugins.manager import manager_for
+from loadstone.saving.api import save
+from loadstone.saving.writer import MAX_SHARD_BYTES, OutputFolder
+from loadstone.sources.resolve import open_source
 
 M = TypeVar("M", bound=nn.Module)
-_Drafting = Callable[[LoadRequest, PluginManager, Team], AbstractContextManager[Draft]]
 
 
 @takes_options(LoadRequest, LOAD_OPTIONS)
@@ -87,8 +83,7 @@ def load(request: LoadRequest) -> Any:
     Raises:
         LoadstoneError: naming the file, tensor or option at fault.
     """
-    with timed() as clock:
-        return _run(request, partial(from_the_source, None), clock).eval()
+    return run(on_this_rank(request), ToModel, honor_from_pretrained=request.weights).model.eval()
 
 
 @takes_options(LoadRequest, PLAN_OPTIONS)
@@ -97,8 +92,28 @@ def plan(request: LoadRequest) -> Plan:
 
     ``world_size=`` and ``rank=`` choose whose plan it is; no process group is needed.
     """
-    with timed():
-        return make_plan(draft(dataclasses.replace(request, headers_only=True))).plan
+    return run(dataclasses.replace(request, headers_only=True), None).plan
+
+
+def convert(
+    source: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+    **options: Any,
+) -> Report:
+    """Write what ``save(load(source, **options), folder)`` would, without holding the model.
+
+    Unless ``dtype=`` is given, each tensor keeps the dtype that it is stored in.
+    """
+    output = OutputFolder.of(folder, max_shard_bytes)
+    request = make_request(source, options={"device": "cpu", "mmap": False, **options})
+    if request.merge_lora is False:
+        raise OptionError("convert writes one merged model, so merge_lora cannot be False.")
+    request = dataclasses.replace(request, merge_lora=True)
+    if request.strategies:
+        raise OptionError("convert runs in one process: it takes no strategy=.")
+    return cast(Report, run(request, partial(ToFolder, output=output)).plan)
 
 
 def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
@@ -108,9 +123,11 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     ``allow_missing`` keep their values, and none becomes low-bit without ``quantize=``. Returns the
     module, or the wrapper that a plugin made.
     """
-    request = staying_offloaded(make_request(source, options=options), module)
-    with timed() as clock:
-        return cast(M, _run(request, partial(from_the_source, module), clock))
+    request = make_request(source, options=options)
+    if not isinstance(module, nn.Module):
+        raise OptionError(f"load_into needs a torch.nn.Module, not {type(module).__name__}.")
+    request = on_this_rank(keep_device(request, module, leaves=["meta"]))
+    return cast(M, run(request, ToModel, partial(from_checkpoint, prebuilt=module)).model)
 
 
 def distribute(model: M, strategy: object, **options: Any) -> M:
@@ -128,8 +145,8 @@ def distribute(model: M, strategy: object, **options: Any) -> M:
     request = make_request("the model", known=known, options={"strategy": strategy, **options})
     if not request.strategies:
         raise OptionError("distribute needs a strategy, such as 'fsdp'.")
-    with timed() as clock:
-        return cast(M, _run(staying_put(request, model), partial(from_itself, model), clock))
+    request = on_this_rank(keep_device(request, model, leaves=["meta", "cpu"]))
+    return cast(M, run(request, ToModel, partial(from_model, model=model)).model)
 
 
 def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoint:
@@ -163,12 +180,13 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
         checkpoint = Checkpoint(tensors, name="the state dict")
     else:
         raise OptionError("adapt needs a flat mapping from names to tensors.")
-    with timed():
-        reading = Reading(checkpoint, request, manager_for(request.plugins))
-        if request.model_class is not None or has_config(request, reading):
-            adapted = draft(request, checkpoint=checkpoint).adapted.tensors
+    with weight_mode():
+        plugins = manager_for(request.plugins)
+        converter = LayoutConverter(checkpoint, request, plugins)
+        if request.model_class is not None or has_config(request, converter):
+            adapted = local_inputs(request, plugins, checkpoint=checkpoint).adapted.tensors
         else:
-            adapted = reading.adapt(None, None).tensors
+            adapted = converter.adapt(None, None).tensors
         if any(isinstance(tensor, LazyTensor) for tensor in tensors.values()):
             return dict(adapted)
         return {name: realised(tensor) for name, tensor in adapted.items()}
@@ -176,75 +194,42 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
 
 def report(model: nn.Module) -> Report:
     """The plan that loaded `model`, with timings and the tensors that were left unused."""
-    found = report_of(model) if isinstance(model, nn.Module) else None
+    found = find_report(model) if isinstance(model, nn.Module) else None
     if found is None:
         raise LoadstoneError(f"This {type(model).__name__} was not loaded by Loadstone.")
     return found
 
 
-def _checked_plan(draft: Draft) -> Work:
-    work = make_plan(draft)
-    if draft.request.check_memory:
-        held = sum(job.entry.memory_bytes for job in work.jobs if job.target is not None)
-        offloaded = sum(job.entry.memory_bytes for job in work.jobs if job.share.offloaded)
-        check_memory(work.plan, draft.backend, held, offloaded)
-    return work
+def init_distributed(
+    *,
+    backend: str | None = None,
+    timeout: float | datetime.timedelta | None = None,
+    device: str | int | torch.device = "auto",
+) -> None:
+    """Start the default process group under torchrun, Slurm, Open MPI or Intel MPI.
+
+    It does nothing if there is a group already, and with no launcher it makes one of a single rank.
+    Under a launcher it exports torchrun's variables, so that accelerate sees the same ranks.
+    `loadstone.load` calls it for a strategy, so call it yourself only to pass these options.
+
+    Args:
+        backend: as in ``torch.distributed``; by default the device's, with gloo for CPU tensors.
+        timeout: in seconds, how long ranks wait for each other; by default PyTorch's.
+        device: as in `loadstone.load`. It becomes the current device.
+    """
+    if isinstance(timeout, int | float) and 0 < timeout < math.inf:
+        timeout = datetime.timedelta(seconds=timeout)
+    if not isinstance(timeout, datetime.timedelta | None):
+        raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if not has_group():
+        request = on_this_rank(LoadRequest("a process group", device=device))
+        start_group(manager_for(None).select_device(request), backend, timeout)
 
 
-def _run(request: LoadRequest, drafting: _Drafting, clock: Clock) -> nn.Module:
-    request = on_this_rank(request)
-    plugins, ranks = manager_for(request.plugins), members(request)
-    if len(ranks) > 1:
-        start_group(plugins.select_device(request))
-    with together(ranks, "loading") as team:
-        agree(team, lambda: options_of(request, plugins))
-        with with_seed(request, team) as seeded:
-            fill = partial(_filled, request, team, clock)
-            return _loaded(seeded, lambda each: drafting(each, plugins, team), fill)
+def mark_data_parallel(model: nn.Module) -> None:
+    """Say that a loaded model averages its own gradients across ranks. For strategies.
 
-
-def _loaded(
-    request: LoadRequest,
-    draft_of: Callable[[LoadRequest], AbstractContextManager[Draft]],
-    fill: Callable[[Draft], nn.Module],
-) -> nn.Module:
-    """Draft and fill. A class with a ``from_pretrained`` of its own may ask for another draft."""
-    models: list[nn.Module] = []
-
-    def load(changes: Mapping[str, Any]) -> nn.Module:
-        changed = dataclasses.replace(request, **changes)
-        with draft_of(changed) if changes else nullcontext(first) as final:
-            models[:] = final.model, fill(final)
-        return final.model
-
-    with draft_of(request) as first:
-        if first.given or not request.weights:
-            return fill(first)
-        result = as_the_class_loads(first.model, first.checkpoint, first.request, load)
-    inner, outer = models
-    if result is not inner and outer is not inner:
-        raise OptionError(
-            f"{type(inner).__name__}.from_pretrained wraps the model, and so would these options. "
-            "Load it with no strategy and no attached adapter."
-        )
-    return outer if result is inner else result
-
-
-def _filled(request: LoadRequest, team: Team, clock: Clock, drafted: Draft) -> nn.Module:
-    work, downloads = ready(drafted, _checked_plan, clock, team)
-    use_up_seed(request, work.plan)
-    origin = (
-        origin_of_load(drafted) if team.rank == team.leader and not drafted.own_values else None
-    )
-    model = assemble(drafted, work, downloads, team)
-    ran = dataclasses.replace(work.plan, notes=(*work.plan.notes, *drafted.notes))
-    attach_report(drafted.model, clock.report(ran))
-    if drafted.record_base is not None:
-        drafted.record_base()
-    if origin is not None:
-        remember(drafted, origin)
-    if request.strategies:
-        record_ranks(drafted.model, team.ranks)
-    if any(job.share.shards for job in work.jobs):
-        bridge.mark_split(model)
-    return model if drafted.given else model.eval()
+    ``DistributedDataParallel`` then refuses it. transformers' ``Trainer`` neither moves nor wraps
+    it, unless it is tensor parallel too: that ``Trainer`` would give each rank another batch.
+    """
+    bridge.mark_data_parallel(model, partial(save, progress=False))

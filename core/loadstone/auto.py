@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from loadstone.api import load
-from loadstone.errors import OptionError, warn
-from loadstone.request import LOAD_OPTIONS, LoadRequest, Quantization
+from loadstone.base.errors import OptionError, warn
+from loadstone.base.request import LOAD_OPTIONS, LoadRequest, Quantization
 from loadstone.saving.api import save
 
 _DTYPES = ("fp16", "bf16", "fp32")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
-from loadstone.errors import without_secrets
+from loadstone.base.errors import without_secrets
 from loadstone.files.jsonfile import parse_json
 
 if TYPE_CHECKING:
@@ -85,9 +85,12 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     def read(self) -> dict[str, torch.Tensor]:
         """Every tensor, read in parallel into CPU memory of its own, and checked against the
         checksums that are known."""
-        from loadstone.execution.reading import read_all
+        from loadstone.execution.checksums import check_read
+        from loadstone.execution.read_all import read_all
 
-        return read_all(self)
+        tensors = read_all(self)
+        check_read([self])
+        return tensors
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The JSON object in a file beside the weights, or None if there is no such file."""

@@ -21,7 +21,8 @@ from transformers import LlamaForCausalLM
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneWarning, OptionError, ResourceError
-from loadstone.execution import downloads, executor, pages
+from loadstone.execution import executor, pages
+from loadstone.pipeline import downloads
 from tests.builtin.hub_server import STRANGER, TOKEN, Hub
 from tests.builtin.loopback import Reply, bypass_proxies, dead_url, files_of
 from tests.models import assert_identical, edit_weights, reference, saved

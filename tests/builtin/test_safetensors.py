@@ -68,7 +68,7 @@ def test_a_bad_header_is_refused(tmp_path, data, cause):
 
 
 def test_too_many_tensors_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.files.opening.MAX_TENSORS", 1)
+    monkeypatch.setattr("loadstone.sources.resolve.MAX_TENSORS", 1)
     (tmp_path / "model.safetensors").write_bytes(SAMPLE)
     with pytest.raises(CheckpointError, match="limit of 1 tensors"):
         loadstone.open_checkpoint(tmp_path)
@@ -76,7 +76,7 @@ def test_too_many_tensors_are_refused(tmp_path, monkeypatch):
 
 def test_too_many_tensors_are_refused_before_any_is_looked_at(tmp_path, monkeypatch):
     monkeypatch.setattr("loadstone.builtin.safetensors.MAX_TENSORS", 1)
-    monkeypatch.setattr("loadstone.files.weightset.MAX_INDEXED", 1)
+    monkeypatch.setattr("loadstone.sources.weightset.MAX_INDEXED", 1)
     file, index = tmp_path / "s.safetensors", tmp_path / "model.safetensors.index.json"
     file.write_bytes(with_header({name: entry([-1], 0, 8) for name in "ab"}))
     index.write_text(json.dumps({"weight_map": dict.fromkeys("ab", "absent.safetensors")}))

@@ -15,7 +15,7 @@ import loadstone
 from loadstone import Backend, DeviceKind, LoadstoneWarning, OptionError, PluginError
 from loadstone.builtin.accelerators import _intel_npus
 from loadstone.cli import app
-from loadstone.ranks.groups import start_group
+from loadstone.distributed.process_group import start_group
 from tests.devices.machines import bare, card, manager_of, offering, pretend, selected
 from tests.ranks.workers import Ranks
 

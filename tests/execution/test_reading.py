@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loadstone
-from loadstone.execution import assembly, pages
+from loadstone.execution import pages, readahead
 from loadstone.execution import windows as windowing
 from loadstone.execution.executor import spans_of
-from loadstone.files import direct, readahead
+from loadstone.files import direct
 from loadstone.files.file import LocalFile
 from loadstone.lazy.tensor import node_of
+from loadstone.pipeline import to_model
 from tests.folders import contents
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="a fast path for Linux")
@@ -221,14 +222,14 @@ def test_direct_reads_fill_their_own_bytes_and_no_others(tmp_path, offset, lengt
 def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
     llama, windows, monkeypatch
 ):
-    path, execute = llama / "model.safetensors", assembly.execute
+    path, execute = llama / "model.safetensors", to_model.execute
 
     def execute_beside_a_writer(*arguments):
         execute(*arguments)
         with path.open("ab") as handle:
             handle.write(b" ")
 
-    monkeypatch.setattr(assembly, "execute", execute_beside_a_writer)
+    monkeypatch.setattr(to_model, "execute", execute_beside_a_writer)
     with pytest.raises(loadstone.CheckpointError, match="changed while"):
         loadstone.load(llama, mmap=True, dtype="float16")
     assert windows

@@ -17,11 +17,12 @@ import torch.distributed.checkpoint as dcp
 
 import loadstone
 from loadstone import CheckpointError, LocalFile
-from loadstone.execution import verification, windows
-from loadstone.files import manifest
-from loadstone.files.known import check_files
-from loadstone.files.stamp import BLANK_STAMP
-from loadstone.request import LoadRequest
+from loadstone.base.request import LoadRequest
+from loadstone.checksums import manifest
+from loadstone.checksums.known import check_files
+from loadstone.checksums.stamp import BLANK_STAMP
+from loadstone.execution import windows
+from loadstone.sources import verification
 from tests.models import assert_identical, edit_json, reference, saved
 
 WEIGHTS = "model.safetensors"

@@ -14,8 +14,8 @@ from loadstone_fsdp import FSDP
 
 import loadstone
 from loadstone import LoadstoneError, ModelChange, OptionError, hookimpl
-from loadstone.ranks.relay import RelayingPlugins
-from loadstone.request import make_request
+from loadstone.base.request import make_request
+from loadstone.sources.relay import RelayingPlugins
 from tests.fsdp.training import Custom, assert_same, batch, sharded, train, units, whole
 from tests.models import assert_identical, outputs, reference, saved, tiny
 from tests.ranks.workers import Ranks
@@ -183,7 +183,7 @@ def test_the_first_rank_reads_for_those_that_lack_the_files(ranks, tmp_path, mac
     shutil.copy(folder / "config.json", tmp_path / "1" / "model")
 
     def run():
-        from loadstone.ranks import relay
+        from loadstone.sources import relay
 
         with machines(), pytest.MonkeyPatch.context() as patch:
             patch.setattr(relay, "_MESSAGE_BYTES", 5000)

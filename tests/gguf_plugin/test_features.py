@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 import loadstone
 from loadstone import OptionError, Region, Shard, hookimpl
-from loadstone.inspection import inspect
+from loadstone.pipeline.inspection import inspect
 from tests.folders import assert_same_state, encodings, forbid_rounding
 from tests.gguf_plugin.writing import original, write
 from tests.models import assert_identical, outputs, randomised, reference

@@ -119,8 +119,8 @@ def test_each_plugin_has_a_state_of_its_own_for_each_plan(llama):
             models.append(weakref.ref(model))
 
         def shard_param(param, state):
-            if param.name in state:
-                return loadstone.Shard(loadstone.Region.whole(param.shape).along(0, 0, state[name]))
+            region = loadstone.Region.whole(param.shape).along(0, 0, state[name])
+            return loadstone.Shard(region) if param.name in state else None
 
         return plugin(wrap_model=wrap_model, shard_param=shard_param)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from loadstone import OptionError
-from loadstone.ranks.launchers import Place, place, rendezvous
+from loadstone.base.launchers import Place, place, rendezvous
 
 SRUN = {
     "SLURM_PROCID": "13",

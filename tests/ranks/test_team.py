@@ -55,10 +55,10 @@ def test_a_rank_that_raises_fails_all_and_is_named(ranks, llama, moment):
 
 def test_a_slow_rank_is_waited_for_however_long_it_is_busy(ranks, llama):
     def slowly():
-        from loadstone.ranks import team
+        from loadstone.distributed import rank_group
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(team, "SILENCE_SECONDS", 2)
+            patch.setattr(rank_group, "SILENCE_SECONDS", 2)
             return load(llama, Rows("planning", lambda: time.sleep(3))).lm_head.weight
 
     assert torch.equal(torch.cat(ranks(3).run(slowly)), reference(llama).lm_head.weight)
@@ -70,9 +70,9 @@ def die():
 
 def test_a_rank_that_is_killed_while_loading_ends_the_others(llama):
     def killed():
-        from loadstone.ranks import team
+        from loadstone.distributed import rank_group
 
-        team.SILENCE_SECONDS = 3
+        rank_group.SILENCE_SECONDS = 3
         return failure(llama, Rows("planning", die))
 
     with Ranks(3) as pool:

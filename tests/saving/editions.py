@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import loadstone
-from loadstone.execution import verification
-from loadstone.request import make_request
+from loadstone.base.request import make_request
+from loadstone.sources import verification
 from tests.models import edit_json, tiny
 
 _REPLACED = ".loadstone.replaced"

@@ -24,8 +24,8 @@ from hypothesis import strategies as st
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneError, LoadstoneWarning, OptionError, ResourceError
-from loadstone.files.pending import Pending
 from loadstone.saving.transaction import transaction
+from loadstone.sources.pending import Pending
 from tests.models import edit_json, tiny
 from tests.saving.editions import (
     SHARDED,

@@ -188,7 +188,7 @@ def test_the_files_are_those_of_the_load(llama, tmp_path, twin, gone):
 
 
 def test_a_large_file_is_copied_only_if_it_is_unchanged(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.files.companions.HELD_BYTES", 1000)
+    monkeypatch.setattr("loadstone.sources.companions.HELD_BYTES", 1000)
     put(llama, {"voices.dat": bytes(2000), "other.dat": bytes(2000)})
     model = loadstone.load(llama)
     put(llama, {"voices.dat": bytes(2001)})

@@ -5,9 +5,9 @@ import sys
 
 import typer
 
+from loadstone.base.errors import LoadstoneError
 from loadstone.cli import convert, inspect, new_plugin, plan, plugins, run, verify
 from loadstone.cli.output import say, show_warnings_plainly
-from loadstone.errors import LoadstoneError
 
 _INTERRUPTED = 130
 

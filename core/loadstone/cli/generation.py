@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, TextStreamer
 
-from loadstone.display import printable
-from loadstone.errors import CheckpointError, OptionError, without_secrets
-from loadstone.files.companions import companions_at
+from loadstone.base.display import printable
+from loadstone.base.errors import CheckpointError, OptionError, without_secrets
+from loadstone.base.request import LoadRequest
 from loadstone.files.memory import contents
-from loadstone.files.tokenizers import is_preprocessor, is_tokenizer
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import manager_for
-from loadstone.request import LoadRequest
+from loadstone.sources.companions import companions_at
+from loadstone.sources.tokenizers import is_preprocessor, is_tokenizer
 
 
 class PromptReader:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from loadstone.base.display import facts, table
+from loadstone.base.request import make_request
+from loadstone.base.units import format_bytes
 from loadstone.cli.options import MODEL_FLAGS, SOURCE_FLAGS, Json, Options, Source, with_options
 from loadstone.cli.output import conclude, show, show_json
-from loadstone.display import facts, table
-from loadstone.request import make_request
-from loadstone.units import format_bytes
 
 
 @with_options(MODEL_FLAGS, SOURCE_FLAGS)
@@ -21,7 +21,7 @@ def inspect(
 ) -> None:
     """Show a checkpoint's format, layout, files, dtypes and problems, from headers alone."""
     request = make_request(source, options=options)
-    from loadstone import inspection
+    from loadstone.pipeline import inspection
 
     found = inspection.inspect(request)
     if as_json:

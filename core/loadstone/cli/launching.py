@@ -18,8 +18,8 @@ from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, Sign
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from loadstone.base.errors import LoadstoneError, RankError
 from loadstone.cli.output import show_warnings_plainly
-from loadstone.errors import LoadstoneError, RankError
 
 
 def launch(count: int, work: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import loadstone
-from loadstone.errors import OptionError
+from loadstone.base.errors import OptionError
 from loadstone.plugins.installed import installed
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")

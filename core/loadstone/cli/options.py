@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from loadstone.errors import OptionError
-from loadstone.request import Quantization
+from loadstone.base.errors import OptionError
+from loadstone.base.request import Quantization
 
 Source = Annotated[
     str, typer.Argument(help="A Hub id, folder, file, glob or URL.", show_default=False)

@@ -8,8 +8,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from loadstone.display import printable
-from loadstone.errors import LoadstoneWarning
+from loadstone.base.display import printable
+from loadstone.base.errors import LoadstoneWarning
 
 _PIPE_WIDTH = 200
 

@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 import loadstone
+from loadstone.base.display import table
+from loadstone.base.units import format_bytes
 from loadstone.cli.options import (
     DEVICE_FLAGS,
     MODEL_FLAGS,
@@ -17,8 +19,6 @@ from loadstone.cli.options import (
     with_options,
 )
 from loadstone.cli.output import show, show_json
-from loadstone.display import table
-from loadstone.units import format_bytes
 
 
 @with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)

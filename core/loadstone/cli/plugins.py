@@ -2,10 +2,10 @@
 
 import dataclasses
 
+from loadstone.base.display import table
 from loadstone.cli.options import Json
 from loadstone.cli.output import show, show_json
-from loadstone.devices.listing import Listed
-from loadstone.display import table
+from loadstone.plugins.device_listing import Listed
 from loadstone.plugins.manager import PluginInfo, PluginManager
 
 

@@ -10,6 +10,9 @@ import psutil
 import typer
 
 import loadstone
+from loadstone.base.errors import OptionError
+from loadstone.base.launchers import place
+from loadstone.base.units import format_bytes
 from loadstone.cli.options import (
     DEVICE_FLAGS,
     MODEL_FLAGS,
@@ -21,9 +24,6 @@ from loadstone.cli.options import (
     with_options,
 )
 from loadstone.cli.output import say
-from loadstone.errors import OptionError
-from loadstone.ranks.launchers import place
-from loadstone.units import format_bytes
 
 
 @with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)

@@ -5,11 +5,11 @@ import dataclasses
 import typer
 
 import loadstone
+from loadstone.base.display import facts, table
+from loadstone.base.request import make_request
+from loadstone.base.units import format_bytes
 from loadstone.cli.options import SOURCE_FLAGS, Json, Options, Source, with_options
 from loadstone.cli.output import conclude, show, show_json
-from loadstone.display import facts, table
-from loadstone.request import make_request
-from loadstone.units import format_bytes
 
 _VERDICTS = {True: "matches", False: "DIFFERS", None: "none known"}
 
@@ -18,7 +18,7 @@ _VERDICTS = {True: "matches", False: "DIFFERS", None: "none known"}
 def verify(source: Source, options: Options, as_json: Json = False) -> None:
     """Read every byte, and report NaNs and any file that differs from a known hash."""
     request = make_request(source, options=options)
-    from loadstone.execution import verification
+    from loadstone.sources import verification
 
     result = verification.verify(loadstone.open_checkpoint(source, **options), request)
     if as_json:

@@ -1,1 +1,1 @@
-"""Choosing a device, checking its kernels, and getting bytes onto it."""
+"""The `Backend` record, checks of its kernels, and uploads to an accelerator."""

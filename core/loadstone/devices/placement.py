@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from loadstone.backend import DeviceKind
-from loadstone.errors import OptionError
-from loadstone.ranks.launchers import place
+from loadstone.base.errors import OptionError
+from loadstone.base.launchers import place
+from loadstone.devices.backend import DeviceKind
 
 if TYPE_CHECKING:
     import torch

@@ -11,12 +11,12 @@ from collections.abc import Hashable
 
 import torch
 
-from loadstone.backend import Backend
-from loadstone.errors import ResourceError, warn
-from loadstone.forks import Lock
+from loadstone.base.errors import ResourceError, warn
+from loadstone.base.forks import Lock
+from loadstone.base.units import dtype_name
+from loadstone.devices.backend import Backend
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 from loadstone.lowbit.symmetric import SymmetricInt
-from loadstone.units import dtype_name
 
 _ROWS, _COLUMNS = 128, 512
 # Kernels often take one path for a single row, and another for a batch that fills no whole tile.

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from loadstone.backend import Backend
-from loadstone.errors import ResourceError
+from loadstone.base.errors import ResourceError
+from loadstone.base.units import format_bytes
+from loadstone.devices.backend import Backend
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.stored import bytes_of
-from loadstone.units import format_bytes
 
 _BUFFERS = 2
 _MAX_BUFFER_BYTES = 64 << 20

@@ -1,1 +1,1 @@
-"""Running a plan: each needed byte is read once, converted in blocks, and written in place."""
+"""Streaming lazy tensors into sinks: each byte is read once, and converted in blocks."""

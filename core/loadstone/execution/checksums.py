@@ -1,4 +1,4 @@
-"""Finishing the checks that reading has begun, and keeping for `save` those that a load skips.
+"""Finishing the checksum checks that reading has begun.
 
 A load checks the CRC-32s of what it reads. A file with none is hashed if the load read most of it.
 """
@@ -8,30 +8,34 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
-from torch import nn
 
-from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
+from loadstone.checksums.hashes import KnownHash, check_hashes
+from loadstone.checksums.known import KnownChecksums
+from loadstone.distributed.rank_group import RankGroup
 from loadstone.execution.executor import Workers
 from loadstone.files.disks import is_in_hub_cache
-from loadstone.files.file import File, LocalFile
-from loadstone.files.hashes import KnownHash, check_hashes
-from loadstone.files.known import KnownChecksums
-from loadstone.files.mapping import Mappings
+from loadstone.files.file import File
+from loadstone.files.folder import Folder
 from loadstone.files.tally import Piece, Stretch
-from loadstone.ranks.team import Team
 
-_UNCHECKED = "_loadstone_unchecked"
 _MIN_THREADS = 4
 _NEARLY_ALL = 0.75
 # Reading this much more, to check a stretch of which little was needed, is never a burden.
 _SMALL_BYTES = 8 << 20
 
 Check = Callable[[], None]
+
+
+class WeightFiles(Protocol):
+    """What this layer needs to know of a `Checkpoint`."""
+
+    folder: Folder | None
+    files: tuple[str, ...]
 
 
 @dataclass
@@ -55,45 +59,47 @@ def _check_stretch(file: File, stretch: Stretch) -> None:
         raise CheckpointError(stretch.complaint)
 
 
-def _run(files: Iterable[FileChecks], team: Team) -> None:
+def run_checks(files: Iterable[FileChecks], group: RankGroup) -> None:
     def task(check: Check) -> int:
         check()
         return 0
 
     checks = [check for each in files if each.stretches or each.hashes for check in each.each()]
     if checks:
-        with Workers(max(torch.get_num_threads(), _MIN_THREADS), lambda _: team.check()) as workers:
+        with Workers(
+            max(torch.get_num_threads(), _MIN_THREADS), lambda _: group.check_alive()
+        ) as workers:
             workers.run(functools.partial(task, check) for check in checks)
 
 
 def check_read(
-    checkpoints: Iterable[Checkpoint], *, thorough: bool = False, team: Team | None = None
+    checkpoints: Iterable[WeightFiles], *, thorough: bool = False, group: RankGroup | None = None
 ) -> list[FileChecks]:
     """Raise `CheckpointError` if what has been read is damaged. Returns what is left unchecked.
 
     Args:
         thorough: check every hash of a whole file too, whatever it costs.
-        team: the ranks that have read the files between them. Each takes a share of the checks.
+        group: the ranks that have read the files between them. Each takes a share of the checks.
     """
-    team, files = team or Team([0], 0), []
+    group, files = group or RankGroup(), []
     for checkpoint in checkpoints:
         if (folder := checkpoint.folder) is not None:
             known = KnownChecksums(folder)
             files += [(folder.file(name), known.hashes(name)) for name in checkpoint.files]
-    told = team.exchange([_progress(file) for file, _ in files])
+    told = group.all_gather([_progress(file) for file, _ in files])
     due, left = [], []
     for index, (file, hashes) in enumerate(files):
         progress = {rank: each[index] for rank, each in told.items()}
-        own, unread = _share(file, progress, team, thorough)
+        own, unread = _share(file, progress, group, thorough)
         is_read = 2 * sum(each["read"] for each in progress.values()) >= file.size
         # The cache's files were hashed as they were downloaded.
         is_cached = file.path is not None and is_in_hub_cache(file.path)
         is_due = thorough or (is_read and not is_cached and not file.tally.stretches)
-        is_own = team.ranks[index % len(team.ranks)] == team.rank
+        is_own = group.ranks[index % len(group.ranks)] == group.rank
         due.append(FileChecks(file, own, hashes if is_due and is_own else ()))
         left.append(FileChecks(file, unread, () if is_due else hashes))
-    _run(due, team)
-    team.exchange(None)
+    run_checks(due, group)
+    group.barrier()
     return [each for each in left if each.stretches or each.hashes]
 
 
@@ -109,7 +115,7 @@ def _progress(file: File) -> dict[str, Any]:
 
 
 def _share(
-    file: File, progress: Mapping[int, Any], team: Team, thorough: bool
+    file: File, progress: Mapping[int, Any], group: RankGroup, thorough: bool
 ) -> tuple[list[Stretch], list[Stretch]]:
     """The stretches for this rank to finish, with every rank's pieces, and those that none will."""
     sound = {start for each in progress.values() for start in each["sound"]}
@@ -129,60 +135,7 @@ def _share(
             continue
         elif not read or not (thorough or length - read <= max(read, _SMALL_BYTES)):
             unread.append(stretch)
-        elif max(readers, key=readers.__getitem__) == team.rank:
+        elif max(readers, key=readers.__getitem__) == group.rank:
             stretch.pieces = pieces[stretch.start]
             own.append(stretch)
     return own, unread
-
-
-@dataclass(frozen=True)
-class _Later:
-    checks: FileChecks
-    mapped: Callable[[], File | None]
-
-    def now(self) -> FileChecks | None:
-        """None if the bytes that were loaded are gone."""
-        file = self.checks.file
-        if (mapped := self.mapped()) is not None:
-            return replace(self.checks, file=mapped)
-        return self.checks if isinstance(file, LocalFile) and file.is_unchanged() else None
-
-
-class _Unchecked(list[_Later]):
-    """A copy of the model shares it, and a pickle has an empty list in its place."""
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return list, ()
-
-    def __deepcopy__(self, memo: object) -> _Unchecked:
-        return self
-
-
-def leave_for_save(model: nn.Module, left: Iterable[FileChecks], mappings: Mappings) -> None:
-    """Keep with the model the checks of the files that it maps, and any skipped hashes."""
-    kept = _Unchecked()
-    for each in left:
-        mapped = mappings.original(each.file)
-        if each.file.path is not None and (mapped() or each.hashes):
-            # The file itself may hold a token, or a connection.
-            file = LocalFile(each.file.path).pinned()
-            kept.append(
-                _Later(FileChecks(file, each.stretches if mapped() else (), each.hashes), mapped)
-            )
-    vars(model).pop(_UNCHECKED, None)
-    if kept:
-        vars(model)[_UNCHECKED] = kept
-
-
-def check_origin(model: nn.Module) -> None:
-    """Check what a model's load left unchecked, so that damage is not saved under a fresh hash."""
-    for module in model.modules():
-        left = vars(module).get(_UNCHECKED, [])
-        try:
-            _run(filter(None, (each.now() for each in left)), Team([0], 0))
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"This model was loaded from a damaged file, so it is not saved. {error} To keep "
-                "the weights as they are, use torch.save(model.state_dict(), path)."
-            ) from error
-        left.clear()

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import torch
 from threadpoolctl import ThreadpoolController
 
-from loadstone.backend import Backend
+from loadstone.devices.backend import Backend
 from loadstone.devices.upload import Lanes
+from loadstone.execution.readahead import ReadAhead, Span
 from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink
 from loadstone.files.file import File
-from loadstone.files.readahead import ReadAhead, Span
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, blocks

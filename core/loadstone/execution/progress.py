@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from loadstone.ranks.team import Team
+from loadstone.distributed.rank_group import RankGroup
 
 
 @contextmanager
 def progress_bar(
-    label: str, total: int, wanted: bool | None, team: Team | None = None
+    label: str, total: int, wanted: bool | None, group: RankGroup | None = None
 ) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, by default only if that is a terminal. Yields its advance.
 
-    Of a team only the leader shows one, and advancing it raises if another rank has failed.
+    Of a group only the main rank shows one, and advancing it raises if another rank has failed.
     """
-    team = team or Team([0], 0)
+    group = group or RankGroup()
     shown = sys.stderr is not None and sys.stderr.isatty() if wanted is None else wanted
-    if not shown or team.rank != team.leader:
-        yield lambda count: team.check()
+    if not shown or not group.is_main:
+        yield lambda count: group.check_alive()
         return
     with progress.Progress(
         progress.TextColumn(label),
@@ -36,6 +36,6 @@ def progress_bar(
 
         def advance(count: int) -> None:
             bar.advance(task, count)
-            team.check()
+            group.check_alive()
 
         yield advance

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from loadstone.base.errors import CheckpointError
+from loadstone.base.units import dtype_name
 from loadstone.devices.probes import encodes_alike
 from loadstone.devices.upload import Lane
-from loadstone.errors import CheckpointError
 from loadstone.execution.windows import read_block
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import Node
@@ -19,7 +20,6 @@ from loadstone.lazy.region import Region
 from loadstone.lazy.stored import bytes_of
 from loadstone.lowbit.encoding import Fields
 from loadstone.lowbit.packed import Packed
-from loadstone.units import dtype_name
 
 # Elements converted at a time. The working copies of such a block stay in the processor's cache;
 # with smaller ones, threads spend their time handing over the interpreter lock.

@@ -1,1 +1,1 @@
-"""Where a checkpoint's bytes come from: files, folders, and the JSON beside the weights."""
+"""Files and folders that are read by byte range, wherever they are."""

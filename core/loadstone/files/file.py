@@ -13,7 +13,7 @@ from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
 from loadstone.files.tally import Tally
 
 _CHUNK_BYTES = 2 << 20

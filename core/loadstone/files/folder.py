@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
 

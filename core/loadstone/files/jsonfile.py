@@ -6,9 +6,9 @@ import json
 import re
 from typing import Any
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
+from loadstone.base.units import format_bytes
 from loadstone.files.file import File
-from loadstone.units import format_bytes
 
 MAX_JSON_BYTES = 100 << 20
 MAX_JSON_DEPTH = 64

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
 
 #: A start, a stop, and the CRC-32 of the bytes between them.
 Piece = tuple[int, int, int]

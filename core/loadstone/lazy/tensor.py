@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
+from loadstone.base.readonly import ReadOnlyTensor
 from loadstone.lazy.computed import Elementwise, Opaque
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node, Reader
 from loadstone.lazy.region import Region
 from loadstone.lazy.rules import RULES
 from loadstone.lazy.stored import Stored
-from loadstone.readonly import ReadOnlyTensor
 
 if TYPE_CHECKING:
     from loadstone.files.file import File

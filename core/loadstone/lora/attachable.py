@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from loadstone.errors import OptionError
+from loadstone.base.errors import OptionError
+from loadstone.base.request import LoadRequest, matches
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.tensor import node_of
 from loadstone.lora.merging import agreed
 from loadstone.lora.residual import can_be_plain, changes_base, must_be_plain
 from loadstone.lora.tensors import Read
-from loadstone.request import LoadRequest, matches
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from loadstone.errors import CheckpointError, LoadstoneError, OptionError, listing
+from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, listing
 from loadstone.lazy.tensor import as_lazy
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.record import Selection

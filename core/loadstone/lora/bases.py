@@ -11,7 +11,8 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
-from loadstone.errors import CheckpointError, OptionError, listing, warn
+from loadstone.base.errors import CheckpointError, OptionError, listing, warn
+from loadstone.base.request import LoadRequest, Lora
 from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.beneath import kept_at
@@ -19,7 +20,6 @@ from loadstone.lora.opening import anchored, is_same, open_one
 from loadstone.lora.record import Base, Merged
 from loadstone.model import bridge
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest, Lora
 
 
 def request_for_base(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from loadstone.errors import CheckpointError, warn
+from loadstone.base.errors import CheckpointError, warn
 from loadstone.lora.record import CONFIG, NOTICE
 
 _BEFORE_VERSIONS = "0.0.0"

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from loadstone.base.errors import CheckpointError
+from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
-from loadstone.files.opening import open_located
 from loadstone.plugins.claims import Claim
-from loadstone.request import LoadRequest
+from loadstone.sources.resolve import open_located
 
 # What LLaVA, LongLoRA and the trainers that follow them call the other weights that they train.
 EXTRAS = re.compile(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
 from loadstone.lazy.node import Cost, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy, node_of

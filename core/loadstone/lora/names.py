@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.fields import Renames, with_names
 from loadstone.lora.tensors import plain_name, prefix_of

@@ -11,18 +11,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from loadstone.base.errors import CheckpointError, OptionError, listing, warn, without_secrets
+from loadstone.base.request import LoadRequest, Lora
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError, OptionError, listing, warn, without_secrets
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import read_json
-from loadstone.files.opening import locate, open_located
-from loadstone.files.pending import Pending, as_committed
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.configs import parse_config
 from loadstone.lora.extras import extras_in
 from loadstone.lora.record import CONFIG, WEIGHTS, Merged, Selection, named_base, record_in
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest, Lora
+from loadstone.sources.pending import Pending, as_committed
+from loadstone.sources.resolve import locate, open_located
 
 _FULL_WEIGHTS = ("model.safetensors", "model-", "pytorch_model", "consolidated")
 

@@ -14,16 +14,16 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
+from loadstone.base.errors import CheckpointError, warn
+from loadstone.base.request import LoadRequest, Quantization
+from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError, warn
 from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.opening import anchored
 from loadstone.lora.record import Base, Merged, as_data, is_recordable
 from loadstone.model import bridge
 from loadstone.model.slots import Slot, slot_groups
-from loadstone.request import LoadRequest, Quantization
-from loadstone.units import dtype_name
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from loadstone.errors import OptionError
+from loadstone.base.errors import OptionError
+from loadstone.base.request import LoadRequest
 from loadstone.lora import tokens
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.attachable import check_attachable, low_bit_targets
@@ -27,8 +28,7 @@ from loadstone.lora.tensors import Read, check_carried, check_complete, sort_ten
 from loadstone.lora.ties import Ties
 from loadstone.lora.unloaded import Attachment
 from loadstone.model.classes import head_modules
-from loadstone.request import LoadRequest
-from loadstone.strategy import ModelChange
+from loadstone.plugins.strategy import ModelChange
 
 Tensors = Mapping[str, torch.Tensor]
 

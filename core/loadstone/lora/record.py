@@ -14,8 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadstone.errors import CheckpointError, OptionError, without_secrets
-from loadstone.request import Lora, Quantization, parse_dtype
+from loadstone.base.errors import CheckpointError, OptionError, without_secrets
+from loadstone.base.request import Lora, Quantization, parse_dtype
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

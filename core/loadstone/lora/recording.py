@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import load, save
 from torch import nn
 
-from loadstone.errors import OptionError, without_secrets
+from loadstone.base.errors import OptionError, without_secrets
 from loadstone.lora import beneath, samples
 from loadstone.lora.origins import Origin
 from loadstone.lora.record import CONFIG, WEIGHTS, Base, Record, with_record
@@ -30,8 +30,8 @@ from loadstone.lora.selection import selection_of
 from loadstone.lora.tensors import PEFT_WRAPPERS
 from loadstone.lora.wrappers import without_wrappers
 from loadstone.lowbit.module import LowBit
+from loadstone.model.holding import is_dtensor, is_split
 from loadstone.model.slots import Slot, slot_groups
-from loadstone.ranks.holding import is_dtensor, is_split
 
 _ORIGIN = "_loadstone_origin"
 _STATISTICS = ("running_mean", "running_var")

@@ -9,8 +9,8 @@ import torch
 
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.tensor import node_of, realised
+from loadstone.model.holding import is_split
 from loadstone.model.slots import Slot
-from loadstone.ranks.holding import is_split
 
 Samples = Mapping[str, Sequence[float]]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from loadstone.errors import CheckpointError, OptionError
+from loadstone.base.errors import CheckpointError, OptionError
 from loadstone.lora.adapter import Adapter
 from loadstone.model.build import seeded
 

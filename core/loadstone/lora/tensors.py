@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import CheckpointError, listing
+from loadstone.base.errors import CheckpointError, listing
 from loadstone.lora import tokens
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.survey import Survey

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
 from loadstone.lora.adapter import Adapter
 
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from loadstone.errors import LoadstoneError, OptionError
+from loadstone.base.errors import LoadstoneError, OptionError
 from loadstone.lazy.node import InMemory, Node
 from loadstone.model.slots import Slot, fill, slot_groups
 

@@ -12,14 +12,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from transformers.pytorch_utils import Conv1D
 
-from loadstone.errors import LoadstoneError, OptionError
+from loadstone.base.errors import LoadstoneError
 from loadstone.lowbit.encoding import Packing
 from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.weight import LowBitWeight
-from loadstone.model.linear import has_plain_forward
-from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest
 
 
 @dataclass(frozen=True)
@@ -163,7 +161,9 @@ class _PlainLinear(LowBit):
 
 @functools.cache
 def _low_bit_class(dense: type[nn.Module]) -> type[LowBit]:
-    mixin = _PlainLinear if has_plain_forward(dense) else LowBit
+    # These compute the weight's linear map, add the bias, and do nothing else.
+    is_plain = dense.forward in (nn.Linear.forward, Conv1D.forward)
+    mixin = _PlainLinear if is_plain else LowBit
     return type(f"LowBit{dense.__name__}", (mixin, dense), {"_dense_class": dense})
 
 
@@ -173,20 +173,12 @@ def _blank(dense: Any) -> LowBit:
     return module
 
 
-@functools.cache
-def _installed_plugins() -> PluginManager:
-    return PluginManager()
-
-
 def _for_device(packed: Packed, device: torch.device) -> Packed:
-    """A weight as the installed backend for `device` holds it, or canonical if there is none."""
-    old = packed.packing
-    try:
-        backend = _installed_plugins().select_device(LoadRequest("a model", device=device))
-        packing = backend.packing(old.encoding, old.rows, old.columns)
-    except OptionError:
-        packing = old.encoding.canonical(old.rows, old.columns)
-    return packed.repacked(packing, device)
+    """A weight in the packing that the installed backend for `device` gives it."""
+    # `Module.to` and unpickling take no argument of ours, so this layer has to look upward.
+    from loadstone.plugins.manager import installed_packing
+
+    return packed.repacked(installed_packing(packed.packing, device), device)
 
 
 def make_low_bit(module: nn.Module, name: str, held: Held) -> None:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
+from loadstone.base.readonly import ReadOnlyTensor
 from loadstone.lowbit.packed import Packed
-from loadstone.readonly import ReadOnlyTensor
 
 T = TypeVar("T")
 

@@ -25,9 +25,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import auto_factory
 from transformers.quantizers.base import HfQuantizer
 
-from loadstone.errors import LoadstoneError
+from loadstone.base.errors import LoadstoneError
 from loadstone.lowbit.counting import ParameterCount
-from loadstone.ranks.holding import is_dtensor, is_split
+from loadstone.model.holding import is_dtensor, is_split
 
 # Newer releases of Trainer leave the placing and the gradients of such a model to the model.
 _SHARDED = "is_distributed_loading_by_transformers"
@@ -266,7 +266,7 @@ def _refuse_saving(*args: object, **options: object) -> None:
     )
 
 
-def mark_split(model: nn.Module) -> None:
+def mark_sharded(model: nn.Module) -> None:
     """Keep transformers and peft from saving one rank's part as if it were the whole."""
     for part in model.modules():
         if hasattr(type(part), "save_pretrained"):
@@ -289,21 +289,21 @@ def _refuse_ddp(model: nn.Module) -> None:
     vars(model)["_ddp_params_and_buffers_to_ignore"] = _NoSecondWrap()
 
 
-def _save_together(model: nn.Module, folder: str, *args: object, **options: object) -> None:
+def _save_on_all_ranks(
+    model: nn.Module,
+    save: Callable[[nn.Module, str], None],
+    folder: str,
+    *args: object,
+    **options: object,
+) -> None:
     """``Trainer`` calls ``save_pretrained`` on every rank, and tells each whether it is first."""
-    from loadstone.saving.api import save
-
     if "is_main_process" not in options or options.get("state_dict") is not None:
         _refuse_saving()
-    save(model, folder, progress=False)
+    save(model, folder)
 
 
-def mark_data_parallel(model: nn.Module) -> None:
-    """Say that a loaded model averages its own gradients across ranks. For strategies.
-
-    ``DistributedDataParallel`` then refuses it. transformers' ``Trainer`` neither moves nor wraps
-    it, unless it is tensor parallel too: that ``Trainer`` would give each rank another batch.
-    """
+def mark_data_parallel(model: nn.Module, save: Callable[[nn.Module, str], None]) -> None:
+    """Keep DDP and ``Trainer`` from wrapping a model. `save` gathers and writes its shards."""
     _refuse_ddp(model)
     if any(map(is_split, model.modules())) or not hasattr(PreTrainedModel, _SHARDED):
         return
@@ -313,7 +313,7 @@ def mark_data_parallel(model: nn.Module) -> None:
         parameter._replicated_grad_hook_registered = True  # type: ignore[attr-defined]
     shard: Any = next(filter(is_dtensor, model.parameters()), None)
     if shard is not None and hasattr(type(model), "save_pretrained"):
-        vars(model)["save_pretrained"] = functools.partial(_save_together, model)
+        vars(model)["save_pretrained"] = functools.partial(_save_on_all_ranks, model, save)
     if shard is not None and isinstance(config := getattr(model, "config", None), PreTrainedConfig):
         from transformers.distributed.configuration_utils import DistributedConfig
 

@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from loadstone.base.errors import CheckpointError
+from loadstone.base.request import LoadRequest
+from loadstone.base.units import format_bytes
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError
-from loadstone.request import LoadRequest
-from loadstone.units import format_bytes
 
 _SPARE_PARAMETERS = 4_000
 _SPARE_IF_MISSING = 20_000

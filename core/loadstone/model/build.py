@@ -19,8 +19,8 @@ from torch.nn.modules.module import (
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from loadstone.errors import LoadstoneError
-from loadstone.forks import Lock
+from loadstone.base.errors import LoadstoneError
+from loadstone.base.forks import Lock
 from loadstone.model import bridge, foreign
 from loadstone.model.budget import Budget, OversizedConfig
 from loadstone.model.default_dtype import DefaultDtype

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from loadstone.errors import CheckpointError, OptionError, suggestion
+from loadstone.base.errors import CheckpointError, OptionError, suggestion
 from loadstone.model import bridge
 
 # When several of these fit a checkpoint equally, the earlier is the one that people mean.

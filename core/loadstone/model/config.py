@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
 
-from loadstone.errors import CheckpointError, OptionError, suggestion, warn
+from loadstone.base.errors import CheckpointError, OptionError, suggestion, warn
+from loadstone.base.request import parse_dtype
 from loadstone.model import bridge
-from loadstone.request import parse_dtype
 
 # transformers reads a value such as "org/repo" in these as a kernel to download and run.
 _CODE_FIELDS = ("attn_implementation", "experts_implementation")

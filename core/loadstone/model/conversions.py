@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import CheckpointError, LoadstoneError, listing
+from loadstone.base.errors import CheckpointError, LoadstoneError, listing
 from loadstone.model import bridge
 
 # In a pattern, `*` stands for a number: alone in `experts.*.w1`, after a word in `shard_*.weight`.

@@ -11,7 +11,7 @@ from typing import Any, cast
 from huggingface_hub import ModelHubMixin
 from torch import nn
 
-from loadstone.errors import OptionError, suggestion
+from loadstone.base.errors import OptionError, suggestion
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

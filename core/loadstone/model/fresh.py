@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from loadstone.errors import OptionError
+from loadstone.base.errors import OptionError
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.model.build import Blueprint, Built, seeded

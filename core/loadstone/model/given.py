@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import LoadstoneError, listing
+from loadstone.base.errors import LoadstoneError, listing
 from loadstone.model.build import Blueprint
 from loadstone.model.slots import slot_groups
 

@@ -30,8 +30,3 @@ def _experts_are_transposed(module: nn.Module) -> bool:
         return bool(module.is_transposed)
     fused, down = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
     return fused is not None and down is not None and fused.shape[2] == 2 * down.shape[1]
-
-
-def has_plain_forward(kind: type[nn.Module]) -> bool:
-    """Whether a class computes its weight's linear map, adds its bias, and does nothing else."""
-    return kind.forward in (nn.Linear.forward, Conv1D.forward)

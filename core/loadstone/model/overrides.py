@@ -21,10 +21,10 @@ from typing import Any
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from loadstone.base.errors import CheckpointError, LoadstoneError, listing, warn
+from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError, LoadstoneError, listing, warn
 from loadstone.model.remote import custom_generate
-from loadstone.request import LoadRequest
 
 #: Loads with these options changed, and returns the model.
 Load = Callable[[Mapping[str, Any]], nn.Module]
@@ -44,16 +44,16 @@ _GENERATING_PARTS = {
 }
 
 
-def as_the_class_loads(
+def overrides_from_pretrained(model: nn.Module) -> bool:
+    return isinstance(model, PreTrainedModel) and bool(_overrides(type(model)))
+
+
+def call_from_pretrained(
     model: nn.Module, checkpoint: Checkpoint, request: LoadRequest, load: Load
 ) -> nn.Module:
     """Call `load` once, from within the ``from_pretrained`` of the empty `model`'s class."""
     kind = type(model)
-    if not isinstance(model, PreTrainedModel):
-        return load({})
-    load = _finishing(load, checkpoint, request)
-    if not (codes := _overrides(kind)):
-        return load({})
+    codes = _overrides(kind)
     is_stock = kind.__module__.startswith("transformers.")
     constants = (each for code in codes for each in code.co_consts if isinstance(each, str))
     named = set(filter(_FILE_NAME.fullmatch, constants))
@@ -73,21 +73,16 @@ def as_the_class_loads(
     return load({})
 
 
-def _finishing(load: Load, checkpoint: Checkpoint, request: LoadRequest) -> Load:
-    """`load`, followed by the files that transformers' own method reads for some models."""
+def load_extras(model: nn.Module, checkpoint: Checkpoint, request: LoadRequest) -> None:
+    """Read the further files that transformers' own ``from_pretrained`` reads for some models."""
+    if not isinstance(model, PreTrainedModel):
+        return
     folder = checkpoint.folder
     generate = custom_generate(folder) if folder and request.trust_remote_code else None
-
-    def finished(changes: Mapping[str, Any]) -> nn.Module:
-        model: Any = load(changes)
-        if generate is not None and model.can_generate():
-            model.generate = functools.partial(generate, model=model)
-        if language := vars(model).get("target_lang"):  # MMS has a file for each language.
-            model.load_adapter(language, force_load=True)
-        loaded: nn.Module = model
-        return loaded
-
-    return finished
+    if generate is not None and model.can_generate():
+        vars(model)["generate"] = functools.partial(generate, model=model)
+    if language := vars(model).get("target_lang"):  # MMS has a file for each language.
+        model.load_adapter(language, force_load=True)
 
 
 def _overrides(kind: type) -> list[CodeType]:

@@ -21,9 +21,9 @@ from typing import Any
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.utils.hub import HF_MODULES_CACHE
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
+from loadstone.base.forks import Lock
 from loadstone.files.folder import Folder
-from loadstone.forks import Lock
 
 PACKAGE_PREFIX = "loadstone_remote_"
 

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import CheckpointError, LoadstoneError, listing
+from loadstone.base.errors import CheckpointError, LoadstoneError, listing
+from loadstone.base.request import matches
+from loadstone.base.units import dtype_name
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge, classes
@@ -19,9 +21,7 @@ from loadstone.model.build import Blueprint, meta_leftovers
 from loadstone.model.config import config_for_class
 from loadstone.model.given import doubts
 from loadstone.model.slots import Slot, grouped, slot_groups
-from loadstone.planning.draft import Draft
-from loadstone.request import matches
-from loadstone.units import dtype_name
+from loadstone.planning.inputs import LoadInputs
 
 Origin = Literal["checkpoint", "initialised", "adapter"]
 
@@ -43,9 +43,9 @@ class Matching:
     warnings: list[str]
 
 
-def match(draft: Draft) -> Matching:
-    tensors, request, model = draft.adapted.tensors, draft.request, draft.model
-    groups = grouped(draft.slots)
+def match(inputs: LoadInputs) -> Matching:
+    tensors, request, model = inputs.adapted.tensors, inputs.request, inputs.model
+    groups = grouped(inputs.slots)
     known = {slot.name for slots in groups for slot in slots}
     computed = {slot.name for slots in slot_groups(model, saved=False) for slot in slots}
     harmless = bridge.harmless_if_unused(model)
@@ -67,13 +67,13 @@ def match(draft: Draft) -> Matching:
 
     optional = bridge.optional_in_checkpoints(model)
     required = [slots for slots in absent if not any(optional(slot.name) for slot in slots)]
-    new = _added_by_task_class(draft, required, unused)
+    new = _added_by_task_class(inputs, required, unused)
     if problems or len(new) < len(required):
         missing = [slots[0].name for slots in required if slots[0].name not in new]
-        raise _misfit(draft, missing, problems, unused)
+        raise _misfit(inputs, missing, problems, unused)
 
     fresh = [slots[0] for slots in groups if slots[0].name not in copies]
-    values = draft.initial_values(fresh)
+    values = inputs.initial_values(fresh)
     results = []
     for slots in groups:
         if found := copies.get(slots[0].name, {}):
@@ -86,16 +86,16 @@ def match(draft: Draft) -> Matching:
     warnings = []
     if initialised := [*learned, *replaced]:
         warnings.append(
-            f"{draft.checkpoint.name} has no values for {listing(initialised)}, which "
+            f"{inputs.checkpoint.name} has no values for {listing(initialised)}, which "
             f"{type(model).__name__} has initialised afresh. Train the model before using it."
         )
     unused = [origin for name in unused for origin in node_of(tensors[name]).leaf_names() or [name]]
     if unused:
         warnings.append(
-            f"{type(model).__name__} does not use these tensors of {draft.checkpoint.name}: "
+            f"{type(model).__name__} does not use these tensors of {inputs.checkpoint.name}: "
             f"{listing(unused)}."
         )
-    warnings += doubts(model) if draft.given and not draft.own_values else []
+    warnings += doubts(model) if inputs.prebuilt and not inputs.values_from_model else []
     return Matching(results, unused, warnings)
 
 
@@ -127,13 +127,13 @@ def _fault(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None
 
 
 def _added_by_task_class(
-    draft: Draft, absent: list[tuple[Slot, ...]], unused: list[str]
+    inputs: LoadInputs, absent: list[tuple[Slot, ...]], unused: list[str]
 ) -> set[str]:
     """The absent parameters that a stock class adds to a checkpoint saved from another class."""
-    model, config = draft.model, draft.config
+    model, config = inputs.model, inputs.config
     if not absent or config is None or not isinstance(model, PreTrainedModel):
         return set()
-    if not type(model).__module__.startswith("transformers.") or draft.request.model_class is None:
+    if not type(model).__module__.startswith("transformers.") or inputs.request.model_class is None:
         return set()
     prefix = f"{model.base_model_prefix}."
     saved, had = classes.saved_class(config), set()
@@ -141,9 +141,9 @@ def _added_by_task_class(
         return set()
     if saved is not None:
         blueprint = Blueprint(saved, config_for_class(config, saved), torch.float32)
-        original = blueprint.build(0, budget=Budget.of(draft.checkpoint, draft.request)).model
+        original = blueprint.build(0, budget=Budget.of(inputs.checkpoint, inputs.request)).model
         had = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
-    elif not unused and any(name.startswith(prefix) for name in draft.reading.tensors):
+    elif not unused and any(name.startswith(prefix) for name in inputs.converter.tensors):
         return set()  # Saved from a class with a head, and no other head is there.
 
     heads = classes.head_modules(model)
@@ -155,16 +155,16 @@ def _added_by_task_class(
         if (
             (slot.module in heads or "pooler" in slot.name.split("."))
             and not any(each.name.removeprefix(prefix) in had for each in slots)
-            and not any(name in draft.adapted.tensors for name in siblings)
+            and not any(name in inputs.adapted.tensors for name in siblings)
         ):
             added.add(slot.name)
     return added
 
 
 def _misfit(
-    draft: Draft, missing: list[str], problems: list[str], unused: list[str]
+    inputs: LoadInputs, missing: list[str], problems: list[str], unused: list[str]
 ) -> CheckpointError:
-    lines = [f"{draft.checkpoint.name} does not fit {type(draft.model).__name__}."]
+    lines = [f"{inputs.checkpoint.name} does not fit {type(inputs.model).__name__}."]
     if missing:
         lines.append(f"Missing: {listing(missing)}.")
     lines += [f"{problem}." for problem in problems[:8]]
@@ -173,8 +173,8 @@ def _misfit(
     if missing and unused:
         lines.append(
             f"Not used: {listing(unused, 4)}. It was read in the layout "
-            f"{draft.reading.layout.answer.name!r}; the known layouts are "
-            f"{', '.join(draft.reading.layouts.by_name)}."
+            f"{inputs.converter.layout.answer.name!r}; the known layouts are "
+            f"{', '.join(inputs.converter.layouts.by_name)}."
         )
     lines.append(
         "Check the config and model_class. To initialise such tensors afresh, "

@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from loadstone.backend import Backend
-from loadstone.errors import ResourceError
+from loadstone.base.errors import ResourceError
+from loadstone.base.launchers import place
+from loadstone.base.units import format_bytes
+from loadstone.devices.backend import Backend
 from loadstone.planning.plan import Plan
-from loadstone.ranks.launchers import place
-from loadstone.units import format_bytes
 
 # The limit, the usage, and the prefix of the statistics, by the type of the cgroup mount.
 _CGROUP_FILES = {

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rich.console import Console, Group
+from rich.text import Text
+
+from loadstone.base.display import facts, printable, table
+from loadstone.base.units import format_bytes
 from loadstone.lazy.region import Region
+
+_INDEX = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,14 +138,12 @@ class Plan:
         return data
 
     def __rich__(self) -> object:
-        from loadstone.planning.table import render
-
-        return render(self)
+        return _render(self)
 
     def __str__(self) -> str:
-        from loadstone.planning.table import as_text
-
-        return as_text(self)
+        stream = io.StringIO()
+        Console(file=stream, width=200, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.source!r}: {len(self.entries)} entries>"
@@ -151,3 +159,97 @@ class Report(Plan):
     """
 
     timings: Mapping[str, float]
+
+
+def _render(plan: Plan) -> Group:
+    """The plan as a table, with repeated layers folded into one row."""
+    rows: dict[tuple[str, ...], list[PlanEntry]] = defaultdict(list)
+    for entry in plan.entries:
+        template = _INDEX.sub("#", entry.name, count=1)
+        rows[template, _shape(entry), entry.encoding or entry.dtype, _notes(entry)].append(entry)
+    body = [
+        (
+            _folded(entries),
+            shape,
+            stored,
+            format_bytes(sum(entry.read_bytes for entry in entries)),
+            format_bytes(sum(entry.memory_bytes for entry in entries)),
+            notes,
+        )
+        for (_, shape, stored, notes), entries in rows.items()
+    ]
+    columns = ("Tensor", "Shape", "Held as", "Read", "Memory", "Notes")
+    warnings = [Text(f"Warning: {printable(warning)}", "yellow") for warning in plan.warnings]
+    return Group(
+        facts(_heading(plan)),
+        table(columns, body, right=("Read", "Memory")),
+        facts(_totals(plan)),
+        *(Text(printable(note)) for note in plan.notes),
+        *warnings,
+    )
+
+
+def _folded(entries: Sequence[PlanEntry]) -> str:
+    if len(entries) == 1:
+        return entries[0].name
+    runs: list[list[int]] = []
+    for index in sorted(int(_INDEX.findall(entry.name)[0]) for entry in entries):
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    spans = spans if len(spans) <= 4 else [*spans[:2], "...", spans[-1]]
+    return _INDEX.sub("{" + ",".join(spans) + "}", entries[0].name, count=1)
+
+
+def _shape(entry: PlanEntry) -> str:
+    whole = "x".join(map(str, entry.shape)) or "scalar"
+    if entry.held_shape != entry.region.shape:
+        return f"{'x'.join(map(str, entry.held_shape))} in spans of {whole}"
+    return whole if entry.region.shape == entry.shape else f"{entry.region} of {whole}"
+
+
+def _notes(entry: PlanEntry) -> str:
+    notes = [
+        entry.origin if entry.origin != "checkpoint" else "",
+        f"dense: {entry.dense_reason}" if entry.dense_reason else "",
+        "dequantized" if entry.kernel == "dequantize" else "",
+        f"tied to {', '.join(_INDEX.sub('#', name) for name in entry.tied[:2])}" * bool(entry.tied),
+        entry.shard or "",
+        "mapped" * entry.mapped,
+        *entry.steps,
+    ]
+    return "; ".join(filter(None, notes))
+
+
+def _heading(plan: Plan) -> list[tuple[str, str]]:
+    lines = [
+        ("Source", f"{plan.source} ({plan.format}, {plan.layout} layout)"),
+        ("Model", f"{plan.model_class} in {plan.dtype} on {plan.device}"),
+    ]
+    kernels = {f"{e.kernel} in {e.compute_dtype}" for e in plan.entries if e.kernel}
+    if kernels:
+        lines.append(("Kernels", ", ".join(sorted(kernels))))
+    if plan.world_size > 1:
+        lines.append(("Rank", f"{plan.rank} of {plan.world_size}"))
+    if plan.changes:
+        lines.append(("Changes", ", ".join(plan.changes)))
+    return lines
+
+
+def _totals(plan: Plan) -> list[tuple[str, str]]:
+    parts = [f"{format_bytes(plan.weight_bytes)} of weights"]
+    if plan.mapped_bytes:
+        parts[0] += f" ({format_bytes(plan.mapped_bytes)} mapped)"
+    if plan.staging_bytes:
+        parts.append(f"{format_bytes(plan.staging_bytes)} of staging")
+    if plan.unsplit_bytes:
+        parts.append(f"{format_bytes(plan.unsplit_bytes)} that cannot be split")
+    lines = [
+        ("To read", format_bytes(plan.read_bytes)),
+        ("Memory", f"{format_bytes(plan.peak_bytes)} at most: {' + '.join(parts)}"),
+    ]
+    if isinstance(plan, Report):
+        lines.append(("Seconds", ", ".join(f"{k} {v:.2f}" for k, v in plan.timings.items())))
+    return lines

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
@@ -12,8 +12,10 @@ from typing import get_args
 import torch
 from torch import nn
 
-from loadstone.errors import OptionError, PluginError
-from loadstone.files.mapping import Mapper
+from loadstone.base.errors import OptionError, PluginError
+from loadstone.base.request import matches
+from loadstone.base.units import dtype_name
+from loadstone.execution.mapping import Mapper
 from loadstone.lazy.encoded import Encoded, as_encoded, columns_last
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
@@ -25,17 +27,15 @@ from loadstone.lowbit.packed import stored_bytes
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim
 from loadstone.model.slots import Slot, slot_groups
-from loadstone.param import Param
-from loadstone.planning.draft import Draft
+from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
 from loadstone.planning.plan import Plan, PlanEntry
 from loadstone.planning.precision import choose_encodings
-from loadstone.planning.sharding import Share, share_of
+from loadstone.planning.sharding import ShardSpec, shard_spec
 from loadstone.plugins.claims import Claim
-from loadstone.quantizer import Dense
-from loadstone.request import matches
-from loadstone.strategy import ChangeStage, ModelChange
-from loadstone.units import dtype_name
+from loadstone.plugins.param import Param
+from loadstone.plugins.quantizer import Dense
+from loadstone.plugins.strategy import ChangeStage, ModelChange
 
 _FIRST_PARTY = {"tp": "tp", "fsdp": "fsdp", "hsdp": "fsdp", "ddp": "fsdp"}
 
@@ -51,8 +51,9 @@ class Job:
     entry: PlanEntry
     param: Param
     match: Match
-    share: Share
+    spec: ShardSpec
     source: Node
+    device: torch.device
     packing: Packing | None = None
     first_column: int = 0
     #: How the module computes with a low-bit weight, of which `packing` may store only some rows.
@@ -62,64 +63,75 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Work:
-    plan: Plan
+class BoundPlan:
+    """A plan that is bound to the model's modules and the checkpoint's tensors.
+
+    Attributes:
+        summary: the same plan as plain data, which is what users see.
+        jobs: one for each parameter and saved buffer, in the model's order.
+        changes: the plugins' changes to the module tree, in the order of their stages.
+    """
+
+    summary: Plan
     jobs: list[Job]
     changes: list[Claim[ModelChange]]
 
 
-def make_plan(draft: Draft) -> Work:
-    request, model = draft.request, draft.model
-    matching = match(draft)
-    found, dtype_of = matching.matches, _dtypes(draft)
+def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
+    """Give each parameter a source, an encoding, a region and a device. It reads no weights."""
+    request, model = inputs.request, inputs.model
+    matching = match(inputs)
+    found, dtype_of = matching.matches, _dtypes(inputs)
     params = [_param(each.slots, dtype_of(each.slots[0])) for each in found]
     for pattern in request.freeze:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
-    choices, notes = choose_encodings(draft, params, [each.source for each in found])
+    choices, notes = choose_encodings(inputs, params, [each.source for each in found])
     params = [
         dataclasses.replace(param, encoding=choice) if isinstance(choice, Encoding) else param
         for param, choice in zip(params, choices, strict=True)
     ]
     wrapped = model
-    if draft.lora.early is not None:
-        wrapped = draft.lora.early.result.model
-        found = _with_adapters(found, draft.lora.early.result)
+    if inputs.lora.early is not None:
+        wrapped = inputs.lora.early.result.model
+        found = _with_adapters(found, inputs.lora.early.result)
         params += [_param(m.slots, m.slots[0].get().dtype) for m in found[len(params) :]]
     check_nothing_is_left_empty(wrapped, (slot for each in found for slot in each.slots))
     try:
-        changes = _changes(draft, wrapped, params)
-        shares = [share_of(draft, wrapped, p, m.source) for p, m in zip(params, found, strict=True)]
+        changes = _changes(inputs, wrapped, params)
+        specs = [
+            shard_spec(inputs, wrapped, p, m.source) for p, m in zip(params, found, strict=True)
+        ]
     finally:
-        draft.plugins._forget(wrapped)
+        inputs.plugins._forget(wrapped)
     # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
     low_bit = any(param.encoding for param in params)
-    on_cpu = draft.backend.device.type == "cpu" and not draft.backend.offloads
-    mapper = Mapper(draft.request.mmap if on_cpu else False, low_bit)
+    on_cpu = inputs.backend.device.type == "cpu" and not inputs.backend.offloads
+    mapper = Mapper(inputs.request.mmap if on_cpu else False, low_bit)
     jobs = [
-        _job(draft, mapper, *each) for each in itertools.zip_longest(params, found, shares, choices)
+        _job(inputs, mapper, *each) for each in itertools.zip_longest(params, found, specs, choices)
     ]
     computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
     # torch has only a placeholder for a device whose extension is not installed.
-    unnamed = draft.backend.offloads or draft.backend.device.type == "privateuseone"
+    unnamed = inputs.backend.offloads or inputs.backend.device.type == "privateuseone"
     plan = Plan(
-        source=draft.checkpoint.name,
-        format=draft.checkpoint.format,
-        layout=draft.reading.layout.answer.name,
+        source=inputs.checkpoint.name,
+        format=inputs.checkpoint.format,
+        layout=inputs.converter.layout.answer.name,
         model_class=type(model).__name__,
-        device=draft.backend.name if unnamed else str(draft.backend.device),
-        dtype=dtype_name(draft.dtype),
+        device=inputs.backend.name if unnamed else str(inputs.backend.device),
+        dtype=dtype_name(inputs.dtype),
         rank=request.rank,
         world_size=request.world_size,
         entries=(*(job.entry for job in jobs), *computed),
         changes=tuple(claim.answer.name for claim in changes),
         notes=tuple(note for claim in changes for note in claim.answer.notes),
         unused=tuple(matching.unused),
-        warnings=(*matching.warnings, *notes),
+        warnings=(*matching.warnings, *notes, *warnings),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
         mappable_bytes=mapper.declined_bytes,
     )
-    return Work(plan, jobs, changes)
+    return BoundPlan(plan, jobs, changes)
 
 
 def _with_adapters(found: list[Match], attached: Attached) -> list[Match]:
@@ -134,16 +146,16 @@ def _with_adapters(found: list[Match], attached: Attached) -> list[Match]:
     ]
 
 
-def _changes(draft: Draft, model: nn.Module, params: list[Param]) -> list[Claim[ModelChange]]:
-    changes = [Claim("'lora'", draft.lora.change)] if draft.lora.change else []
-    changes += draft.plugins.wrap_model(model, draft.backend, draft.request, params)
-    for strategy in draft.request.strategies:
+def _changes(inputs: LoadInputs, model: nn.Module, params: list[Param]) -> list[Claim[ModelChange]]:
+    changes = [Claim("'lora'", inputs.lora.change)] if inputs.lora.change else []
+    changes += inputs.plugins.wrap_model(model, inputs.backend, inputs.request, params)
+    for strategy in inputs.request.strategies:
         name = strategy if isinstance(strategy, str) else getattr(strategy, "name", strategy)
         providers = sorted({c.plugin for c in changes if c.answer.strategy == name})
         if not providers:
             raise OptionError(
                 f"No installed plugin provides the strategy {name!r}.{_how_to_get(name)}"
-                f"{draft.plugins.failures()}"
+                f"{inputs.plugins.failures()}"
             )
         if len(providers) > 1:
             raise PluginError(f"{' and '.join(providers)} each claim the strategy {name!r}.")
@@ -156,10 +168,10 @@ def _how_to_get(strategy: object) -> str:
     return f" In a clone of Loadstone, run `pip install ./plugins/{_FIRST_PARTY[str(strategy)]}`."
 
 
-def _dtypes(draft: Draft) -> Callable[[Slot], torch.dtype]:
+def _dtypes(inputs: LoadInputs) -> Callable[[Slot], torch.dtype]:
     """Each slot keeps the dtype that it was built in, unless an option or the class says not."""
-    keeps_its_own = draft.given and draft.request.dtype == "auto"
-    in_fp32 = bridge.kept_in_fp32(draft.model, draft.dtype)
+    keeps_its_own = inputs.prebuilt and inputs.request.dtype == "auto"
+    in_fp32 = bridge.kept_in_fp32(inputs.model, inputs.dtype)
 
     def dtype_of(slot: Slot) -> torch.dtype:
         tensor = slot.get()
@@ -167,7 +179,7 @@ def _dtypes(draft: Draft) -> Callable[[Slot], torch.dtype]:
             return tensor.dtype
         if in_fp32(slot.name):
             return torch.float32
-        return draft.dtype if draft.given else tensor.dtype
+        return inputs.dtype if inputs.prebuilt else tensor.dtype
 
     return dtype_of
 
@@ -210,32 +222,39 @@ def stored_as_held(source: Node, packing: Packing | None) -> list[Node]:
     return source.tensors_of(packing)
 
 
+def _device(inputs: LoadInputs, spec: ShardSpec) -> torch.device:
+    """Where a parameter is allocated. Each job has its own, and the steps after this follow it."""
+    device = inputs.backend.device
+    return torch.device("cpu") if spec.offloaded and device.type != "cpu" else device
+
+
 def _job(
-    draft: Draft,
+    inputs: LoadInputs,
     mapper: Mapper,
     param: Param,
     match: Match,
-    share: Share,
+    spec: ShardSpec,
     choice: Encoding | Dense | None,
 ) -> Job:
-    encoding, whole = param.encoding, share.source
-    kept = read = share.kept
+    encoding, whole = param.encoding, spec.source
+    kept = read = spec.kept
     source, packing, held, first_column = _cropped(whole, kept), None, None, 0
     memory = kept.numel * param.dtype.itemsize
     if encoding is not None and (dim := param.input_dim) is not None:
         source, read = _low_bit_source(whole, kept, dim, encoding)
         first_column = kept.bounds[dim][0] - read.bounds[dim][0]
         # A kernel's layout interleaves rows, so ranks could not put their rows together.
-        pack = encoding.canonical if share.gathered else partial(draft.backend.packing, encoding)
-        *stack, rows = (size for each, size in enumerate(share.shape) if each != dim)
+        pack = encoding.canonical if spec.gathered else partial(inputs.backend.packing, encoding)
+        *stack, rows = (size for each, size in enumerate(spec.shape) if each != dim)
         transposed = dim == len(param.shape) - 2
         held = Held(pack(rows, kept.shape[dim]), param.dtype, transposed, tuple(stack))
-        packing = pack(source.shape[-2], kept.shape[dim]) if share.gathered else held.packing
+        packing = pack(source.shape[-2], kept.shape[dim]) if spec.gathered else held.packing
         memory = stored_bytes(packing, source.shape[:-2])
-    notes = (draft.lora.notes[slot.name] for slot in match.slots if slot.name in draft.lora.notes)
+    notes = (inputs.lora.notes[slot.name] for slot in match.slots if slot.name in inputs.lora.notes)
     own = match.slots[0].get()
-    same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, draft.backend.device)
-    target = own.detach() if draft.given and same and not (packing or share.shards) else None
+    device = _device(inputs, spec)
+    same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, device)
+    target = own.detach() if inputs.prebuilt and same and not (packing or spec.shards) else None
     unchanged = target is None and (packing is not None or source.dtype == param.dtype)
     entry = PlanEntry(
         name=param.name,
@@ -244,11 +263,11 @@ def _job(
         dtype=dtype_name(param.dtype),
         origin=match.origin,
         sources=whole.leaf_names(),
-        steps=(*draft.adapted.history.steps_behind(match.source), *dict.fromkeys(notes)),
-        region=share.in_whole(kept, param.shape),
+        steps=(*inputs.adapted.history.steps_behind(match.source), *dict.fromkeys(notes)),
+        region=spec.in_whole(kept, param.shape),
         held_shape=kept.shape,
-        shard=", ".join(shard.note for shard in share.shards if shard.note) or None,
-        region_read=share.in_whole(read, param.shape),
+        shard=", ".join(shard.note for shard in spec.shards if shard.note) or None,
+        region_read=spec.in_whole(read, param.shape),
         encoding=encoding.name if encoding else None,
         kernel=(packing.kernel or "dequantize") if packing else None,
         compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
@@ -258,7 +277,7 @@ def _job(
         memory_bytes=memory,
         unsplit_bytes=whole.unsplit_bytes(),
     )
-    return Job(entry, param, match, share, source, packing, first_column, held, target)
+    return Job(entry, param, match, spec, source, device, packing, first_column, held, target)
 
 
 def _computed(slots: tuple[Slot, ...]) -> PlanEntry:

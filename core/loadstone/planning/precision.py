@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from torch import nn
 
-from loadstone.errors import OptionError, PluginError
+from loadstone.base.errors import OptionError, PluginError
+from loadstone.base.request import Quantization, matches
 from loadstone.lazy.encoded import as_encoded, holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model import bridge
 from loadstone.model.classes import head_modules
 from loadstone.model.towers import tower_modules
-from loadstone.param import Param
-from loadstone.planning.draft import Draft
+from loadstone.planning.inputs import LoadInputs
 from loadstone.plugins.claims import blaming
-from loadstone.quantizer import Dense
-from loadstone.request import Quantization, matches
+from loadstone.plugins.param import Param
+from loadstone.plugins.quantizer import Dense
 
 # A router picks experts by small differences between its outputs, and is tiny.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -25,24 +25,28 @@ Choice = Encoding | Dense | None
 
 
 def choose_encodings(
-    draft: Draft, params: list[Param], sources: list[Node]
+    inputs: LoadInputs, params: list[Param], sources: list[Node]
 ) -> tuple[list[Choice], list[str]]:
     """For each parameter its encoding, or why it stays dense, or None if nothing was asked of it;
     and any warning. What is stored low-bit stays as it is unless the options say otherwise."""
-    options = draft.request.quantization
-    choices = _asked(draft, params)
+    options = inputs.request.quantization
+    choices = _asked(inputs, params)
     changed = []
     for index, (param, source, asked) in enumerate(zip(params, sources, choices, strict=True)):
-        if param.name in draft.lora.dense and (
+        if param.name in inputs.lora.dense and (
             isinstance(asked, Encoding) or holds_encoded(source)
         ):
             choices[index] = Dense("trained by the adapter")
-        if param.name in draft.lora.dense or not holds_encoded(source):
+        if param.name in inputs.lora.dense or not holds_encoded(source):
             continue
         stored = as_encoded(source)
         if stored is None or stored[1] != param.input_dim or param.tied:
             choices[index] = Dense("dequantized")
-        elif options is None and draft.given and not getattr(param.module, param.attribute).is_meta:
+        elif (
+            options is None
+            and inputs.prebuilt
+            and not getattr(param.module, param.attribute).is_meta
+        ):
             choices[index] = Dense("filled in place")
         elif isinstance(asked, Encoding) and not _satisfies(stored[0].encoding, asked, options):
             changed.append(f"{stored[0].encoding.name} to {asked.name}")
@@ -50,11 +54,11 @@ def choose_encodings(
             choices[index] = stored[0].encoding
     if options is not None and not any(isinstance(choice, Encoding) for choice in choices):
         raise OptionError(
-            f"quantize={options.scheme!r} would change nothing: {type(draft.model).__name__} has "
+            f"quantize={options.scheme!r} would change nothing: {type(inputs.model).__name__} has "
             "no linear layer that can be quantized and is not skipped."
         )
     return choices, [
-        f"{draft.checkpoint.name} is low-bit already, and going from {change} rounds it a second "
+        f"{inputs.checkpoint.name} is low-bit already, and going from {change} rounds it a second "
         "time. Quantize the original checkpoint for better quality."
         for change in dict.fromkeys(changed)
     ]
@@ -67,15 +71,15 @@ def _satisfies(stored: Encoding, asked: Encoding, options: Quantization | None) 
     return stored.name.partition("/")[0] == asked.name.partition("/")[0]
 
 
-def _asked(draft: Draft, params: list[Param]) -> list[Choice]:
-    options, claim = draft.request.quantization, draft.quantizer
+def _asked(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
+    options, claim = inputs.request.quantization, inputs.quantizer
     if options is None or claim is None:
         return [None] * len(params)
     for pattern in options.skip:
         if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"Quantization(skip=...) has {pattern!r}, which matches no module.")
-    heads, rewritten = head_modules(draft.model), bridge.rewritten_in_forward(draft.model)
-    towers = set() if options.towers else tower_modules(draft.model)
+    heads, rewritten = head_modules(inputs.model), bridge.rewritten_in_forward(inputs.model)
+    towers = set() if options.towers else tower_modules(inputs.model)
 
     def choose(param: Param) -> Choice:
         if param.input_dim is None:
@@ -90,16 +94,16 @@ def _asked(draft: Draft, params: list[Param]) -> list[Choice]:
             return Dense("tower")
         if param.tied:
             return Dense("tied")
-        if param.dtype.itemsize > draft.dtype.itemsize:
+        if param.dtype.itemsize > inputs.dtype.itemsize:
             return Dense("kept in higher precision")
-        if _is_router(param, draft.model):
+        if _is_router(param, inputs.model):
             return Dense("router")
         if rewritten(param.name):
             return Dense("changed by the model")
         if 0 in param.shape:
             return Dense("empty")
         with blaming(claim.plugin, f"choosing an encoding for {param.name}"):
-            answer = claim.answer.encoding(param, options, draft.backend)
+            answer = claim.answer.encoding(param, options, inputs.backend)
         if not isinstance(answer, Encoding | Dense):
             raise PluginError(f"Plugin {claim.plugin} gave {answer!r} as an encoding.")
         return answer

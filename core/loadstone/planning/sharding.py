@@ -10,15 +10,15 @@ import torch
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.views import Concatenate, Crop, Expand
-from loadstone.param import Param
-from loadstone.planning.draft import Draft
+from loadstone.model.holding import Holding
+from loadstone.planning.inputs import LoadInputs
 from loadstone.plugins.claims import blaming
-from loadstone.ranks.holding import Holding
-from loadstone.strategy import Shard
+from loadstone.plugins.param import Param
+from loadstone.plugins.strategy import Shard
 
 
 @dataclass(frozen=True)
-class Share:
+class ShardSpec:
     """What a rank keeps of one parameter.
 
     Attributes:
@@ -53,21 +53,21 @@ class Share:
         return region.along(dim, min(edges, default=0), max(edges, default=0))
 
 
-def share_of(draft: Draft, model: torch.nn.Module, param: Param, source: Node) -> Share:
-    share = Share(source, Region.whole(param.shape), param.shape)
-    split, claim = draft.plugins._shards(param, param.encoding, model, draft.request)
+def shard_spec(inputs: LoadInputs, model: torch.nn.Module, param: Param, source: Node) -> ShardSpec:
+    spec = ShardSpec(source, Region.whole(param.shape), param.shape)
+    split, claim = inputs.plugins._shards(param, param.encoding, model, inputs.request)
     if split is not None:
         with blaming(split.plugin, f"sharding {param.name}"):
-            share = _split(param, source, split.answer)
+            spec = _split(param, source, split.answer)
         if claim is not None:
-            left = dataclasses.replace(param, shape=share.shape)
-            _, claim = draft.plugins._shards(
-                left, left.encoding, model, draft.request, claim.plugin
+            left = dataclasses.replace(param, shape=spec.shape)
+            _, claim = inputs.plugins._shards(
+                left, left.encoding, model, inputs.request, claim.plugin
             )
     if claim is None:
-        return share
+        return spec
     with blaming(claim.plugin, f"sharding {param.name}"):
-        return _gathered(param, share, claim.answer)
+        return _gathered(param, spec, claim.answer)
 
 
 def _check_fits(region: Region, shape: tuple[int, ...]) -> None:
@@ -75,7 +75,7 @@ def _check_fits(region: Region, shape: tuple[int, ...]) -> None:
         raise ValueError(f"region {region} is outside the shape {list(shape)}")
 
 
-def _split(param: Param, source: Node, shard: Shard) -> Share:
+def _split(param: Param, source: Node, shard: Shard) -> ShardSpec:
     spans, dim, whole = shard.spans, shard.dim, Region.whole(param.shape)
     if spans is not None and any(isinstance(span, range) and span.step != 1 for span in spans):
         raise ValueError("a span has a step")
@@ -101,15 +101,15 @@ def _split(param: Param, source: Node, shard: Shard) -> Share:
                 parts.append(Expand(zero, whole.along(dim, 0, span).shape))
         source = Concatenate(parts, dim)
         kept = kept.along(dim, 0, source.shape[dim])
-    return Share(source, kept, kept.shape, shard)
+    return ShardSpec(source, kept, kept.shape, shard)
 
 
-def _gathered(param: Param, share: Share, shard: Shard) -> Share:
+def _gathered(param: Param, spec: ShardSpec, shard: Shard) -> ShardSpec:
     if shard.spans is not None:
         raise ValueError("a gathered shard has no spans")
-    _check_fits(shard.region, share.shape)
+    _check_fits(shard.region, spec.shape)
     inputs = param.input_dim if param.encoding else None
-    if inputs is not None and shard.region.shape[inputs] != share.shape[inputs]:
+    if inputs is not None and shard.region.shape[inputs] != spec.shape[inputs]:
         raise ValueError(f"region {shard.region} cuts the rows of a low-bit weight")
-    kept = shard.region.moved(Region.whole(share.shape), share.kept)
-    return dataclasses.replace(share, kept=kept, gathered=shard)
+    kept = shard.region.moved(Region.whole(spec.shape), spec.kept)
+    return dataclasses.replace(spec, kept=kept, gathered=shard)

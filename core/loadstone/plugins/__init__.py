@@ -1,1 +1,1 @@
-"""The hooks, and the manager that finds and calls their implementations. Imports no torch."""
+"""The hooks, the records that they return, and the manager that calls them. Imports no torch."""

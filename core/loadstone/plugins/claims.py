@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from loadstone.errors import LoadstoneError, PluginError
+from loadstone.base.errors import LoadstoneError, PluginError
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
     import torch
 
-    from loadstone.backend import Backend, DeviceKind
+    from loadstone.base.request import LoadRequest
     from loadstone.checkpoint import Checkpoint, FileFormat
+    from loadstone.devices.backend import Backend, DeviceKind
     from loadstone.files.folder import Folder
-    from loadstone.layout import Layout, Step
     from loadstone.lowbit.encoding import Encoding
-    from loadstone.param import Param
-    from loadstone.quantizer import Quantizer
-    from loadstone.request import LoadRequest
-    from loadstone.strategy import ModelChange, Shard
+    from loadstone.plugins.layout import Layout, Step
+    from loadstone.plugins.param import Param
+    from loadstone.plugins.quantizer import Quantizer
+    from loadstone.plugins.strategy import ModelChange, Shard
 
 T = TypeVar("T")
 Answers: TypeAlias = T | Iterable[T] | None

@@ -11,7 +11,7 @@ from importlib import metadata
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-import loadstone
+from loadstone.base.version import __version__
 from loadstone.plugins.hookspecs import PROJECT
 
 DISABLING = "LOADSTONE_DISABLE_PLUGINS"
@@ -49,11 +49,11 @@ def _describe(distribution: metadata.Distribution) -> tuple[str, str, str | None
         except InvalidRequirement:
             return package, version, f"its requirement {line!r} cannot be read"
         applies = needed.marker is None or needed.marker.evaluate({"extra": ""})
-        fits = needed.specifier.contains(loadstone.__version__, prereleases=True)
+        fits = needed.specifier.contains(__version__, prereleases=True)
         if canonicalize_name(needed.name) == PROJECT and applies and not fits:
             misfit = (
                 f"{package} {version} needs loadstone{needed.specifier}, and this is "
-                f"{loadstone.__version__}. Install versions that fit each other"
+                f"{__version__}. Install versions that fit each other"
             )
             return package, version, misfit
     return package, version, None

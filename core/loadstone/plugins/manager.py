@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import weakref
 from collections import defaultdict
@@ -13,10 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
 
-from loadstone.backend import Backend, DeviceKind
-from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.devices import listing, selection
-from loadstone.errors import (
+from loadstone.base.errors import (
     CheckpointError,
     LoadstoneError,
     OptionError,
@@ -24,20 +22,22 @@ from loadstone.errors import (
     suggestion,
     warn,
 )
+from loadstone.base.request import LoadRequest
+from loadstone.checkpoint import Checkpoint, FileFormat
+from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.files.folder import Folder
-from loadstone.layout import Layout, Step
-from loadstone.plugins import hookspecs
+from loadstone.plugins import device_listing, device_selection, hookspecs
 from loadstone.plugins.claims import Claim, blaming, strongest
 from loadstone.plugins.installed import DISABLING, installed
-from loadstone.quantizer import Quantizer
-from loadstone.request import LoadRequest
-from loadstone.strategy import ModelChange, Shard
+from loadstone.plugins.layout import Layout, Step
+from loadstone.plugins.quantizer import Quantizer
+from loadstone.plugins.strategy import ModelChange, Shard
 
 if TYPE_CHECKING:
     import torch
 
-    from loadstone.lowbit.encoding import Encoding
-    from loadstone.param import Param
+    from loadstone.lowbit.encoding import Encoding, Packing
+    from loadstone.plugins.param import Param
 
 #: The hooks' argument ``state``, by plugin.
 _States = defaultdict[str, dict[str, Any]]
@@ -215,26 +215,26 @@ class PluginManager:
 
     def select_device(self, request: LoadRequest) -> Backend:
         """The backend for ``request.device``, or for ``LOADSTONE_DEVICE`` if that is "auto"."""
-        wish = selection.Wish.of(request.device)
+        wish = device_selection.Wish.of(request.device)
         if str(wish) != str(request.device):
             request = dataclasses.replace(request, device=str(wish))
         offers = self._call("select_device", device=str(wish), request=request)
-        backend = selection.choose(offers, wish, request, self.failures())
+        backend = device_selection.choose(offers, wish, request, self.failures())
         if request.headers_only:
             return backend
         from loadstone.devices.probes import with_checked_kernels
 
         return with_checked_kernels(backend)
 
-    def _devices(self) -> list[listing.Listed]:
+    def _devices(self) -> list[device_listing.Listed]:
         """Every backend's devices. One plugin's failure does not hide the others."""
         request, offers, failed = LoadRequest("a model"), [], []
         for plugin, info in self._known.items():
             try:
                 offers += self._call("select_device", plugin, device="auto", request=request)
             except LoadstoneError as error:
-                failed.append(listing.Listed(plugin, info.name, (), str(error)))
-        return [*listing.listed(offers), *failed]
+                failed.append(device_listing.Listed(plugin, info.name, (), str(error)))
+        return [*device_listing.listed(offers), *failed]
 
     def resolve_checkpoint(
         self, request: LoadRequest
@@ -324,3 +324,17 @@ def manager_for(plugins: PluginManager | Sequence[object] | None) -> PluginManag
     for index, (plugin, name) in enumerate(zip(extra, names, strict=True)):
         manager.register(plugin, f"{name} #{index + 1}" if names.count(name) > 1 else name)
     return manager
+
+
+@functools.cache
+def _installed_plugins() -> PluginManager:
+    return PluginManager()
+
+
+def installed_packing(old: Packing, device: torch.device) -> Packing:
+    """How the installed backend for `device` holds a weight; canonical if there is none."""
+    try:
+        backend = _installed_plugins().select_device(LoadRequest("a model", device=device))
+        return backend.packing(old.encoding, old.rows, old.columns)
+    except OptionError:
+        return old.encoding.canonical(old.rows, old.columns)

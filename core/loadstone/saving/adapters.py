@@ -16,11 +16,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from loadstone.errors import OptionError
+from loadstone.base.errors import OptionError
+from loadstone.base.request import LoadRequest
+from loadstone.checksums.manifest import sha256
 from loadstone.execution.executor import execute
 from loadstone.files.file import LocalFile
-from loadstone.files.manifest import sha256
-from loadstone.files.pending import ADAPTER_CONFIG
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.tensor import as_lazy, lazy
 from loadstone.lora.extras import EXTRAS
@@ -32,11 +32,11 @@ from loadstone.lora.recording import (
     refuse_replacing_the_base,
 )
 from loadstone.model.slots import Slot, slot_groups
-from loadstone.request import LoadRequest
 from loadstone.saving import contents
 from loadstone.saving.shards import into_shards
 from loadstone.saving.target import REPLACED, Changes, holds_a_model
 from loadstone.saving.transaction import Transaction, transaction
+from loadstone.sources.pending import ADAPTER_CONFIG
 
 
 def _state(model: Any, wholes: Mapping[str, Node]) -> dict[str, torch.Tensor]:

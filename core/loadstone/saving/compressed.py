@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from loadstone.errors import LoadstoneError
-from loadstone.files.manifest import FORMAT_VERSION
+from loadstone.base.errors import LoadstoneError
+from loadstone.base.units import dtype_name
+from loadstone.checksums.manifest import FORMAT_VERSION
 from loadstone.lazy.encoded import Encoded, as_encoded
 from loadstone.lazy.node import Node
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.model import bridge
-from loadstone.units import dtype_name
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from loadstone.errors import LoadstoneError
-from loadstone.files.pending import PENDING
+from loadstone.base.errors import LoadstoneError
+from loadstone.base.units import dtype_name
 from loadstone.model import bridge
 from loadstone.model.config import config_class
 from loadstone.model.foreign import saved_settings
 from loadstone.model.overrides import generation_config_to_save
-from loadstone.units import dtype_name
+from loadstone.sources.pending import PENDING
 
 Fields = dict[str, Any]
 _Change = tuple[tuple[str, ...], Any, Any]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
-from loadstone.errors import LoadstoneError
+from loadstone.base.errors import LoadstoneError
 from loadstone.execution.sinks import checked_copy
 from loadstone.lazy.computed import Elementwise
 from loadstone.lazy.encoded import Encoded, columns_last
@@ -19,10 +19,10 @@ from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.lowbit.module import LowBit
 from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.weight import swap_last_two
+from loadstone.model.holding import Holding, holding, is_dtensor, local_part, recorded
 from loadstone.model.slots import Slot, slot_groups
-from loadstone.planning.draft import Draft
-from loadstone.planning.planner import Job, Work
-from loadstone.ranks.holding import Holding, holding, is_dtensor, local_part, recorded
+from loadstone.planning.inputs import LoadInputs
+from loadstone.planning.planner import Job
 from loadstone.saving.gathering import Part
 
 
@@ -135,34 +135,34 @@ def _read_field(packed: Packed, key: str, region: Region) -> torch.Tensor:
     return torch.stack(pieces).view(region.shape).cpu()
 
 
-def of_plan(work: Work, draft: Draft) -> dict[tuple[str, ...], Node]:
+def of_jobs(jobs: Sequence[Job], inputs: LoadInputs) -> dict[tuple[str, ...], Node]:
     return {
         tuple(slot.name for slot in job.match.slots): (
-            _turned(job.source, job.held.transposed) if job.held else _cast(job, draft)
+            _turned(job.source, job.held.transposed) if job.held else _cast(job, inputs)
         )
-        for job in work.jobs
+        for job in jobs
     }
 
 
-def written_dtype(job: Job, draft: Draft) -> torch.dtype:
+def written_dtype(job: Job, inputs: LoadInputs) -> torch.dtype:
     """Unless a dtype is asked for, a tensor keeps the one that it is stored in."""
-    stored = {node.dtype for node in job.source.walk() if node.name in draft.checkpoint}
-    if draft.request.dtype != "auto" or job.held or len(stored) != 1:
+    stored = {node.dtype for node in job.source.walk() if node.name in inputs.checkpoint}
+    if inputs.request.dtype != "auto" or job.held or len(stored) != 1:
         return job.param.dtype
     (own,), wanted = stored, job.param.dtype
-    if any(slot.name in draft.lora.notes for slot in job.match.slots):
+    if any(slot.name in inputs.lora.notes for slot in job.match.slots):
         return own if own.is_floating_point and own.itemsize > wanted.itemsize else wanted
     # Single bytes are codes, of which the values were made.
     return own if own == job.source.dtype and own.itemsize > 1 else wanted
 
 
-def _cast(job: Job, draft: Draft) -> Node:
+def _cast(job: Job, inputs: LoadInputs) -> Node:
     def cast(parts: list[torch.Tensor]) -> torch.Tensor:
         values = torch.empty(parts[0].shape, dtype=dtype, device="cpu")
         checked_copy(job.param.name, values, parts[0])
         return values
 
-    dtype = written_dtype(job, draft)
+    dtype = written_dtype(job, inputs)
     return job.source if job.source.dtype == dtype else Elementwise(cast, [job.source])
 
 

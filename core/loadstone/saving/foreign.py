@@ -10,7 +10,7 @@ from typing import Any
 
 from loadstone.files.file import File, LocalFile
 from loadstone.files.memory import contents
-from loadstone.files.tokenizers import is_vocabulary, share_a_vocabulary, token_ids
+from loadstone.sources.tokenizers import is_vocabulary, share_a_vocabulary, token_ids
 
 #: The manifest's digest of the tokenizer that the saved model was loaded with.
 TOKENIZER = "tokenizer"

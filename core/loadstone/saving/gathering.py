@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from loadstone.errors import RankError
+from loadstone.base.errors import RankError
+from loadstone.distributed.rank_group import RankGroup, StoreRankGroup
+from loadstone.distributed.rpc import RpcChannel, as_answer, from_answer
 from loadstone.lazy.node import Node, Reader
 from loadstone.lazy.region import Region
-from loadstone.ranks.holding import Holding
-from loadstone.ranks.lines import Lines, as_answer, from_answer
-from loadstone.ranks.team import StoreTeam, Team
+from loadstone.model.holding import Holding
 
 #: The rank, the region of its own tensor, and the region of the whole.
 _Piece = tuple[int, Region, Region]
@@ -34,8 +34,8 @@ def _region(bounds: Any) -> Region:
 
 
 @contextmanager
-def gathered(team: Team, parts: Mapping[str, Part]) -> Iterator[dict[str, Node] | None]:
-    """Yields the whole tensors on the leader. The others serve their parts, and then yield None."""
+def gathered(group: RankGroup, parts: Mapping[str, Part]) -> Iterator[dict[str, Node] | None]:
+    """Yields the full tensors on the main rank. The others serve their shards, then yield None."""
 
     def describe() -> dict[str, Any]:
         return {
@@ -48,24 +48,26 @@ def gathered(team: Team, parts: Mapping[str, Part]) -> Iterator[dict[str, Node] 
             return as_answer(describe())
         return parts[question[0]].values.read(_region(question[1]))
 
-    lines = Lines(team, "saving") if isinstance(team, StoreTeam) else None
-    if lines is not None and team.rank != team.leader:
-        lines.serve(team.leader, answer)
+    lines = RpcChannel(group, "saving") if isinstance(group, StoreRankGroup) else None
+    if lines is not None and not group.is_main:
+        lines.serve(group.main_rank, answer)
         yield None
         return
 
     def fetch(name: str, rank: int, region: Region) -> torch.Tensor:
         values = parts[name].values
-        if lines is None or rank == team.rank:
+        if lines is None or rank == group.rank:
             return values.read(region)
         return lines.ask(rank, [name, region.bounds]).view(values.dtype).view(region.shape)
 
     try:
         pieces: dict[str, dict[Region, _Piece]] = {name: {} for name in parts}
-        for rank in team.ranks:
-            told = from_answer(lines.ask(rank, None)) if lines and rank != team.rank else describe()
+        for rank in group.ranks:
+            told = (
+                from_answer(lines.ask(rank, None)) if lines and rank != group.rank else describe()
+            )
             if odd := sorted(told.keys() ^ parts.keys()):
-                raise RankError(f"Only one of ranks {team.rank} and {rank} has {odd[0]} to save.")
+                raise RankError(f"Only one of ranks {group.rank} and {rank} has {odd[0]} to save.")
             for name, pairs in told.items():
                 for own, whole in ((_region(a), _region(b)) for a, b in pairs):
                     pieces[name].setdefault(whole, (rank, own, whole))
@@ -74,7 +76,7 @@ def gathered(team: Team, parts: Mapping[str, Part]) -> Iterator[dict[str, Node] 
             for name, part in parts.items()
         }
     finally:
-        for rank in team.ranks[1:]:
+        for rank in group.ranks[1:]:
             assert lines is not None
             lines.hang_up(rank)
 

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 
 import torch
 
+from loadstone.base.errors import CheckpointError, listing, warn
+from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError, listing, warn
-from loadstone.files.companions import HELD_BYTES
-from loadstone.files.opening import open_source
+from loadstone.layouts.converter import LayoutConverter
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge
-from loadstone.planning.draft import Draft
-from loadstone.planning.reading import Reading
+from loadstone.planning.inputs import LoadInputs
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest
+from loadstone.sources.companions import HELD_BYTES
+from loadstone.sources.resolve import open_source
 
 _SAMPLE_ELEMENTS = 1024
 
@@ -50,25 +50,25 @@ class Ignored:
     plugins: PluginManager
 
     @classmethod
-    def of(cls, draft: Draft, request: LoadRequest, own_class: bool) -> Ignored:
+    def of(cls, inputs: LoadInputs, request: LoadRequest, own_class: bool) -> Ignored:
         """`request` must find the source again."""
-        known = {slot.name for slot in draft.slots}
-        nodes = {n: node_of(t) for n, t in draft.adapted.tensors.items() if n not in known}
+        known = {slot.name for slot in inputs.slots}
+        nodes = {n: node_of(t) for n, t in inputs.adapted.tensors.items() if n not in known}
         layers = {_unnumbered(name) for name in known} if request.config is not None else set()
-        harmless = bridge.harmless_if_unused(draft.model)
+        harmless = bridge.harmless_if_unused(inputs.model)
         dropped = frozenset(
             name
             for name in nodes
             if not harmless(name) and (not own_class or _unnumbered(name) in layers)
         )
-        return cls(nodes, dropped, {}, request, draft.plugins)
+        return cls(nodes, dropped, {}, request, inputs.plugins)
 
-    def held(self, draft: Draft) -> Ignored:
+    def held(self, inputs: LoadInputs) -> Ignored:
         """Independent of the source's files, which must have been fetched."""
-        if not self.nodes or draft.checkpoint.folder is None:
+        if not self.nodes or inputs.checkpoint.folder is None:
             return self
         nodes, large, room = dict(self.nodes), {}, HELD_BYTES
-        stored = {node_of(tensor): name for name, tensor in draft.reading.tensors.items()}
+        stored = {node_of(tensor): name for name, tensor in inputs.converter.tensors.items()}
         for name in sorted(nodes, key=lambda name: (name in self.dropped, nodes[name].nbytes)):
             node = nodes[name]
             if not holds_encoded(node) and (room := room - node.nbytes) >= 0:
@@ -85,7 +85,7 @@ class Ignored:
         with suppress(CheckpointError):
             if wanted:
                 opened.append(open_source(self.request, self.plugins))
-                tensors = Reading(opened[0], self.request, self.plugins).tensors
+                tensors = LayoutConverter(opened[0], self.request, self.plugins).tensors
             for name, old in wanted.items():
                 key, sample = self.large[name]
                 found = tensors.get(key, tensors.get(name))

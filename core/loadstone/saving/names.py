@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.errors import LoadstoneError
+from loadstone.base.errors import LoadstoneError
 from loadstone.lazy.encoded import as_encoded, holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import lazy, node_of

@@ -14,20 +14,20 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from loadstone.base.errors import CheckpointError, LoadstoneError
+from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError, LoadstoneError
-from loadstone.files.companions import Companions
-from loadstone.files.opening import open_source
-from loadstone.files.sidefiles import SideFiles
-from loadstone.files.tokenizers import is_vocabulary
 from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge
-from loadstone.planning.draft import Draft
+from loadstone.planning.inputs import LoadInputs
 from loadstone.plugins.manager import manager_for
-from loadstone.request import LoadRequest
 from loadstone.saving.foreign import is_config_of
 from loadstone.saving.ignored import Ignored
+from loadstone.sources.companions import Companions
+from loadstone.sources.resolve import open_source
+from loadstone.sources.sidefiles import SideFiles
+from loadstone.sources.tokenizers import is_vocabulary
 
 _ORIGIN = "_loadstone_source"
 
@@ -67,26 +67,26 @@ class Origin:
         return False
 
 
-def origin_of_load(draft: Draft) -> Origin:
+def origin_of_load(inputs: LoadInputs) -> Origin:
     """Call it before the weights are read: reading them then notices a source that has changed."""
-    checkpoint, request, model = draft.checkpoint, draft.request, draft.model
+    checkpoint, request, model = inputs.checkpoint, inputs.request, inputs.model
     given = (
         isinstance(request.config, PreTrainedConfig) and "config.json" not in checkpoint.embedded
     )
-    config = checkpoint.config if given else draft.reading.raw_config
+    config = checkpoint.config if given else inputs.converter.raw_config
     name = type(model).__name__
-    is_unasked = request.model_class is None and not draft.given
+    is_unasked = request.model_class is None and not inputs.prebuilt
     own_class = is_unasked or name in ((config or {}).get("architectures") or [name])
-    adapters = [each.checkpoint for each in draft.lora.adapters if each.checkpoint is not None]
-    nodes = map(node_of, draft.reading.tensors.values())
+    adapters = [each.checkpoint for each in inputs.lora.adapters if each.checkpoint is not None]
+    nodes = map(node_of, inputs.converter.tensors.values())
     places = [at for node in nodes if (at := node.extent(Region.whole(node.shape)))]
     return Origin(
-        Companions(request, draft.plugins, checkpoint, adapters).collect,
+        Companions(request, inputs.plugins, checkpoint, adapters).collect,
         config,
-        (draft.config, draft.built_config) if draft.config and draft.built_config else (),
-        tuple(draft.reading.tensors) if own_class else (),
+        (inputs.config, inputs.built_config) if inputs.config and inputs.built_config else (),
+        tuple(inputs.converter.tensors) if own_class else (),
         len(set(places)) < len(places),
-        Ignored.of(draft, _anchored(request, checkpoint), own_class),
+        Ignored.of(inputs, _anchored(request, checkpoint), own_class),
         local_folder(checkpoint),
     )
 
@@ -109,16 +109,16 @@ def _anchored(request: LoadRequest, checkpoint: Checkpoint) -> LoadRequest:
     )
 
 
-def remember(draft: Draft, origin: Origin) -> None:
+def remember(inputs: LoadInputs, origin: Origin) -> None:
     """Once the model is filled. One that the caller gave keeps its config, and its tokenizer unless
     the source has one."""
-    origin = dataclasses.replace(origin, ignored=origin.ignored and origin.ignored.held(draft))
-    if draft.given:
-        earlier = origin_of(draft.model)
-        has_tokenizer = any(map(is_vocabulary, _names(draft.checkpoint)))
+    origin = dataclasses.replace(origin, ignored=origin.ignored and origin.ignored.held(inputs))
+    if inputs.prebuilt:
+        earlier = origin_of(inputs.model)
+        has_tokenizer = any(map(is_vocabulary, _names(inputs.checkpoint)))
         files = origin.files if has_tokenizer or earlier.config is None else earlier.files
         origin = dataclasses.replace(origin, files=files, config=earlier.config or origin.config)
-    vars(draft.model)[_ORIGIN] = origin
+    vars(inputs.model)[_ORIGIN] = origin
 
 
 def _names(checkpoint: Checkpoint) -> list[str]:

@@ -7,12 +7,12 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from loadstone.errors import CheckpointError
+from loadstone.base.errors import CheckpointError
+from loadstone.checksums.manifest import MANIFEST, is_newer
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.files.manifest import MANIFEST, is_newer
-from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, PENDING, Pending
 from loadstone.saving.target import WEIGHTS, is_stale, json_in, obstacle
+from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, Pending
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

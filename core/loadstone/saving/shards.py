@@ -14,18 +14,18 @@ from pathlib import Path
 
 import torch
 
-from loadstone.errors import LoadstoneError
+from loadstone.base.errors import LoadstoneError
+from loadstone.base.units import SAFETENSORS_DTYPES, dtype_name
+from loadstone.checksums.stamp import BLANK_STAMP
 from loadstone.execution.executor import Transfer
 from loadstone.execution.sinks import Block, FieldSink, Sink
 from loadstone.execution.windows import read_block
-from loadstone.files.stamp import BLANK_STAMP
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
 from loadstone.lazy.stored import bytes_of
 from loadstone.lowbit.encoding import Encoding
 from loadstone.lowbit.packed import Packed, Specs
-from loadstone.units import SAFETENSORS_DTYPES, dtype_name
 
 _CODES = {name: code for code, name in SAFETENSORS_DTYPES.items()}
 

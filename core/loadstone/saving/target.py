@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from loadstone.errors import CheckpointError, OptionError, listing
-from loadstone.files import tokenizers
+from loadstone.base.errors import CheckpointError, OptionError, listing
+from loadstone.checksums.manifest import MANIFEST, hashes_in, sha256
 from loadstone.files.file import File, LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.files.manifest import MANIFEST, hashes_in, sha256
 from loadstone.files.memory import MemoryFile, contents
-from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
-from loadstone.files.tokenizers import TEMPLATES, is_preprocessor, is_tokenizer, is_vocabulary
 from loadstone.saving.foreign import TOKENIZER, NewModel, is_foreign, without_versions
+from loadstone.sources import tokenizers
+from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
+from loadstone.sources.tokenizers import TEMPLATES, is_preprocessor, is_tokenizer, is_vocabulary
 
 WEIGHTS = re.compile(
     r"(diffusion_pytorch_)?model((-\d+-of-\d+)?\.safetensors|\.safetensors\.index\.json)"

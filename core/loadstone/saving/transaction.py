@@ -1,6 +1,6 @@
 """Replacing the model in a folder so that a kill at any moment leaves the old one or the new.
 
-`loadstone.files.pending` describes the steps. No file is ever written over: each is replaced by
+`loadstone.sources.pending` describes the steps. No file is ever written over: each is replaced by
 a rename, which leaves a model that is mapped from it unharmed.
 """
 
@@ -23,11 +23,10 @@ from typing import Any
 
 import filelock
 
-from loadstone.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
+from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
+from loadstone.checksums.manifest import MANIFEST, manifest_of
 from loadstone.files.file import File
-from loadstone.files.manifest import MANIFEST, manifest_of
 from loadstone.files.memory import is_private
-from loadstone.files.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, Pending
 from loadstone.saving.recovery import (
     DISK_FULL,
     pending_in,
@@ -37,6 +36,7 @@ from loadstone.saving.recovery import (
     sync,
 )
 from loadstone.saving.target import WEIGHTS, Changes, json_in, obstacle
+from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, Pending
 
 # It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from loadstone.checkpoint import Checkpoint
-from loadstone.errors import (
+from loadstone.base.errors import (
     CheckpointError,
     LoadstoneError,
     OptionError,
@@ -23,16 +22,16 @@ from loadstone.errors import (
     listing,
     warn,
 )
+from loadstone.base.request import LoadRequest
+from loadstone.base.units import format_bytes
+from loadstone.checkpoint import Checkpoint
 from loadstone.execution.checksums import check_read
 from loadstone.execution.executor import execute
 from loadstone.execution.progress import progress_bar
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
 from loadstone.files.memory import MemoryFile
-from loadstone.files.opening import open_source
-from loadstone.files.pending import GENERATION_CONFIG
-from loadstone.files.sidefiles import SideFiles
-from loadstone.files.weightset import natural_order
+from loadstone.files.names import natural_order
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import lazy
@@ -40,7 +39,6 @@ from loadstone.lora import samples
 from loadstone.model.foreign import weights_stem
 from loadstone.model.remote import PACKAGE_PREFIX
 from loadstone.plugins.manager import manager_for
-from loadstone.request import LoadRequest
 from loadstone.saving import configs, names
 from loadstone.saving.compressed import Compressed, compress
 from loadstone.saving.foreign import NewModel, without_versions
@@ -48,18 +46,20 @@ from loadstone.saving.origin import Origin
 from loadstone.saving.shards import into_shards
 from loadstone.saving.target import changes_for
 from loadstone.saving.transaction import as_json, transaction
-from loadstone.units import format_bytes
+from loadstone.sources.pending import GENERATION_CONFIG
+from loadstone.sources.resolve import open_source
+from loadstone.sources.sidefiles import SideFiles
 
 MAX_SHARD_BYTES = 5_000_000_000
 
 
 @dataclass(frozen=True)
-class Destination:
+class OutputFolder:
     folder: Path
     max_shard_bytes: int
 
     @classmethod
-    def of(cls, folder: str | os.PathLike[str], max_shard_bytes: int) -> Destination:
+    def of(cls, folder: str | os.PathLike[str], max_shard_bytes: int) -> OutputFolder:
         if (
             not isinstance(folder, str | os.PathLike)
             or not os.fspath(folder)
@@ -88,7 +88,7 @@ class WholeModel:
 
 
 def write_folder(
-    destination: Destination,
+    destination: OutputFolder,
     whole: WholeModel,
     progress: bool | None,
     staging_bytes: int = LoadRequest.staging_bytes,

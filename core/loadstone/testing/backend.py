@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import loadstone
-from loadstone.backend import Backend, DeviceKind
-from loadstone.devices.selection import Wish, visible
-from loadstone.errors import OptionError
+from loadstone.base.errors import OptionError
+from loadstone.base.request import LoadRequest, Quantization
+from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.lowbit.symmetric import SymmetricInt
+from loadstone.plugins.device_selection import Wish, visible
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest, Quantization
 from loadstone.testing.comparing import (
     HALF,
     inputs_for,

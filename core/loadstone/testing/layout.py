@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import loadstone
+from loadstone.base.errors import CheckpointError, LoadstoneError, LoadstoneWarning
+from loadstone.base.request import SOURCE_OPTIONS, LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError, LoadstoneError, LoadstoneWarning
 from loadstone.planning.plan import Plan
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import SOURCE_OPTIONS, LoadRequest
 from loadstone.testing.comparing import require, require_equal, require_same_model, weights_of
 from loadstone.testing.suite import Suite
 from loadstone.testing.watching import Serving, remade

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from loadstone.errors import OptionError, suggestion
+from loadstone.base.errors import OptionError, suggestion
 
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 # A token for each byte. No small number of ranks divides the total, which shows uneven shards.

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 import loadstone
-from loadstone.errors import LoadstoneError, PluginError
+from loadstone.base.errors import LoadstoneError, PluginError
+from loadstone.base.request import LoadRequest, Quantization
 from loadstone.lowbit.encoding import Encoding
-from loadstone.param import Param
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest, Quantization
+from loadstone.plugins.param import Param
 from loadstone.testing.comparing import (
     HALF,
     logits,

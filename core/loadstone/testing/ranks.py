@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from loadstone.errors import LoadstoneWarning
+from loadstone.base.errors import LoadstoneWarning
 
 T = TypeVar("T")
 

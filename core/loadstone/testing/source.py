@@ -10,13 +10,13 @@ from typing import Any
 import pytest
 
 import loadstone
+from loadstone.base.errors import CheckpointError
+from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.errors import CheckpointError
 from loadstone.files.folder import Folder
-from loadstone.files.opening import locate
 from loadstone.lazy.region import Region
 from loadstone.plugins.manager import PluginManager
-from loadstone.request import LoadRequest
+from loadstone.sources.resolve import locate
 from loadstone.testing.comparing import require, require_equal, require_same_model
 from loadstone.testing.layout import WrittenSuite
 from loadstone.testing.models import tiny_model

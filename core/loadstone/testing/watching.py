@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from loadstone.base.errors import CheckpointError
 from loadstone.checkpoint import Checkpoint
-from loadstone.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.lazy.region import Region

@@ -1,0 +1,1 @@
+"""Errors, options and other small things that every layer needs."""

@@ -1,0 +1,64 @@
+"""What lazy tensors and low-bit weights share: they look like tensors and hold no dense values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from loadstone.base.errors import LoadstoneError
+
+
+class ReadOnlyTensor(torch.Tensor):
+    """A tensor with a shape, a dtype and a device, whose operators a subclass dispatches."""
+
+    #: The message for any attempt to write.
+    _read_only_reason = "This tensor is read-only."
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def _shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        # Autograd cannot register an inference tensor as the view of an ordinary one.
+        with torch.inference_mode(False):
+            return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def _values(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def _refuse_write(cls) -> NoReturn:
+        raise LoadstoneError(cls._read_only_reason)
+
+    @classmethod
+    def _check_writes(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for position, argument in enumerate(operator._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                given = args[position] if position < len(args) else kwargs.get(argument.name)
+                if any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
+                    cls._refuse_write()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._refuse_write()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self._refuse_write()
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._values().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self

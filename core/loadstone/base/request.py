@@ -1,0 +1,330 @@
+"""Every option, declared and checked once."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import inspect
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
+
+from loadstone.base.errors import OptionError, suggestion, without_secrets
+
+if TYPE_CHECKING:
+    import torch
+    from peft import PeftConfig
+    from transformers import PreTrainedConfig
+
+    from loadstone.plugins.manager import PluginManager
+
+    LoraOption: TypeAlias = "str | os.PathLike[str] | Lora | PeftConfig"
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MIN_STAGING_BYTES = 1 << 20
+
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+# Options of `from_pretrained` that go by another name here.
+_ELSEWHERE = {
+    "torch_dtype": "dtype=",
+    "device_map": "device=",
+    "quantization_config": "quantize=",
+    "load_in_4bit": 'quantize="int4"',
+    "load_in_8bit": 'quantize="int8"',
+    "load_in_low_bit": "quantize=",
+    "ignore_mismatched_sizes": "allow_missing=",
+    "num_labels": 'config={"num_labels": ...}',
+}
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a glob matches a dotted name, or a run of its parts such as a module's name."""
+    return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+class Unseeded(int):
+    """Stands for ``seed=None``. A load replaces it with a seed from torch's generator."""
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+def _repr(options: Lora | LoadRequest) -> str:
+    names = (each.name for each in dataclasses.fields(options) if each.repr)
+    fields = (without_secrets(f"{name}={getattr(options, name)!r}") for name in names)
+    return f"{type(options).__name__}({', '.join(fields)})"
+
+
+def _expect(option: str, value: object, valid: bool, expected: str) -> None:
+    if not valid:
+        raise OptionError(f"{option} must be {expected}, not {value!r}.")
+
+
+def _expect_count(option: str, value: object, least: int) -> None:
+    valid = isinstance(value, int) and not isinstance(value, bool) and value >= least
+    _expect(option, value, valid, f"a whole number of at least {least:,}")
+
+
+def _globs(option: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    globs = tuple(value) if isinstance(value, Iterable) else (value,)
+    _expect(option, value, all(isinstance(g, str) for g in globs), "a glob or a list of globs")
+    return tuple(map(str, globs))
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How to quantize, for when the name of a scheme is not enough.
+
+    Attributes:
+        scheme: ``"int4"``, ``"int8"``, or a plugin's.
+        group_size: the inputs that share one scale. None: 32 for int4 (a backend may choose
+            another, which the plan shows), and the whole row for int8.
+        skip: globs of modules to leave dense, such as ``"down_proj"`` or ``"layers.0"``.
+        towers: whether a multimodal model's vision and audio towers and their projectors are
+            quantized too. They are small, and other readers often cannot open them low-bit.
+    """
+
+    scheme: str = "int4"
+    _: KW_ONLY
+    group_size: int | None = None
+    skip: Sequence[str] = ()
+    towers: bool = False
+
+    def __post_init__(self) -> None:
+        _expect("scheme", self.scheme, isinstance(self.scheme, str), "a name such as 'int4'")
+        if self.group_size is not None:
+            _expect_count("group_size", self.group_size, 1)
+        _expect("towers", self.towers, isinstance(self.towers, bool), "True or False")
+        object.__setattr__(self, "skip", _globs("skip", self.skip))
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A saved peft adapter, for when its id or path is not enough.
+
+    Attributes:
+        source: anything that `loadstone.load` takes as a source.
+        weight: multiplies the adapter's delta.
+        trainable: whether it is to be trained further, which keeps it attached.
+        name: its name in a ``PeftModel``; by default ``"default"``, then ``"adapter_1"`` and so on.
+    """
+
+    source: str | os.PathLike[str]
+    _: KW_ONLY
+    weight: float = 1.0
+    trainable: bool = False
+    name: str | None = None
+    revision: str | None = None
+    subfolder: str | os.PathLike[str] | None = None
+
+    __repr__ = _repr
+
+    def __post_init__(self) -> None:
+        finite = isinstance(self.weight, int | float) and math.isfinite(self.weight)
+        _expect("weight", self.weight, finite, "a number")
+        _expect("trainable", self.trainable, isinstance(self.trainable, bool), "True or False")
+        plain = self.name is None or (
+            isinstance(self.name, str) and bool(re.fullmatch(r"[\w-]+", self.name))
+        )
+        _expect("name", self.name, plain, "letters, digits, - and _")
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """A source and its options, as every hook receives them. `loadstone.load` describes each.
+
+    By the time a hook sees it, `source` is a string, `dtype` is ``"auto"`` or a dtype, `seed`
+    is a number, and the globs are tuples. `quantization` and `strategies` give those two options
+    in one form.
+    """
+
+    source: str | os.PathLike[str]
+    _: KW_ONLY
+    device: str | int | torch.device = "auto"
+    dtype: str | torch.dtype = "auto"
+    quantize: str | Quantization | None = None
+    strategy: object = None
+    lora: LoraOption | Sequence[LoraOption] | None = None
+    merge_lora: bool | None = None
+    layout: str | None = None
+    checkpoint_sharding: Literal["layer", "tp", "fsdp"] | None = None
+    model_class: type[Any] | str | None = None
+    model_kwargs: Mapping[str, Any] | None = None
+    config: PreTrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None = None
+    attn_implementation: str | Mapping[str, str] | None = None
+    weights: bool = True
+    seed: int = Unseeded()
+    allow_missing: Sequence[str] = ()
+    freeze: Sequence[str] = ()
+    mmap: bool | Literal["auto"] = "auto"
+    staging_bytes: int = 128 << 20
+    check_memory: bool = True
+    progress: bool | None = None
+    plugins: PluginManager | Sequence[object] | None = None
+    revision: str | None = None
+    subfolder: str | os.PathLike[str] | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    local_files_only: bool = False
+    trust_remote_code: bool = False
+    world_size: int = 1
+    rank: int = 0
+    #: The rank among those on this machine.
+    local_rank: int = 0
+    #: Set by `plan`: no weights will be read, so a source must not download them.
+    headers_only: bool = False
+
+    __repr__ = _repr
+
+    def __post_init__(self) -> None:
+        is_path = isinstance(self.source, str | os.PathLike) and self.source != ""
+        _expect("source", self.source, is_path, "a Hub id, a path or a URL")
+        self._set(
+            source=os.fsdecode(self.source),
+            dtype=parse_dtype(self.dtype),
+            allow_missing=_globs("allow_missing", self.allow_missing),
+            seed=Unseeded() if self.seed is None else self.seed,
+            freeze=_globs("freeze", self.freeze),
+        )
+        for option, kinds, expected in (
+            ("quantize", str | Quantization | None, "a scheme's name or a Quantization"),
+            ("layout", str | None, "a layout's name"),
+            ("model_class", type | str | None, "a model class, an Auto class or the name of one"),
+            ("model_kwargs", Mapping | None, "a dict"),
+            ("attn_implementation", str | Mapping | None, "a name such as 'sdpa'"),
+            ("weights", bool, "True or False"),
+            ("check_memory", bool, "True or False"),
+            ("local_files_only", bool, "True or False"),
+            ("trust_remote_code", bool, "True or False"),
+            ("merge_lora", bool | None, "True, False or None"),
+            ("progress", bool | None, "True, False or None"),
+            ("revision", str | None, "a branch, a tag or a commit"),
+            ("subfolder", str | os.PathLike | None, "a path"),
+            ("cache_dir", str | os.PathLike | None, "a path"),
+        ):
+            value = getattr(self, option)
+            _expect(option, value, isinstance(value, kinds), expected)
+        if not isinstance(self.token, str | bool | None):
+            raise OptionError("token must be a string, True or False.")
+        _expect("mmap", self.mmap, self.mmap in (True, False, "auto"), "True, False or 'auto'")
+        sharding = self.checkpoint_sharding
+        valid = sharding in (None, "layer", "tp", "fsdp")
+        _expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
+        for lora in self.loras:
+            valid = isinstance(lora, Lora) or (
+                hasattr(lora, "peft_type") and not isinstance(lora, type)
+            )
+            _expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
+        _expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
+        _expect_count("seed", self.seed, 0)
+        _expect_count("world_size", self.world_size, 1)
+        _expect_count("rank", self.rank, 0)
+        _expect("rank", self.rank, self.rank < self.world_size, f"below {self.world_size}")
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def for_source(self, source: str | os.PathLike[str]) -> LoadRequest:
+        """A request for another source, with the same credentials, cache and plugins."""
+        return dataclasses.replace(
+            self, source=source, revision=None, subfolder=None, checkpoint_sharding=None
+        )
+
+    def for_lora(self, lora: Lora) -> LoadRequest:
+        request = self.for_source(lora.source)
+        return dataclasses.replace(request, revision=lora.revision, subfolder=lora.subfolder)
+
+    @property
+    def loras(self) -> tuple[Lora | PeftConfig, ...]:
+        """Each adapter asked for: a saved one, or the config of a new one."""
+        given: Any = () if self.lora is None else self.lora
+        each = given if isinstance(given, list | tuple) else [given]
+        return tuple(Lora(x) if isinstance(x, str | os.PathLike) else x for x in each)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return Quantization(self.quantize) if isinstance(self.quantize, str) else self.quantize
+
+    @property
+    def strategies(self) -> tuple[object, ...]:
+        """Each strategy asked for: its name, or an options object that has a ``name``."""
+        if isinstance(self.strategy, list | tuple):
+            return tuple(self.strategy)
+        return () if self.strategy is None else (self.strategy,)
+
+
+def parse_dtype(value: object) -> str | torch.dtype:
+    if value is None or value == "auto":
+        return "auto"
+    import torch
+
+    name = str(value).removeprefix("torch.")
+    dtype = getattr(torch, _DTYPE_ALIASES.get(name, name), None)
+    if not isinstance(dtype, torch.dtype) or str(dtype).removeprefix("torch.") not in _DTYPES:
+        raise OptionError(
+            f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {value!r}. "
+            "For int8 and int4, use quantize=."
+        )
+    return dtype
+
+
+_ALL = [option.name for option in dataclasses.fields(LoadRequest)]
+PLAN_OPTIONS = tuple(name for name in _ALL if name not in ("headers_only", "local_rank"))
+LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in ("world_size", "rank"))
+SOURCE_OPTIONS = (
+    "checkpoint_sharding",
+    "plugins",
+    "progress",
+    "revision",
+    "subfolder",
+    "cache_dir",
+    "token",
+    "local_files_only",
+)
+
+
+def make_request(
+    *args: Any, known: Sequence[str] = LOAD_OPTIONS, options: Mapping[str, Any]
+) -> LoadRequest:
+    """A request, with an option that is not among the `known` refused by name."""
+    for name in options:
+        if name in _ALL and name not in known:
+            hint = " It is for plan()." * (name in PLAN_OPTIONS and name not in LOAD_OPTIONS)
+            raise OptionError(f"The option {name!r} does not apply here.{hint}")
+        if name not in known:
+            hint = f" Use {_ELSEWHERE[name]}." if name in _ELSEWHERE else suggestion(name, known)
+            raise OptionError(
+                f"Unknown option {name!r}."
+                + (hint or " Config overrides go in config={...}, and see model_kwargs=.")
+            )
+    return LoadRequest(*args, **options)
+
+
+def takes_options(
+    declaration: Callable[P, LoadRequest], known: Sequence[str]
+) -> Callable[[Callable[[LoadRequest], R]], Callable[P, R]]:
+    """Give a function of one request the signature of the request's constructor."""
+
+    def decorate(function: Callable[[LoadRequest], R]) -> Callable[P, R]:
+        def front(*args: P.args, **options: P.kwargs) -> R:
+            return function(make_request(*args, known=known, options=options))
+
+        for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+            setattr(front, attribute, getattr(function, attribute))
+        parameters = inspect.signature(declaration).parameters
+        front.__signature__ = inspect.signature(function).replace(  # type: ignore[attr-defined]
+            parameters=[parameters[name] for name in known]
+        )
+        return front
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Process groups, and communication between the ranks of one load or save."""

@@ -1,0 +1,202 @@
+"""Choosing a layout, and running its steps in order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+import torch
+
+from loadstone.base.errors import CheckpointError, OptionError, PluginError, listing, suggestion
+from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import as_lazy, node_of
+from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.plugins.layout import Layout, Stage, Step, StepContext
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class UnsuitedLayout(CheckpointError):
+    """A layout has no steps for the model's architecture."""
+
+
+class Layouts:
+    """The layouts and the steps that plugins offer."""
+
+    def __init__(self, claims: Sequence[Claim[Layout | Step]]):
+        self._loose = [Claim(c.plugin, c.answer) for c in claims if isinstance(c.answer, Step)]
+        offers: dict[str, list[Claim[Layout]]] = defaultdict(list)
+        for claim in claims:
+            if isinstance(claim.answer, Layout):
+                offers[claim.answer.name].append(Claim(claim.plugin, claim.answer))
+        self.by_name = {
+            name: strongest(offers[name], lambda _: 0, f"the layout {name!r}")
+            for name in sorted(offers)
+        }
+        for claim in self.by_name.values():
+            if early := [step.name for step in claim.answer.steps if step.stage == "decode"]:
+                raise PluginError(
+                    f"Plugin {claim.plugin} lists {early[0]!r} in the layout "
+                    f"{claim.answer.name!r}, but the stage 'decode' runs before a layout is "
+                    "chosen. Answer it alone."
+                )
+
+    def named(self, name: str) -> Claim[Layout]:
+        if name not in self.by_name:
+            raise OptionError(
+                f"There is no layout {name!r}.{suggestion(name, self.by_name)} "
+                f"The known layouts: {', '.join(self.by_name)}."
+            )
+        return self.by_name[name]
+
+    def detect(self, tensors: Tensors, where: str) -> Claim[Layout]:
+        found = []
+        for claim in self.by_name.values():
+            with blaming(claim.plugin, f"detecting the layout {claim.answer.name!r}"):
+                if claim.answer.detect(tensors):
+                    found.append(claim)
+        if not found:
+            raise CheckpointError(
+                f"The names in {where} ({listing(tensors, 3)}) follow no known layout: "
+                f"{', '.join(self.by_name)}."
+            )
+        return strongest(found, lambda layout: layout.priority, f"the layout of {where}")
+
+    def decoders(self, quant_method: str | None) -> list[Claim[Step]]:
+        steps = [
+            claim
+            for claim in self._loose
+            if claim.answer.stage == "decode" and claim.answer.decodes in (None, quant_method)
+        ]
+        # Wrapper names go first, so that a decoder finds a weight's scales beside it.
+        return _ordered([], sorted(steps, key=lambda claim: claim.answer.decodes is not None))
+
+    def schemes(self) -> list[str]:
+        return sorted({claim.answer.decodes for claim in self._loose if claim.answer.decodes})
+
+    def architectures(self, name: str) -> list[str]:
+        """The architectures that a layout's own steps, and those that extend it, are limited to."""
+        added = [claim.answer for claim in self._loose if claim.answer.layout == name]
+        steps = [*self.named(name).answer.steps, *added]
+        return sorted({architecture for step in steps for architecture in step.architectures})
+
+    def general_steps(self) -> list[Claim[Step]]:
+        """The steps that run whatever the layout and the architecture."""
+        return _ordered([], [c for c in self._general() if not c.answer.architectures])
+
+    def _general(self) -> list[Claim[Step]]:
+        return [c for c in self._loose if not c.answer.layout and c.answer.stage != "decode"]
+
+    def steps(self, name: str, architecture: str | None) -> list[Claim[Step]]:
+        """The steps of a layout and of those it chains to, for one architecture, in order."""
+
+        def suited(claims: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+            return [
+                claim
+                for claim in claims
+                if not claim.answer.architectures or architecture in claim.answer.architectures
+            ]
+
+        steps: list[Claim[Step]] = []
+        chain: list[str] = []
+        current: str | None = name
+        while current is not None:
+            if current in chain:
+                raise PluginError(f"Layouts chain in a circle: {' > '.join([*chain, current])}.")
+            chain.append(current)
+            claim = self.named(current)
+            own = [Claim(claim.plugin, step) for step in claim.answer.steps]
+            added = [each for each in self._loose if each.answer.layout == current]
+            if (own or added) and not suited([*own, *added]):
+                known = self.architectures(current)
+                raise UnsuitedLayout(
+                    f"The layout {current!r} has steps for {', '.join(known)} models, "
+                    + (
+                        f"and none for {architecture!r}."
+                        if architecture
+                        else "so it needs to know which model this is. Pass config=."
+                    )
+                )
+            steps = _ordered([*steps, *suited(own)], suited(added))
+            current = claim.answer.then
+        steps = _ordered(steps, suited(self._general()))
+        return sorted(steps, key=lambda claim: get_args(Stage).index(claim.answer.stage))
+
+
+def _ordered(steps: list[Claim[Step]], additions: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+    steps = list(steps)
+    pending = sorted(additions, key=lambda claim: claim.answer.before is not None)
+    while pending:
+        # A step waits for the one that it must precede, if that is still to be placed.
+        waiting = {claim.answer.name for claim in pending}
+        ready = (at for at, claim in enumerate(pending) if claim.answer.before not in waiting)
+        claim = pending.pop(next(ready, 0))
+        before, stage = claim.answer.before, claim.answer.stage
+        names = [step.answer.name if step.answer.stage == stage else None for step in steps]
+        if before is not None and before not in names:
+            raise PluginError(
+                f"Plugin {claim.plugin} puts {claim.answer.name!r} before {before!r}, which is not "
+                f"a step of the stage {stage!r}. Those are: {', '.join(filter(None, names))}."
+            )
+        steps.insert(len(steps) if before is None else names.index(before), claim)
+    owners: dict[str, str] = {}
+    for claim in steps:
+        if claim.answer.name in owners:
+            raise PluginError(
+                f"The step {claim.answer.name!r} is given twice, by {owners[claim.answer.name]} "
+                f"and by {claim.plugin}."
+            )
+        owners[claim.answer.name] = claim.plugin
+    return steps
+
+
+class History:
+    """Runs steps, and remembers which of them touched each checkpoint tensor."""
+
+    def __init__(self) -> None:
+        self._order: list[str] = []
+        self._touched: dict[Node, set[str]] = defaultdict(set)
+
+    def copy(self) -> History:
+        twin = History()
+        twin._order = list(self._order)
+        twin._touched.update((node, set(steps)) for node, steps in self._touched.items())
+        return twin
+
+    def run(
+        self, steps: Sequence[Claim[Step]], stage: Stage, tensors: Tensors, context: StepContext
+    ) -> Tensors:
+        for claim in steps:
+            step = claim.answer
+            if step.stage != stage:
+                continue
+            with blaming(claim.plugin, f"the step {step.name!r}"):
+                result = step.apply(dict(tensors), context)
+                if not isinstance(result, Mapping) or not all(
+                    isinstance(name, str) and isinstance(tensor, torch.Tensor)
+                    for name, tensor in result.items()
+                ):
+                    raise TypeError("a step must return a mapping from names to tensors")
+            result = {name: as_lazy(tensor) for name, tensor in result.items()}
+            self.record(step.name, tensors, result)
+            tensors = result
+        return tensors
+
+    def record(self, step: str, before: Tensors, after: Tensors) -> None:
+        if step not in self._order:
+            self._order.append(step)
+        for name, tensor in after.items():
+            if before.get(name) is not tensor:
+                for node in node_of(tensor).walk():
+                    if not node.inputs:
+                        self._touched[node].add(step)
+
+    @property
+    def steps(self) -> list[str]:
+        """All that have run, in order."""
+        return list(self._order)
+
+    def steps_behind(self, source: Node) -> tuple[str, ...]:
+        touched = {step for node in source.walk() for step in self._touched.get(node, ())}
+        return tuple(step for step in self._order if step in touched)

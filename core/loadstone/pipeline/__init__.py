@@ -1,0 +1,1 @@
+"""The order of the steps of a load. Start with `loadstone.pipeline.run`."""

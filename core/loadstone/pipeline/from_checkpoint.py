@@ -1,0 +1,126 @@
+"""The inputs of a load whose values come from a checkpoint, on one rank or on several."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from loadstone.base.errors import CheckpointError, listing
+from loadstone.base.request import LoadRequest, Lora
+from loadstone.checkpoint import Checkpoint
+from loadstone.distributed.rpc import main_rank_rpc
+from loadstone.execution.readahead import ReadAhead, head_start
+from loadstone.files.file import File
+from loadstone.lora.adapter import Adapter
+from loadstone.lora.bases import as_trained, request_for_base
+from loadstone.lora.opening import is_adapter, open_adapters
+from loadstone.model import classes
+from loadstone.pipeline.context import LoadContext
+from loadstone.pipeline.prebuilt import check_load_into
+from loadstone.planning.inputs import LoadInputs, build_inputs
+from loadstone.plugins.claims import blaming
+from loadstone.plugins.manager import PluginManager
+from loadstone.sources.relay import RelayingPlugins
+from loadstone.sources.resolve import locate, open_located, weight_files
+
+
+@contextmanager
+def from_checkpoint(
+    context: LoadContext, prebuilt: nn.Module | None = None
+) -> Iterator[LoadInputs]:
+    """All ranks read the same files. The main rank reads for those that cannot see them."""
+    request, group = context.request, context.group
+    if prebuilt is not None:
+        check_load_into(prebuilt, request)
+    if len(group.ranks) == 1:
+        yield local_inputs(request, context.plugins, prebuilt)
+        return
+
+    relaying, inputs, failure = RelayingPlugins(context.plugins), None, None
+    try:
+        inputs = local_inputs(request, relaying, prebuilt)
+    except CheckpointError as error:
+        failure = error
+    folder = inputs and inputs.checkpoint.folder
+    own = {
+        "asked": [request.source, request.revision],
+        "commit": folder and folder.revision,
+        "opened": failure is None,
+    }
+    views = group.all_gather(own)
+    main = views[group.main_rank]
+    clients = [rank for rank, view in views.items() if not view["opened"]]
+    can_relay = main["opened"] and all(views[rank]["asked"] == main["asked"] for rank in clients)
+    if failure is not None and not can_relay:
+        raise failure
+
+    # A branch may move between two ranks' looks at it. All then take the main rank's commit.
+    moved = main["opened"] and own["asked"] == main["asked"] and own["commit"] != main["commit"]
+    if inputs is not None and moved and inputs.request.source == request.source:
+        pinned = dataclasses.replace(request, revision=main["commit"])
+        inputs = local_inputs(pinned, context.plugins, prebuilt)
+    if not clients or not can_relay:
+        assert inputs is not None
+        yield inputs
+        return
+
+    with main_rank_rpc(group, clients, relaying.answer) as ask:
+        note = f"Rank {group.main_rank} read files for rank {listing(map(str, clients))}."
+        if inputs is None:
+            relaying.ask = ask
+            inputs = local_inputs(request, relaying, prebuilt)
+            note += f" This rank took {listing(dict.fromkeys(relaying.relayed))} from it: {failure}"
+        yield dataclasses.replace(inputs, notes=(note,))
+
+
+def local_inputs(
+    request: LoadRequest,
+    plugins: PluginManager,
+    prebuilt: nn.Module | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> LoadInputs:
+    """The inputs as this process finds them. The source is opened unless `checkpoint` is given."""
+    # A wrong device, scheme or class is refused before anything is opened.
+    backend = plugins.select_device(request)
+    quantizer, scheme = plugins.quantize(request), request.quantize
+    classes.named_class(request.model_class)
+    files: Iterable[File] = ()
+    if checkpoint is not None:
+        adapters = open_adapters(request, plugins)
+    else:
+        with plugins._explaining():
+            request, checkpoint, adapters = _open(request, plugins, builds=prebuilt is None)
+        # One of several ranks may need only a part of the files, and a plan needs none.
+        if request.world_size == 1 and not request.headers_only:
+            files = weight_files(checkpoint).values()
+    if request.quantize != scheme:  # An adapter was trained on a quantized base.
+        quantizer = plugins.quantize(request)
+    with ReadAhead(head_start(files)):
+        return build_inputs(request, plugins, backend, quantizer, checkpoint, adapters, prebuilt)
+
+
+def _open(
+    request: LoadRequest, plugins: PluginManager, builds: bool
+) -> tuple[LoadRequest, Checkpoint, list[Adapter]]:
+    """The checkpoint at the source, or its base if the source is an adapter, and the adapters."""
+    place, formats = locate(request, plugins)
+    with blaming(place.plugin, f"reading {place.answer.name}"):
+        from_adapter = is_adapter(request, place.answer)
+    own = None
+    if from_adapter:
+        own = Lora(request.source, revision=request.revision, subfolder=request.subfolder)
+    adapters = open_adapters(request, plugins, own)
+    on_base = request if own is None else request_for_base(request, own, adapters[0], builds)
+    on_base, adapters = as_trained(on_base, adapters, plugins, from_adapter, builds)
+    if not from_adapter and on_base.revision == request.revision:
+        return on_base, open_located(place, formats, on_base), adapters
+    try:
+        return on_base, open_located(*locate(on_base, plugins), on_base), adapters
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"Cannot open the base of {adapters[-1].label}: {error} If the base is elsewhere, give "
+            "it as the source, with any revision=, and the adapter as lora=."
+        ) from error

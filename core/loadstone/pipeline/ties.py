@@ -1,0 +1,62 @@
+"""Weights that the model ties and the checkpoint stores more than once."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from loadstone.base.errors import CheckpointError
+from loadstone.execution.sinks import BLOCK_ELEMENTS
+from loadstone.lazy.node import Node
+from loadstone.lazy.region import Region, blocks
+from loadstone.model import bridge
+from loadstone.model.slots import Slot, untie
+from loadstone.planning.planner import BoundPlan
+
+
+def untie_differing(model: nn.Module, plan: BoundPlan) -> list[str]:
+    """Give each stored copy with values of its own a parameter of its own. Returns warnings."""
+    warnings = []
+    for job in plan.jobs:
+        copies, slots = job.match.copies, {slot.name: slot for slot in job.match.slots}
+        distinct: dict[str, torch.Tensor] = {}
+        for name in copies if len(copies) > 1 else ():
+            same = next((other for other in distinct if _equal(copies[other], copies[name])), None)
+            if same is None and distinct:
+                first = next(iter(distinct))
+                _check_separable([slots[other] for other in distinct], slots[name])
+                warnings.append(
+                    f"The config ties {name} to {first}, but {plan.summary.source} holds different "
+                    "values for them. Both are kept, untied."
+                )
+                distinct[name] = untie([slots[name]])
+            elif same is None:
+                distinct[name] = slots[name].get()
+            slots[name].set(distinct[same or name])
+    if warnings:
+        bridge.forget_ties(model)
+    return warnings
+
+
+def _check_separable(others: list[Slot], slot: Slot) -> None:
+    for other in others:
+        if other.place == slot.place:
+            raise CheckpointError(
+                f"{other.name} and {slot.name} are one module's weight in this model, but the "
+                "checkpoint holds different values for them."
+            )
+
+
+def _equal(first: Node, second: Node) -> bool:
+    whole = Region.whole(first.shape)
+    extent = first.extent(whole)
+    if first is second or (extent is not None and extent == second.extent(whole)):
+        return True
+    streams = not first.unsplit_bytes() and not second.unsplit_bytes()
+    for region in blocks(first.shape, BLOCK_ELEMENTS) if streams else [whole]:
+        a, b = first.read(region), second.read(region)
+        if a.dtype != b.dtype:
+            a, b = a.double(), b.double()
+        if not torch.equal(a, b) and not ((a == b) | (a.isnan() & b.isnan())).all():
+            return False
+    return True

@@ -1,0 +1,82 @@
+"""The destination of `convert`: a model folder, written without holding the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from loadstone.base.errors import CheckpointError, OptionError
+from loadstone.base.units import dtype_name
+from loadstone.pipeline.context import LoadContext
+from loadstone.pipeline.destination import Result
+from loadstone.pipeline.downloads import Downloads
+from loadstone.planning.inputs import LoadInputs
+from loadstone.planning.planner import BoundPlan, Job
+from loadstone.saving import contents
+from loadstone.saving.origin import local_folder, origin_of_load
+from loadstone.saving.target import holds_a_model
+from loadstone.saving.writer import OutputFolder, WholeModel, write_folder
+from loadstone.sources.resolve import weight_files
+from loadstone.sources.sidefiles import SideFiles
+from loadstone.sources.tokenizers import is_preprocessor
+
+
+class ToFolder:
+    """Writes the folder that `save` would write from the loaded model."""
+
+    def __init__(self, context: LoadContext, inputs: LoadInputs, output: OutputFolder):
+        _refuse_overwriting(inputs, output.folder)
+        self._context, self._inputs, self._output = context, inputs, output
+        self._origin = origin_of_load(inputs)
+        self._files = SideFiles()
+        self._warnings: list[str] = []
+
+    def check(self, plan: BoundPlan) -> None:
+        if any(job.spec.shards for job in plan.jobs):
+            raise OptionError("A plugin shards this model, and convert writes whole tensors.")
+
+    def prepare(self, plan: BoundPlan) -> None:
+        """Collect the files that go beside the weights, and refuse to lose one that matters."""
+        self._files = self._origin.files(with_adapter=not self._inputs.lora.adapters)
+        for name, reason in self._files.absent.items():
+            if is_preprocessor(name) or name in self._files.damaged:
+                raise CheckpointError(reason)
+
+    def fill(self, jobs: Sequence[Job], downloads: Downloads) -> None:
+        """Write and commit the folder, which needs all of the plan's jobs at once."""
+        inputs, request = self._inputs, self._inputs.request
+        downloads.finish()
+        tensors = contents.of_jobs(jobs, inputs)
+        model = WholeModel(tensors, inputs.model, inputs.dtype, self._origin, self._files)
+        self._warnings = write_folder(
+            self._output, model, request.progress, request.staging_bytes, inputs.checkpoints
+        )
+
+    def finish(self, plan: BoundPlan) -> Result:
+        """The report shows the dtype in which each tensor was written."""
+        entries = {entry.name: entry for entry in plan.summary.entries}
+        for job in plan.jobs:
+            written = dtype_name(contents.written_dtype(job, self._inputs))
+            entries[job.entry.name] = dataclasses.replace(job.entry, dtype=written)
+        warnings = (*plan.summary.warnings, *self._warnings)
+        ran = dataclasses.replace(plan.summary, entries=tuple(entries.values()), warnings=warnings)
+        return Result(self._inputs.model, self._inputs.model, self._context.clock.report(ran))
+
+
+def _refuse_overwriting(inputs: LoadInputs, target: Path) -> None:
+    files = weight_files(inputs.checkpoint).values()
+    homes = {file.path.parent: "the source" for file in files if file.path}
+    for adapter in inputs.lora.adapters:
+        if adapter.checkpoint and (home := local_folder(adapter.checkpoint)):
+            homes.setdefault(home, "the adapter")
+    if isinstance(config := inputs.request.config, str | os.PathLike):
+        with suppress(OSError):  # It may be a Hub id, or a file.
+            homes |= {Path(config): "the model of config="} if holds_a_model(Path(config)) else {}
+    for home, what in homes.items():
+        if target.is_dir() and home.is_dir() and home.samefile(target):
+            raise OptionError(
+                f"{target} holds {what}, which converting would replace. Choose another folder."
+            )

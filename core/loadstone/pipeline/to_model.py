@@ -1,0 +1,218 @@
+"""The destination of `load`, `load_into` and `distribute`: a model in memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from loadstone.base.errors import ResourceError
+from loadstone.base.request import matches
+from loadstone.base.units import format_bytes
+from loadstone.devices.backend import Backend
+from loadstone.execution import pages
+from loadstone.execution.checksums import check_read
+from loadstone.execution.executor import Transfer, execute, spans_of
+from loadstone.execution.mapping import Mappings
+from loadstone.execution.progress import progress_bar
+from loadstone.execution.readahead import ReadAhead
+from loadstone.execution.sinks import DenseSink, PackedSink
+from loadstone.execution.windows import Windows
+from loadstone.lowbit.module import make_low_bit
+from loadstone.lowbit.packed import Packed, stored_specs
+from loadstone.model import bridge
+from loadstone.model.holding import record_ranks, record_shard
+from loadstone.model.overrides import load_extras
+from loadstone.model.slots import Slot, fill, rebind, slot_groups
+from loadstone.pipeline.context import LoadContext
+from loadstone.pipeline.destination import Result
+from loadstone.pipeline.downloads import Downloads
+from loadstone.pipeline.report import attach_report
+from loadstone.planning.inputs import LoadInputs
+from loadstone.planning.matching import check_nothing_is_left_empty
+from loadstone.planning.memory import check_memory
+from loadstone.planning.planner import BoundPlan, Job, stored_as_held
+from loadstone.plugins.claims import Claim, blaming
+from loadstone.plugins.strategy import ModelChange
+from loadstone.saving.deferred_checks import defer_checks
+from loadstone.saving.origin import Origin, origin_of_load, remember
+
+
+class ToModel:
+    """Fills the model of the inputs."""
+
+    def __init__(self, context: LoadContext, inputs: LoadInputs):
+        self._context, self._inputs = context, inputs
+        self._model = inputs.model  # A plugin's change may replace this with a wrapper.
+        self._mappings = Mappings()
+        self._origin: Origin | None = None
+        self._empty: list[torch.Tensor] = []
+
+    def check(self, plan: BoundPlan) -> None:
+        backend, jobs = self._inputs.backend, plan.jobs
+        if self._inputs.request.check_memory:
+            held = sum(job.entry.memory_bytes for job in jobs if job.target is not None)
+            offloaded = sum(job.entry.memory_bytes for job in jobs if job.device != backend.device)
+            check_memory(plan.summary, backend, held, offloaded)
+
+    def prepare(self, plan: BoundPlan) -> None:
+        """On the meta device, put in low-bit modules and shards, and apply the plugins' changes."""
+        inputs, group = self._inputs, self._context.group
+        if group.is_main and not inputs.values_from_model:
+            self._origin = origin_of_load(inputs)
+        self._empty = [job.match.slots[0].get() for job in plan.jobs]
+        for job in plan.jobs:
+            _prepare_slot(job, inputs.request.freeze)
+        bridge.mark_quantized(inputs.model, {job.param.module for job in plan.jobs if job.packing})
+        group.barrier()  # A change may wait for the other ranks without noticing a failure.
+        self._apply(claim for claim in plan.changes if claim.answer.stage != "loaded")
+        planned = (slot for job in plan.jobs for tied in _slots(job) for slot in tied)
+        check_nothing_is_left_empty(self._model, planned)
+
+    def fill(self, jobs: Sequence[Job], downloads: Downloads) -> None:
+        """Map or stream these weights, and bind them to their modules, which can then run.
+
+        It may be called for a part of the jobs at a time, such as those of one block of layers.
+        """
+        request, backend = self._inputs.request, self._inputs.backend
+        windows = Windows(backend.device.type == "cpu" and request.mmap)
+        tensors: dict[int, list[torch.Tensor]] = {}
+
+        def allocate(index: int) -> Transfer:
+            tensors[index], transfer = _allocate_job(jobs[index], backend, windows)
+            return transfer
+
+        copied = [allocate(index) for index, job in enumerate(jobs) if not job.entry.mapped]
+        transfers = downloads.finish_while_running(copied)
+        for index, job in enumerate(jobs):
+            if job.entry.mapped:
+                tensors[index] = self._mappings.tensors(stored_as_held(job.source, job.packing))
+                if not tensors[index]:  # The system refused the mapping.
+                    transfers.append(allocate(index))
+
+        mapped = (span for job in jobs if job.entry.mapped for span in spans_of(job.source))
+        total = sum(job.source.nbytes for job in jobs)
+        with (
+            ReadAhead(mapped) as ahead,
+            progress_bar("Loading", total, request.progress, self._context.group) as advance,
+        ):
+            execute(transfers, request.staging_bytes, advance, backend)
+            ahead.finish()
+            advance(total - sum(transfer.source.nbytes for transfer in transfers))
+        windows.check()
+        backend.synchronize()
+        for index, job in enumerate(jobs):
+            _bind(job, tensors[index])
+
+    def finish(self, plan: BoundPlan) -> Result:
+        """Apply the changes that need the weights, check what was read, and attach the report."""
+        inputs, group = self._inputs, self._context.group
+        loaded = [getattr(job.param.module, job.param.attribute) for job in plan.jobs]
+        rebind(self._model, dict(zip(map(id, self._empty), loaded, strict=True)))
+        for slots in slot_groups(self._model, saved=False):
+            fill(slots, slots[0].get().to(inputs.backend.device))
+        group.barrier()
+        self._apply(claim for claim in plan.changes if claim.answer.stage == "loaded")
+        if not inputs.values_from_model:
+            # This comes after the changes, since attaching an adapter reads its file.
+            unchecked = check_read(inputs.checkpoints, group=group)
+            defer_checks(inputs.model, unchecked, self._mappings)
+
+        notes = (*plan.summary.notes, *inputs.notes)
+        report = self._context.clock.report(dataclasses.replace(plan.summary, notes=notes))
+        attach_report(inputs.model, report)
+        self._record_for_save(plan)
+        if not inputs.prebuilt:
+            self._model.eval()
+            if inputs.request.weights:
+                load_extras(inputs.model, inputs.checkpoint, inputs.request)
+        return Result(self._model, inputs.model, report)
+
+    def _record_for_save(self, plan: BoundPlan) -> None:
+        inputs = self._inputs
+        if inputs.record_base is not None:
+            inputs.record_base()
+        if self._origin is not None:
+            remember(inputs, self._origin)
+        if inputs.request.strategies:
+            record_ranks(inputs.model, self._context.group.ranks)
+        if any(job.spec.shards for job in plan.jobs):
+            bridge.mark_sharded(self._model)
+
+    def _apply(self, changes: Iterable[Claim[ModelChange]]) -> None:
+        for claim in changes:
+            with blaming(claim.plugin, f"the change {claim.answer.name!r}"):
+                wrapper = claim.answer.apply(self._model)
+            if wrapper is not None:
+                self._model = wrapper
+
+
+def _prepare_slot(job: Job, freeze: Sequence[str]) -> None:
+    """Give a slot, still on the meta device, its final kind, shape, dtype and trainability."""
+    param, slots, spec = job.param, job.match.slots, job.spec
+    if spec.split is not None:
+        for slot in slots:
+            record_shard(slot.module, slot.attribute, param.shape, spec.split)
+    if job.held is not None:
+        make_low_bit(param.module, param.attribute, job.held)
+        return
+    if spec.shards or (slots[0].get().is_meta and slots[0].get().dtype != param.dtype):
+        fill(slots, torch.empty(spec.shape, dtype=param.dtype, device="meta"))
+    if not param.is_buffer and any(matches(slot.name, freeze) for slot in slots):
+        slots[0].get().requires_grad_(False)
+
+
+def _slots(job: Job) -> list[tuple[Slot, ...]]:
+    """The tied slots of each tensor that a job makes."""
+    if job.packing is None:
+        return [job.match.slots]
+    param = job.param
+    return [
+        (Slot(f"{param.name}_{key}", param.module, f"{param.attribute}_{key}"),)
+        for key in job.packing.specs()
+    ]
+
+
+def _bind(job: Job, tensors: Sequence[torch.Tensor]) -> None:
+    for slots, tensor in zip(_slots(job), tensors, strict=True):
+        for shard in job.spec.shards:
+            if shard.place is not None:
+                tensor = shard.place(tensor, slots[0].get())
+        fill(slots, tensor)
+
+
+def _allocate_job(
+    job: Job, backend: Backend, windows: Windows
+) -> tuple[list[torch.Tensor], Transfer]:
+    """A job's final tensors, still uninitialised, and the transfer that fills them."""
+    source, name = job.source, job.param.name
+    if job.packing is not None:
+        stack, columns = source.shape[:-2], job.packing.columns
+        specs = stored_specs(job.packing, stack).items()
+        stored = {key: _allocate(job, backend, *spec) for key, spec in specs}
+        cut = (
+            None if columns == source.shape[-1] else (job.first_column, job.first_column + columns)
+        )
+        sink = PackedSink(
+            name, backend.upload, Packed(job.packing, stored, stack), cut, read=windows.read
+        )
+        return list(stored.values()), Transfer(source, sink)
+    tensor = job.target
+    if tensor is None:
+        tensor = _allocate(job, backend, source.shape, job.param.dtype)
+    return [tensor], Transfer(source, DenseSink(name, tensor, backend.upload, windows.read))
+
+
+def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    try:
+        if job.device == backend.device and backend.allocate is not None:
+            return backend.allocate(shape, dtype)
+        if job.device.type == "cpu":
+            return pages.allocate(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=job.device)
+    except (MemoryError, RuntimeError) as error:
+        raise ResourceError(
+            f"Cannot allocate {format_bytes(job.entry.memory_bytes)} on {job.device} for "
+            f"{job.param.name}: {error}"
+        ) from error

@@ -1,0 +1,182 @@
+"""What a plan is made from: a backend, a model on the meta device, and its tensors' sources."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from loadstone.base.errors import OptionError
+from loadstone.base.request import LoadRequest
+from loadstone.base.units import dtype_name
+from loadstone.checkpoint import Checkpoint
+from loadstone.devices.backend import Backend
+from loadstone.layouts.converter import Adapted, LayoutConverter
+from loadstone.lazy.node import Node
+from loadstone.lora.adapter import Adapter, task_class
+from loadstone.lora.bases import checked_against
+from loadstone.lora.origins import lacking, origin_of, with_samples
+from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
+from loadstone.lora.recording import remember
+from loadstone.model import bridge, classes
+from loadstone.model.config import choose_dtype
+from loadstone.model.fresh import fresh_values, own_values
+from loadstone.model.slots import Slot, slots_of
+from loadstone.planning.config import (
+    given_config,
+    has_config,
+    make_config,
+    remote_code,
+    set_up_generation,
+)
+from loadstone.planning.model_class import fit_model
+from loadstone.plugins.claims import Claim
+from loadstone.plugins.manager import PluginManager
+from loadstone.plugins.quantizer import Quantizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadInputs:
+    """A model to fill, and the checkpoint's tensors under that model's names.
+
+    Attributes:
+        slots: the model's, under the names that they had before any adapter was attached.
+        adapted: the checkpoint's tensors after the layout's steps and any merge of adapters.
+        initial_values: gives the values for slots that the checkpoint does not fill.
+        prebuilt: whether the caller built the model, so that its real tensors are filled in place.
+        values_from_model: whether the checkpoint is that very model's tensors.
+        record_base: to call once the model is filled, so that an adapter can name its base.
+        built_config: what the class's constructor made of `config`.
+        notes: sentences for the report on how this rank got the values.
+    """
+
+    request: LoadRequest
+    plugins: PluginManager
+    backend: Backend
+    quantizer: Claim[Quantizer] | None = None
+    converter: LayoutConverter
+    config: PreTrainedConfig | None
+    dtype: torch.dtype
+    model: nn.Module
+    slots: Sequence[Slot]
+    adapted: Adapted
+    initial_values: Callable[[Sequence[Slot]], Mapping[str, Node]]
+    lora: LoraPlan = field(default_factory=LoraPlan)
+    prebuilt: bool
+    values_from_model: bool = False
+    record_base: Callable[[], None] | None = None
+    built_config: PreTrainedConfig | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.converter.checkpoint
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The model's checkpoint, and then those of its saved adapters."""
+        return [self.checkpoint, *_checkpoints_of(self.lora.adapters)]
+
+
+def _checkpoints_of(adapters: Sequence[Adapter]) -> list[Checkpoint]:
+    return [each.checkpoint for each in adapters if each.checkpoint is not None]
+
+
+def build_inputs(
+    request: LoadRequest,
+    plugins: PluginManager,
+    backend: Backend,
+    quantizer: Claim[Quantizer] | None,
+    checkpoint: Checkpoint,
+    adapters: Sequence[Adapter],
+    prebuilt: nn.Module | None,
+) -> LoadInputs:
+    """Settle the config, build the model unless it is `prebuilt`, and apply layout and adapters."""
+    if prebuilt is None and request.model_class is None and (task := task_class(adapters)):
+        request = dataclasses.replace(request, model_class=task)
+    asked = classes.named_class(request.model_class) if prebuilt is None else type(prebuilt)
+    with plugins._explaining():
+        whole_config = given_config(request, plugins)
+        converter = LayoutConverter(checkpoint, request, plugins, whole_config)
+
+    remote = remote_code(request, converter, plugins)
+    config = built_config = None
+    if isinstance(prebuilt, PreTrainedModel):
+        config = prebuilt.config
+    elif asked is None or issubclass(asked, PreTrainedModel) or bridge.is_auto_class(asked):
+        config = make_config(request, converter, remote, asked)
+    elif converter.layout.answer.then and has_config(request, converter):
+        config = make_config(request, converter, remote)  # Only the layout's steps need it.
+
+    if prebuilt is None:
+        dtype = _supported(choose_dtype(request.dtype, config, checkpoint), backend)
+        fitted = fit_model(request, converter, remote, config, asked, dtype)
+        if adapters and (
+            resized := resized_config(adapters, fitted.built.model, fitted.blueprint.config)
+        ):
+            fitted = fit_model(request, converter, remote, resized, fitted.blueprint.kind, dtype)
+        model, config, adapted = fitted.built.model, fitted.blueprint.config, fitted.adapted
+        initial = functools.partial(fresh_values, fitted.built, fitted.blueprint, request.seed)
+        if isinstance(model, PreTrainedModel):
+            built_config = copy.deepcopy(model.config)
+            set_up_generation(model, converter, request, _checkpoints_of(adapters))
+    else:
+        parameters = dict(prebuilt.named_parameters())
+        dtype = _supported(choose_dtype(request.dtype, None, parameters), backend)
+        model, adapted = prebuilt, converter.adapt(config, prebuilt)
+        initial = functools.partial(own_values, request.seed)
+
+    inputs = LoadInputs(
+        request=request,
+        plugins=plugins,
+        backend=backend,
+        quantizer=quantizer,
+        converter=converter,
+        config=config,
+        dtype=dtype,
+        model=model,
+        slots=slots_of(model),
+        adapted=adapted,
+        initial_values=initial,
+        prebuilt=prebuilt is not None,
+        built_config=built_config,
+    )
+    return _with_adapters(inputs, adapters, whole_config)
+
+
+def _supported(dtype: torch.dtype, backend: Backend) -> torch.dtype:
+    if backend.dtypes is not None and dtype not in backend.dtypes:
+        offered = ", ".join(map(dtype_name, backend.dtypes))
+        raise OptionError(f"{backend.name} has no {dtype_name(dtype)}. Pass dtype= as {offered}.")
+    return dtype
+
+
+def _with_adapters(
+    inputs: LoadInputs, adapters: Sequence[Adapter], whole_config: Mapping[str, Any] | None
+) -> LoadInputs:
+    """Plan to merge or attach the adapters, and to record the base for any that is saved later."""
+    request, model, base = inputs.request, inputs.model, inputs.adapted.tensors
+    tensors, lora = base, inputs.lora
+    if adapters:
+        adapters = adapters if request.headers_only else checked_against(adapters, base)
+        tensors, lora = plan_adapters(adapters, model, base, request)
+    adapted = dataclasses.replace(inputs.adapted, tensors=tensors)
+    inputs = dataclasses.replace(inputs, adapted=adapted, lora=lora)
+    if hasattr(model, "peft_config"):
+        return inputs
+    carried, slots = [*lacking(model, tensors), *lora.carried], inputs.slots
+    origin = origin_of(
+        request, inputs.checkpoint, whole_config, model, inputs.prebuilt, lora.merged, carried
+    )
+
+    def record_base() -> None:
+        remember(model, with_samples(origin, model, slots, base, tensors))
+
+    return dataclasses.replace(inputs, record_base=record_base)

@@ -1,0 +1,122 @@
+"""Building the class that was asked for, or the one that the config names, or the best fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from loadstone.base.errors import LoadstoneError, OptionError, warn
+from loadstone.base.request import LoadRequest
+from loadstone.layouts.converter import Adapted, LayoutConverter
+from loadstone.model import bridge, classes, foreign
+from loadstone.model.budget import Budget, OversizedConfig
+from loadstone.model.build import Blueprint, Built
+from loadstone.model.config import config_for_class
+from loadstone.model.remote import RemoteCode
+from loadstone.model.slots import slot_groups
+
+
+@dataclass(frozen=True)
+class Fitted:
+    blueprint: Blueprint
+    built: Built
+    adapted: Adapted
+
+
+def fit_model(
+    request: LoadRequest,
+    converter: LayoutConverter,
+    remote: RemoteCode,
+    config: PreTrainedConfig | None,
+    asked: type[Any] | None,
+    dtype: torch.dtype,
+) -> Fitted:
+    options = dict(request.model_kwargs or {})
+    if request.attn_implementation is not None:
+        options["attn_implementation"] = request.attn_implementation
+    budget = Budget.of(converter.checkpoint, request)
+
+    def attempt(kind: type[nn.Module]) -> Fitted:
+        own, settings = config, {}
+        if config is not None and issubclass(kind, PreTrainedModel):
+            own = config_for_class(config, kind)
+        else:
+            # A layout's steps may have made a config, which then took the overrides.
+            given = request.config if config is None else None
+            overrides = given if isinstance(given, Mapping) else {}
+            settings = foreign.settings_for(kind, converter.raw_config, overrides)
+        blueprint = Blueprint(kind, own, dtype, options, settings)
+        built = blueprint.build(request.seed, budget=budget)
+        return Fitted(blueprint, built, converter.adapt(own, built.model))
+
+    if asked is not None and not bridge.is_auto_class(asked):
+        return attempt(asked)
+    assert config is not None
+    if asked is not None:
+        task = asked.__name__
+        return attempt(remote.load(task) if task in remote else classes.from_auto(asked, config))
+    if tasks := remote.tasks(config.architectures or ()):
+        candidates = {task: remote.load(task) for task in tasks}
+    elif saved := classes.saved_class(config):
+        return attempt(saved)
+    else:
+        candidates = classes.task_classes(config)
+    fitted = _best_fit(candidates, attempt, converter, request.weights)
+    built = fitted.blueprint.kind.__name__
+    if config.architectures and built not in config.architectures:
+        shipped = " Its own code needs trust_remote_code=True." * hasattr(config, "auto_map")
+        warn(f"transformers has no {config.architectures[0]}, so {built} is built.{shipped}")
+    return fitted
+
+
+def _best_fit(
+    candidates: Mapping[str, type[nn.Module]],
+    attempt: Callable[[type[nn.Module]], Fitted],
+    converter: LayoutConverter,
+    weights: bool,
+) -> Fitted:
+    tried: list[tuple[int, str, Fitted]] = []
+    failure: LoadstoneError | None = None
+    for task, kind in candidates.items():
+        try:
+            fitted = attempt(kind)
+        except OversizedConfig:
+            raise
+        except LoadstoneError as error:
+            failure = failure or error
+            continue
+        tried.append((_misfit(fitted, converter) if weights else 0, task, fitted))
+        if tried[-1][0] == 0 and task in classes.LANGUAGE_TASKS:
+            break
+    unnamed = f"The config of {converter.checkpoint.name} names no class that transformers has"
+    if not tried:
+        raise failure or OptionError(f"{unnamed}. Pass model_class=.")
+    best, task, fitted = min(tried, key=lambda each: each[0])
+    if failure is not None and weights and best >= len(fitted.adapted.tensors):
+        raise failure  # What did build fits nothing, so that error says more.
+    equals = sorted({each.blueprint.kind.__name__ for misfit, _, each in tried if misfit == best})
+    if len(equals) > 1 and task not in classes.LANGUAGE_TASKS:
+        raise OptionError(f"{unnamed}, and {' and '.join(equals)} fit equally. Pass model_class=.")
+    return fitted
+
+
+def _misfit(fitted: Fitted, converter: LayoutConverter) -> int:
+    """How many tensors are missing, misshapen or left over."""
+    model, tensors = fitted.built.model, fitted.adapted.tensors
+    groups = slot_groups(model)
+    optional, harmless = bridge.optional_in_checkpoints(model), bridge.harmless_if_unused(model)
+    names = {slot.name for slots in groups for slot in slots}
+    count = sum(name not in names and not harmless(name) for name in tensors)
+    for slots in groups:
+        shapes = [tensors[slot.name].shape for slot in slots if slot.name in tensors]
+        count += shapes[0] != slots[0].get().shape if shapes else not optional(slots[0].name)
+    # Names under the base-model prefix were saved from a class that has a head.
+    if isinstance(model, PreTrainedModel) and model.base_model is model:
+        prefix = f"{model.base_model_prefix}."
+        count += 2 * any(n.startswith(prefix) and n not in names for n in converter.tensors)
+    return count

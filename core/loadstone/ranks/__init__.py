@@ -1,1 +1,0 @@
-"""Several processes that load one model: who they are, and how they keep in step."""
