@@ -23,10 +23,10 @@ from loadstone.base.request import (
     takes_options,
 )
 from loadstone.checkpoint import Checkpoint
-from loadstone.distributed.process_group import has_group, on_this_rank, start_group
+from loadstone.distributed.process_group import has_group, start_group, with_rank
 from loadstone.execution.modes import weight_mode
 from loadstone.layouts.converter import LayoutConverter
-from loadstone.lazy.tensor import LazyTensor, realised
+from loadstone.lazy.tensor import LazyTensor, materialize
 from loadstone.model import bridge
 from loadstone.pipeline.from_checkpoint import from_checkpoint, local_inputs
 from loadstone.pipeline.from_model import from_model
@@ -83,7 +83,7 @@ def load(request: LoadRequest) -> Any:
     Raises:
         LoadstoneError: naming the file, tensor or option at fault.
     """
-    return run(on_this_rank(request), ToModel, honor_from_pretrained=request.weights).model.eval()
+    return run(with_rank(request), ToModel, honor_from_pretrained=request.weights).model.eval()
 
 
 @takes_options(LoadRequest, PLAN_OPTIONS)
@@ -126,7 +126,7 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     request = make_request(source, options=options)
     if not isinstance(module, nn.Module):
         raise OptionError(f"load_into needs a torch.nn.Module, not {type(module).__name__}.")
-    request = on_this_rank(keep_device(request, module, leaves=["meta"]))
+    request = with_rank(keep_device(request, module, leaves=["meta"]))
     return cast(M, run(request, ToModel, partial(from_checkpoint, prebuilt=module)).model)
 
 
@@ -145,7 +145,7 @@ def distribute(model: M, strategy: object, **options: Any) -> M:
     request = make_request("the model", known=known, options={"strategy": strategy, **options})
     if not request.strategies:
         raise OptionError("distribute needs a strategy, such as 'fsdp'.")
-    request = on_this_rank(keep_device(request, model, leaves=["meta", "cpu"]))
+    request = with_rank(keep_device(request, model, leaves=["meta", "cpu"]))
     return cast(M, run(request, ToModel, partial(from_model, model=model)).model)
 
 
@@ -189,7 +189,7 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
             adapted = converter.adapt(None, None).tensors
         if any(isinstance(tensor, LazyTensor) for tensor in tensors.values()):
             return dict(adapted)
-        return {name: realised(tensor) for name, tensor in adapted.items()}
+        return {name: materialize(tensor) for name, tensor in adapted.items()}
 
 
 def report(model: nn.Module) -> Report:
@@ -222,7 +222,7 @@ def init_distributed(
     if not isinstance(timeout, datetime.timedelta | None):
         raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if not has_group():
-        request = on_this_rank(LoadRequest("a process group", device=device))
+        request = with_rank(LoadRequest("a process group", device=device))
         start_group(manager_for(None).select_device(request), backend, timeout)
 
 

@@ -21,7 +21,7 @@ from transformers import LlamaForCausalLM
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneWarning, OptionError, ResourceError
-from loadstone.execution import executor, pages
+from loadstone.execution import executor, huge_pages
 from loadstone.pipeline import downloads
 from tests.builtin.hub_server import STRANGER, TOKEN, Hub
 from tests.builtin.loopback import Reply, bypass_proxies, dead_url, files_of
@@ -188,11 +188,11 @@ def test_a_bad_weight_in_an_early_shard_is_an_error_and_the_download_is_kept(
 def test_a_failed_load_frees_its_weights_at_once(hub, models, last_is_late, monkeypatch, fault):
     made = []
 
-    def allocate(*arguments, allocate=pages.allocate):
+    def allocate(*arguments, allocate=huge_pages.allocate):
         made.append(weakref.ref(tensor := allocate(*arguments)))
         return tensor
 
-    monkeypatch.setattr(pages, "allocate", allocate)
+    monkeypatch.setattr(huge_pages, "allocate", allocate)
     last_is_late.reply = Reply(404) if fault == "download" else None
     hub.publish(REPO, with_nan(models.sharded.files, shards(models) if "shard" in fault else ()))
     if fault == "cached shard":

@@ -12,7 +12,7 @@ from collections import deque
 import torch
 from torch.overrides import TorchFunctionMode
 
-from loadstone.devices.upload import Lanes
+from loadstone.devices.upload import UploadStreams
 
 _METADATA = {"__get__", "__getitem__", "__len__", "as_strided", "is_contiguous", "numel", "view"}
 
@@ -48,14 +48,14 @@ class Runtime(TorchFunctionMode):
         self.lock, self.chance = threading.RLock(), random.Random(seed)
         self.local = threading.local()
         self.streams, self.landed, self.buffers, self.issued, self.deepest = [], [], {}, 0, 0
-        own = Lanes.own
+        own = UploadStreams.own
 
         @contextlib.contextmanager
         def own_and_watch(lanes):
             with own(lanes) as lane, self:
                 yield lane
 
-        monkeypatch.setattr(Lanes, "own", own_and_watch)
+        monkeypatch.setattr(UploadStreams, "own", own_and_watch)
 
     def set_device(self, device):
         self.local.device = device

@@ -157,7 +157,7 @@ def test_no_room_to_convert_is_a_resource_error(llama, runtime, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(upload.Lane, "fetch", full)
+    monkeypatch.setattr(upload.UploadStream, "fetch", full)
     with pytest.raises(loadstone.ResourceError, match="Lower staging_bytes"):
         loadstone.load(llama, dtype="bf16", **on(runtime))
 

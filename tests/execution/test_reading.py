@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loadstone
-from loadstone.execution import pages, readahead
-from loadstone.execution import windows as windowing
+from loadstone.execution import block_reader as windowing
+from loadstone.execution import huge_pages, readahead
 from loadstone.execution.executor import spans_of
 from loadstone.files import direct
 from loadstone.files.file import LocalFile
@@ -37,7 +37,7 @@ def test_a_checkpoint_is_read_whole_into_memory_of_its_own(tmp_path):
 
 @linux
 def test_a_large_weight_starts_on_a_huge_page_and_is_an_ordinary_tensor():
-    tensor = pages.allocate((1025, 513), torch.float32)
+    tensor = huge_pages.allocate((1025, 513), torch.float32)
     assert tensor.data_ptr() % (2 << 20) == 0
     assert tensor.untyped_storage().nbytes() == tensor.nbytes
     parameter = torch.nn.Parameter(tensor.fill_(2))

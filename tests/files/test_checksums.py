@@ -21,7 +21,7 @@ from loadstone.base.request import LoadRequest
 from loadstone.checksums import manifest
 from loadstone.checksums.known import check_files
 from loadstone.checksums.stamp import BLANK_STAMP
-from loadstone.execution import windows
+from loadstone.execution import block_reader
 from loadstone.sources import verification
 from tests.models import assert_identical, edit_json, reference, saved
 
@@ -150,7 +150,7 @@ def test_crcs_are_taken_in_the_pass_that_reads(write, reads, kind):
 
 
 def test_blocks_that_are_converted_from_a_mapping_are_checked(write, model, monkeypatch):
-    monkeypatch.setattr(windows, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(block_reader, "_MIN_WINDOW", 0)
     spoil(path := write("zip"), model.lm_head.weight)
     with pytest.raises(CheckpointError, match=DAMAGED):
         loadstone.load(path.parent, mmap=True, dtype="float16")

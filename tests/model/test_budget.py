@@ -22,8 +22,8 @@ TOO_LARGE = "far larger than its files"
     ],
 )
 def test_a_size_that_the_files_cannot_fill_is_refused(llama, change, cause, monkeypatch):
-    monkeypatch.setattr("loadstone.model.budget._SPARE_PARAMETERS", 400)
-    monkeypatch.setattr("loadstone.model.budget._ELEMENTS_PER_BYTE", 2)
+    monkeypatch.setattr("loadstone.model.size_limit._SPARE_PARAMETERS", 400)
+    monkeypatch.setattr("loadstone.model.size_limit._ELEMENTS_PER_BYTE", 2)
     with pytest.raises(CheckpointError, match=f"{TOO_LARGE}.*{cause}"):
         loadstone.plan(llama, config=change)
     edit_json(llama / "config.json", **change, remove=["architectures"])

@@ -79,7 +79,7 @@ def test_a_method_that_reads_the_weights_itself_is_not_passed_over_silently(llam
 
 
 def test_shipped_code_runs_only_if_trusted(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.model.remote.HF_MODULES_CACHE", tmp_path / "modules")
+    monkeypatch.setattr("loadstone.model.remote_code.HF_MODULES_CACHE", tmp_path / "modules")
     (llama / "custom_generate").mkdir()
     (llama / "custom_generate" / "generate.py").write_text(
         "def generate(*args, model):\n    return model.greeting"

@@ -36,7 +36,7 @@ class AcmeModel(transformers.PreTrainedModel):
 
 @pytest.fixture
 def acme(tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.model.remote.HF_MODULES_CACHE", tmp_path / "modules")
+    monkeypatch.setattr("loadstone.model.remote_code.HF_MODULES_CACHE", tmp_path / "modules")
 
     def write(imports=""):
         folder = tmp_path / "acme"

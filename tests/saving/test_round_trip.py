@@ -374,7 +374,7 @@ class AcmeModel(transformers.PreTrainedModel):
 
 
 def test_remote_code_travels_and_still_needs_trust(tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.model.remote.HF_MODULES_CACHE", tmp_path / "modules")
+    monkeypatch.setattr("loadstone.model.remote_code.HF_MODULES_CACHE", tmp_path / "modules")
     source, out = tmp_path / "source", tmp_path / "out"
     (source / "parts").mkdir(parents=True)
     (source / "parts" / "scale.py").write_text("FACTOR = 10")

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 import loadstone
 from loadstone import CheckpointError, LoadstoneError, LoadstoneWarning, OptionError, ResourceError
 from loadstone.saving.transaction import transaction
-from loadstone.sources.pending import Pending
+from loadstone.sources.pending import PendingSave
 from tests.models import edit_json, tiny
 from tests.saving.editions import (
     SHARDED,
@@ -476,7 +476,7 @@ def test_no_record_makes_a_save_touch_another_folder(folder, tmp_path, new, reco
         tables = json.loads(config.read_text())[PENDING]
         (folder / ".loadstone-00000000-x").write_text("theirs")
         tables[record][name] = digest if record == "stale" else ".loadstone-00000000-x"
-        edit_json(config, **{PENDING: Pending(tables["staged"], tables["stale"]).record()})
+        edit_json(config, **{PENDING: PendingSave(tables["staged"], tables["stale"]).record()})
     with warnings.catch_warnings(action="ignore"), suppress(LoadstoneError):
         new.save(folder)
     assert contents(other) == {"a.txt": b"mine"}

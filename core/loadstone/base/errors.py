@@ -88,7 +88,7 @@ def without_secrets(text: object, url: str = "") -> str:
 
 
 @contextmanager
-def hiding_secrets() -> Iterator[None]:
+def redact_errors() -> Iterator[None]:
     """Keep credentials out of the errors of other code that a traceback would print."""
     try:
         yield
@@ -117,14 +117,14 @@ def _hide_in_chain(error: BaseException) -> None:
         error = cause
 
 
-def listing(names: Iterable[str], limit: int = 8) -> str:
+def join_names(names: Iterable[str], limit: int = 8) -> str:
     """Join names for a message, cutting a long list short."""
     items = list(names)
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing if none is near."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

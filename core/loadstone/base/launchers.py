@@ -34,7 +34,7 @@ _PORTS = range(20000, 30000)
 
 
 @dataclass(frozen=True)
-class Place:
+class LaunchInfo:
     """`local_size`, the ranks on this machine, is None if the launcher does not say."""
 
     launcher: str | None = None
@@ -44,7 +44,7 @@ class Place:
     local_size: int | None = None
 
 
-def place(environment: Mapping[str, str] = os.environ) -> Place:
+def launch_info(environment: Mapping[str, str] = os.environ) -> LaunchInfo:
     def first(column: int) -> str | None:
         """srun sets Intel MPI's rank and size, and only its own local variables."""
         return next((n[column] for n in _LAUNCHERS.values() if environment.get(n[column])), None)
@@ -53,7 +53,7 @@ def place(environment: Mapping[str, str] = os.environ) -> Place:
     local_size = _on_this_node(environment, name) if (name := first(3)) else None
     for launcher, (rank, size, *_) in _LAUNCHERS.items():
         if environment.get(rank) and environment.get(size):
-            found = Place(
+            found = LaunchInfo(
                 launcher,
                 _count(environment, rank),
                 _count(environment, size),
@@ -63,7 +63,7 @@ def place(environment: Mapping[str, str] = os.environ) -> Place:
             if found.rank >= found.world_size:
                 raise OptionError(f"{rank}={found.rank} is not below {size}={found.world_size}.")
             return found
-    return Place(local_rank=local_rank, local_size=local_size)
+    return LaunchInfo(local_rank=local_rank, local_size=local_size)
 
 
 def _count(environment: Mapping[str, str], name: str) -> int:
@@ -83,7 +83,7 @@ def _on_this_node(environment: Mapping[str, str], name: str) -> int:
     return counts[int(node)] if node.isdigit() and int(node) < len(counts) else max(counts)
 
 
-def rendezvous(here: Place, environment: Mapping[str, str] = os.environ) -> tuple[str, str]:
+def rendezvous(here: LaunchInfo, environment: Mapping[str, str] = os.environ) -> tuple[str, str]:
     """The host and the port at which rank 0 listens."""
     host = environment.get("MASTER_ADDR") or _first_host(here, environment)
     job = [environment[name] for name in _JOB_IDS if name in environment]
@@ -93,7 +93,7 @@ def rendezvous(here: Place, environment: Mapping[str, str] = os.environ) -> tupl
     return host, environment.get("MASTER_PORT") or str(port)
 
 
-def _first_host(here: Place, environment: Mapping[str, str]) -> str:
+def _first_host(here: LaunchInfo, environment: Mapping[str, str]) -> str:
     if here.world_size in (1, here.local_size):
         return "127.0.0.1"
     through_mpi = here.launcher in ("Open MPI", "Intel MPI")

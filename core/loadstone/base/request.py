@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
-from loadstone.base.errors import OptionError, suggestion, without_secrets
+from loadstone.base.errors import OptionError, did_you_mean, without_secrets
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +44,7 @@ _ELSEWHERE = {
 }
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+def matches_glob(name: str, patterns: Iterable[str]) -> bool:
     """Whether a glob matches a dotted name, or a run of its parts such as a module's name."""
     return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
@@ -302,7 +302,7 @@ def make_request(
             hint = " It is for plan()." * (name in PLAN_OPTIONS and name not in LOAD_OPTIONS)
             raise OptionError(f"The option {name!r} does not apply here.{hint}")
         if name not in known:
-            hint = f" Use {_ELSEWHERE[name]}." if name in _ELSEWHERE else suggestion(name, known)
+            hint = f" Use {_ELSEWHERE[name]}." if name in _ELSEWHERE else did_you_mean(name, known)
             raise OptionError(
                 f"Unknown option {name!r}."
                 + (hint or " Config overrides go in config={...}, and see model_kwargs=.")

@@ -15,10 +15,10 @@ from zlib_ng.zlib_ng import crc32
 from loadstone.base.errors import CheckpointError
 from loadstone.checksums.hashes import SHA256, KnownHash, remedy_for
 from loadstone.checksums.stamp import fill_stamp
+from loadstone.files.crc import Piece
 from loadstone.files.file import LocalFile
 from loadstone.files.folder import Folder
 from loadstone.files.names import relative_name
-from loadstone.files.tally import Piece
 
 FORMAT_VERSION = 1
 MANIFEST = "loadstone.json"

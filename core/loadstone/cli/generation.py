@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, TextStreamer
 from loadstone.base.display import printable
 from loadstone.base.errors import CheckpointError, OptionError, without_secrets
 from loadstone.base.request import LoadRequest
-from loadstone.files.memory import contents
+from loadstone.files.memory import read_bytes
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import manager_for
 from loadstone.sources.companions import companions_at
@@ -75,7 +75,7 @@ def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
         for name, file in found.files.items():
             if is_preprocessor(name) or name.endswith(".py"):
                 Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(scratch, name).write_bytes(contents(file))
+                Path(scratch, name).write_bytes(read_bytes(file))
         try:
             return AutoTokenizer.from_pretrained(
                 scratch, config=model.config, trust_remote_code=request.trust_remote_code

@@ -14,7 +14,7 @@ import typer
 
 import loadstone
 from loadstone.base.errors import OptionError
-from loadstone.plugins.installed import installed
+from loadstone.plugins.installed import installed_plugins
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _MAX_LENGTH = 40
@@ -72,7 +72,7 @@ def _check_form(name: str) -> None:
 
 def _owner(name: str, package: str, kind: Kind) -> str | None:
     """What has this name already, and would clash with the new plugin."""
-    for found in installed():
+    for found in installed_plugins():
         if found.entry.name == name:
             return f"an installed plugin, from {found.package}"
     for owner, names in _RESERVED.items():

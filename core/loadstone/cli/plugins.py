@@ -5,7 +5,7 @@ import dataclasses
 from loadstone.base.display import table
 from loadstone.cli.options import Json
 from loadstone.cli.output import show, show_json
-from loadstone.plugins.device_listing import Listed
+from loadstone.plugins.device_listing import BackendStatus
 from loadstone.plugins.manager import PluginInfo, PluginManager
 
 
@@ -29,7 +29,7 @@ def plugins(as_json: Json = False) -> None:
     show(table(("Backend", "Devices"), (row for each in backends for row in _device_rows(each))))
 
 
-def _as_data(info: PluginInfo, backends: list[Listed]) -> dict[str, object]:
+def _as_data(info: PluginInfo, backends: list[BackendStatus]) -> dict[str, object]:
     own = [
         {"name": each.name, "devices": each.devices, "problem": each.problem}
         for each in backends
@@ -38,7 +38,7 @@ def _as_data(info: PluginInfo, backends: list[Listed]) -> dict[str, object]:
     return {**dataclasses.asdict(info), "backends": own}
 
 
-def _device_rows(backend: Listed) -> list[tuple[str, str]]:
+def _device_rows(backend: BackendStatus) -> list[tuple[str, str]]:
     lines = [f"{index}: {device}" for index, device in enumerate(backend.devices)]
     if backend.problem:
         lines.append(f"{'Unusable' if lines else 'None'}. {backend.problem}")

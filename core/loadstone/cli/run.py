@@ -11,7 +11,7 @@ import typer
 
 import loadstone
 from loadstone.base.errors import OptionError
-from loadstone.base.launchers import place
+from loadstone.base.launchers import launch_info
 from loadstone.base.units import format_bytes
 from loadstone.cli.options import (
     DEVICE_FLAGS,
@@ -45,7 +45,7 @@ def run(
         raise OptionError("--prompt is empty.")
     options = options | {"check_memory": check_memory} | ({"strategy": "tp"} if tp else {})
     work = functools.partial(_answer, source, options, prompt, chat, max_new_tokens, temperature)
-    launched = place().world_size
+    launched = launch_info().world_size
     if tp and launched not in (1, tp):
         raise OptionError(f"--tp is {tp}, but the launcher started {launched} ranks.")
     if tp and launched < tp:
@@ -63,8 +63,8 @@ def _answer(
 
     reader = generation.PromptReader(prompt, chat)
     model = loadstone.load(source, progress=True, plugins=[reader], **options)
-    ranks = place().world_size if "strategy" in options else 1
-    if ranks > 1 and place().rank:
+    ranks = launch_info().world_size if "strategy" in options else 1
+    if ranks > 1 and launch_info().rank:
         with contextlib.redirect_stdout(io.StringIO()):
             generation.stream(model, reader, limit, temperature)
         return

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from loadstone.base.errors import OptionError
-from loadstone.base.launchers import place
+from loadstone.base.launchers import launch_info
 from loadstone.devices.backend import DeviceKind
 
 if TYPE_CHECKING:
@@ -40,16 +40,16 @@ def selected_index(kind: DeviceKind) -> int | None:
 
 def check_one_for_each_rank(kind: DeviceKind, count: int, local_rank: int) -> None:
     """All ranks of a crowded machine are refused, so that none waits for the others."""
-    ranks = max(place().local_size or 0, local_rank + 1)
+    ranks = max(launch_info().local_size or 0, local_rank + 1)
     if ranks > count and not (count == 1 and _may_be_this_ranks_own(kind)):
         raise OptionError(
             f"This machine runs at least {ranks} ranks, and has {count} visible {kind.name} "
-            f"device{'s' * (count > 1)}{hidden_by(kind)}. Launch at most {count} here, or make "
-            f"ranks share a device by giving each an index, as in device='{kind.name}:0'."
+            f"device{'s' * (count > 1)}{visibility_note(kind)}. Launch at most {count} here, or "
+            f"make ranks share a device by giving each an index, as in device='{kind.name}:0'."
         )
 
 
-def hidden_by(kind: DeviceKind) -> str:
+def visibility_note(kind: DeviceKind) -> str:
     value = os.environ.get(kind.visibility) if kind.visibility else None
     return "" if value is None else f" with {kind.visibility}={value!r}"
 
@@ -62,7 +62,10 @@ def _may_be_this_ranks_own(kind: DeviceKind) -> bool:
         return False
     # What a rank has inherited from its launcher, the other ranks have too.
     parent = _parents_environment()
-    return place(parent).launcher == place().launcher or parent.get(kind.visibility) != value
+    return (
+        launch_info(parent).launcher == launch_info().launcher
+        or parent.get(kind.visibility) != value
+    )
 
 
 def _parents_environment() -> Mapping[str, str]:

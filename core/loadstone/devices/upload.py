@@ -28,7 +28,7 @@ _MAX_BUFFER_BYTES = 64 << 20
 _CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Lane:
+class UploadStream:
     """One thread's way to the device. Creating it makes its stream that thread's current one."""
 
     def __init__(self, backend: Backend, buffer_bytes: int):
@@ -106,7 +106,7 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-class Lanes:
+class UploadStreams:
     """The lanes of one load. Leaving it waits for all that they queued, after an error too."""
 
     def __init__(self, backend: Backend, budget: int):
@@ -115,10 +115,10 @@ class Lanes:
         self._runtime: Any = backend.runtime
         # torch rounds pinned allocations up to a power of two.
         self.buffer_bytes = min(1 << (budget // _BUFFERS).bit_length() - 1, _MAX_BUFFER_BYTES)
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, UploadStream] = {}
         self._closed = False
 
-    def __enter__(self) -> Lanes:
+    def __enter__(self) -> UploadStreams:
         # Side streams do not wait for what was queued earlier on the memory that they will fill.
         self._runtime.synchronize(self._backend.device)
         return self
@@ -133,11 +133,13 @@ class Lanes:
             self._runtime.empty_cache()
 
     @contextmanager
-    def own(self) -> Iterator[Lane]:
+    def own(self) -> Iterator[UploadStream]:
         """The calling worker's lane."""
         lane = self._lanes.get(threading.get_ident())
         if lane is None:
-            lane = self._lanes[threading.get_ident()] = Lane(self._backend, self.buffer_bytes)
+            lane = self._lanes[threading.get_ident()] = UploadStream(
+                self._backend, self.buffer_bytes
+            )
         try:
             yield lane
         except torch.OutOfMemoryError as error:

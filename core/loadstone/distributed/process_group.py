@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from loadstone.base.errors import OptionError, RankError
 from loadstone.base.forks import Lock
-from loadstone.base.launchers import place, rendezvous
+from loadstone.base.launchers import launch_info, rendezvous
 from loadstone.base.request import LoadRequest
 from loadstone.devices.backend import Backend
 from loadstone.devices.placement import note_group_device
@@ -29,8 +29,8 @@ def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def on_this_rank(request: LoadRequest) -> LoadRequest:
-    here = place()
+def with_rank(request: LoadRequest) -> LoadRequest:
+    here = launch_info()
     rank, size = (
         (dist.get_rank(), dist.get_world_size()) if has_group() else (here.rank, here.world_size)
     )
@@ -48,7 +48,7 @@ def start_group(
         backend.activate()
         if has_group():
             return
-        here = place()
+        here = launch_info()
         store, where = None, ""
         if here.world_size == 1 and "MASTER_PORT" not in os.environ:
             store = dist.HashStore()  # type: ignore[attr-defined]
@@ -97,7 +97,7 @@ def device_mesh(backend: Backend, axes: Mapping[str, int]) -> DeviceMesh:
     return meshes[key]
 
 
-def members(request: LoadRequest) -> tuple[int, ...]:
+def participating_ranks(request: LoadRequest) -> tuple[int, ...]:
     """The ranks that load together: those of the strategies' ``mesh``, if they share one."""
     if not request.strategies:
         return (request.rank,)

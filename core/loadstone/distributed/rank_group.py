@@ -21,8 +21,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from loadstone.base.errors import RankError, listing
-from loadstone.base.launchers import place
+from loadstone.base.errors import RankError, join_names
+from loadstone.base.launchers import launch_info
 
 #: A rank that has given no sign of life for this long is dead. A slow one still gives signs.
 SILENCE_SECONDS = 20
@@ -36,7 +36,7 @@ _WATCHED = 8
 def _attempt() -> str:
     """Ranks may have been at different rounds when torchrun restarted them. Each machine counts
     its own restarts, so the number is of use only if there is one machine."""
-    here = place()
+    here = launch_info()
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") * (here.local_size == here.world_size)
 
 
@@ -126,7 +126,7 @@ class StoreRankGroup(RankGroup):
                 if waited > self._shared.timeout.total_seconds():
                     late = [str(r) for r, key in keys.items() if not self.store.check([key])]
                     self._declare(
-                        f"Rank {listing(late)} kept the others waiting for {waited:.0f} s while "
+                        f"Rank {join_names(late)} kept the others waiting for {waited:.0f} s while "
                         f"{self._doing}. Every rank must make the same calls. If it is only slow, "
                         "pass a longer timeout to init_distributed."
                     )
@@ -146,7 +146,7 @@ class StoreRankGroup(RankGroup):
                 sides[each.get(name, "nothing")].append(str(rank))
             if len(sides) > 1:
                 has = "; ".join(
-                    f"rank {listing(ranks, 4)}: {text}" for text, ranks in sides.items()
+                    f"rank {join_names(ranks, 4)}: {text}" for text, ranks in sides.items()
                 )
                 raise RankError(
                     f"The ranks differ in {name} ({has}). All must load the same model."

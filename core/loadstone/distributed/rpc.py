@@ -15,7 +15,7 @@ import torch.distributed as dist
 from loadstone.base.errors import RankError
 from loadstone.distributed.rank_group import RankGroup, StoreRankGroup
 
-Ask = Callable[[Any], torch.Tensor]
+RpcCall = Callable[[Any], torch.Tensor]
 
 # The wait for a question has no natural limit, and a rank that dies closes its sockets.
 _PATIENCE = datetime.timedelta(days=7)
@@ -26,11 +26,11 @@ def _as_bytes(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(text.encode(errors="backslashreplace")), dtype=torch.uint8)
 
 
-def as_answer(value: Any) -> torch.Tensor:
+def encode_json(value: Any) -> torch.Tensor:
     return _as_bytes(json.dumps(value))
 
 
-def from_answer(data: torch.Tensor) -> Any:
+def decode_json(data: torch.Tensor) -> Any:
     return json.loads(data.numpy().tobytes())
 
 
@@ -48,7 +48,7 @@ class RpcChannel:
     def ask(self, rank: int, question: Any) -> torch.Tensor:
         """The bytes that `rank` answers to a JSON value. Several threads may ask at once."""
         with self._locks[rank]:
-            self._send(rank, _MESSAGE, as_answer(question))
+            self._send(rank, _MESSAGE, encode_json(question))
             kind, data = self._receive(rank)
         if kind == _FAILURE:
             raise RankError(f"Rank {rank} failed: {data.numpy().tobytes().decode()}")
@@ -65,7 +65,7 @@ class RpcChannel:
             if kind == _HANG_UP:
                 return
             try:
-                values = answer(from_answer(data)).contiguous()
+                values = answer(decode_json(data)).contiguous()
                 reply = _MESSAGE, values.as_strided([values.numel()], [1]).view(torch.uint8)
             except Exception as error:
                 reply = _FAILURE, _as_bytes(f"{type(error).__name__}: {error}")
@@ -92,7 +92,7 @@ class RpcChannel:
 
 
 @contextmanager
-def main_rank_rpc(group: RankGroup, askers: Collection[int], answer: Ask) -> Iterator[Ask]:
+def main_rank_rpc(group: RankGroup, askers: Collection[int], answer: RpcCall) -> Iterator[RpcCall]:
     """While all ranks are in this block, the main rank answers the askers from its own threads."""
     assert isinstance(group, StoreRankGroup)
     lines = RpcChannel(group, "relaying")

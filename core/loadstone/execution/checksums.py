@@ -18,10 +18,10 @@ from loadstone.checksums.hashes import KnownHash, check_hashes
 from loadstone.checksums.known import KnownChecksums
 from loadstone.distributed.rank_group import RankGroup
 from loadstone.execution.executor import Workers
+from loadstone.files.crc import CrcRange, Piece
 from loadstone.files.disks import is_in_hub_cache
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
-from loadstone.files.tally import Piece, Stretch
 
 _MIN_THREADS = 4
 _NEARLY_ALL = 0.75
@@ -43,7 +43,7 @@ class FileChecks:
     """What is still to be checked of a file."""
 
     file: File
-    stretches: Sequence[Stretch]
+    stretches: Sequence[CrcRange]
     hashes: Sequence[KnownHash]
 
     def each(self) -> list[Check]:
@@ -53,7 +53,7 @@ class FileChecks:
         return [functools.partial(check_hashes, self.file, self.hashes), *checks]
 
 
-def _check_stretch(file: File, stretch: Stretch) -> None:
+def _check_stretch(file: File, stretch: CrcRange) -> None:
     stretch.conclude(file.crc32)
     if not stretch.matches:
         raise CheckpointError(stretch.complaint)
@@ -116,7 +116,7 @@ def _progress(file: File) -> dict[str, Any]:
 
 def _share(
     file: File, progress: Mapping[int, Any], group: RankGroup, thorough: bool
-) -> tuple[list[Stretch], list[Stretch]]:
+) -> tuple[list[CrcRange], list[CrcRange]]:
     """The stretches for this rank to finish, with every rank's pieces, and those that none will."""
     sound = {start for each in progress.values() for start in each["sound"]}
     counts: dict[int, dict[int, int]] = defaultdict(dict)

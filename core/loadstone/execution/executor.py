@@ -12,7 +12,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from loadstone.devices.backend import Backend
-from loadstone.devices.upload import Lanes
+from loadstone.devices.upload import UploadStreams
 from loadstone.execution.readahead import ReadAhead, Span
 from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink
 from loadstone.files.file import File
@@ -50,7 +50,7 @@ class _Uploading(Sink):
     """Takes a sink's regions through the lane of whichever thread moves them."""
 
     sink: MemorySink
-    lanes: Lanes
+    lanes: UploadStreams
 
     @property
     def row_unit(self) -> int | None:
@@ -133,7 +133,7 @@ def _upload(
     # Half of a thread's share is pinned, and half is for blocks that are put together on the CPU.
     threads = max(1, min(threads, staging_bytes // (2 * _MIN_STAGING_PER_THREAD)))
     budget = staging_bytes // (2 * threads)
-    with Lanes(backend, budget) as lanes, Workers(threads, advance) as workers:
+    with UploadStreams(backend, budget) as lanes, Workers(threads, advance) as workers:
         routed = [
             Transfer(each.source, _Uploading(each.sink, lanes))
             if isinstance(each.sink, MemorySink) and each.sink.tensors[0].device == backend.device

@@ -20,7 +20,7 @@ from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 
 
-class Mapper:
+class MmapPolicy:
     """Decides which tensors are mapped from their files, under the ``mmap`` option."""
 
     def __init__(self, mode: bool | str, repeatable: bool = False):
@@ -64,7 +64,7 @@ def _widest(source: Node) -> int:
     return max(node.dtype.itemsize for node in source.walk())
 
 
-class Mappings:
+class MappedFiles:
     """One private, copy-on-write mapping of each file: training never writes to the checkpoint."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Mappings:
         return weakref.ref(keeper[0])
 
     def tensors(self, sources: Sequence[Node]) -> list[torch.Tensor]:
-        """What a `Mapper` has claimed, backed by the files. Empty if a file system refuses."""
+        """What a `MmapPolicy` has claimed, backed by the files. Empty if a file system refuses."""
         tensors = [tensor for source in sources if (tensor := self._tensor(source)) is not None]
         return tensors if len(tensors) == len(sources) else []
 

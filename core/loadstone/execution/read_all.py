@@ -10,7 +10,7 @@ import torch
 from loadstone.base.errors import ResourceError
 from loadstone.base.request import LoadRequest
 from loadstone.base.units import format_bytes
-from loadstone.execution import pages
+from loadstone.execution import huge_pages
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.readahead import is_cold
 from loadstone.execution.sinks import DenseSink
@@ -44,7 +44,7 @@ def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
                 if isinstance(file, DirectFile) and node.extent(Region.whole(node.shape)):
                     block = _DIRECT_BLOCK_BYTES
             try:
-                results[name] = pages.allocate(node.shape, node.dtype, skew)
+                results[name] = huge_pages.allocate(node.shape, node.dtype, skew)
             except (MemoryError, RuntimeError) as error:
                 size = format_bytes(node.nbytes)
                 raise ResourceError(f"Cannot allocate {size} for {name}: {error}") from error

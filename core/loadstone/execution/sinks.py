@@ -12,8 +12,8 @@ import torch
 from loadstone.base.errors import CheckpointError
 from loadstone.base.units import dtype_name
 from loadstone.devices.probes import encodes_alike
-from loadstone.devices.upload import Lane
-from loadstone.execution.windows import read_block
+from loadstone.devices.upload import UploadStream
+from loadstone.execution.block_reader import read_block
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
@@ -57,7 +57,7 @@ class MemorySink(Sink):
         """The same sink, filling other tensors of the same shapes."""
 
     @abstractmethod
-    def move_through(self, lane: Lane, source: Node, region: Region) -> None:
+    def move_through(self, lane: UploadStream, source: Node, region: Region) -> None:
         """`move`, with the copy and the conversion queued on a lane."""
 
 
@@ -108,7 +108,7 @@ class DenseSink(MemorySink):
         else:
             checked_copy(self.name, target, self.upload(self.read(source, region)))
 
-    def move_through(self, lane: Lane, source: Node, region: Region) -> None:
+    def move_through(self, lane: UploadStream, source: Node, region: Region) -> None:
         target = self.tensor[region.slices]
         if target.dtype == source.dtype and target.is_contiguous():
             lane.fill(target, source, region)
@@ -187,7 +187,7 @@ class PackedSink(FieldSink, MemorySink):
         direct = self.cut is None and source.skips_fields(self.packed.packing)
         return region.numel if direct else BLOCK_ELEMENTS
 
-    def move_through(self, lane: Lane, source: Node, region: Region) -> None:
+    def move_through(self, lane: UploadStream, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
         if not source.is_pending or (
             lane.converts(source.dtype) and encodes_alike(source.encoding, lane.device)

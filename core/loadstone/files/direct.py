@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from loadstone.files.crc import Tally
 from loadstone.files.file import File
-from loadstone.files.tally import Tally
 
 _ALIGNMENT = 4096  # Of offsets, lengths and memory. A disk that needs more refuses the read.
 _BUFFER_BYTES = 2 << 20

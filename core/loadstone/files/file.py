@@ -14,7 +14,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from loadstone.base.errors import CheckpointError
-from loadstone.files.tally import Tally
+from loadstone.files.crc import Tally
 
 _CHUNK_BYTES = 2 << 20
 

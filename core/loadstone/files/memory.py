@@ -21,7 +21,7 @@ class MemoryFile(File):
 
     @classmethod
     def copy_of(cls, file: File) -> MemoryFile:
-        data = contents(file)
+        data = read_bytes(file)
         return cls(file.name, lambda: data, is_private(file))
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class MemoryFile(File):
             buffer[:] = self._data[offset : offset + len(buffer)]
 
 
-def contents(file: File) -> bytes:
+def read_bytes(file: File) -> bytes:
     return file.read(0, file.size)
 
 

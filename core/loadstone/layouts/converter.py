@@ -14,20 +14,20 @@ from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
 from loadstone.layouts import merge_shards
-from loadstone.layouts.steps import History, Layouts, Tensors, UnsuitedLayout
+from loadstone.layouts.steps import Layouts, StepHistory, Tensors, UnsuitedLayout
 from loadstone.model.conversions import apply_transformers_conversions
-from loadstone.model.slots import slot_groups
-from loadstone.plugins.claims import Claim, blaming
+from loadstone.model.slots import tied_slots
+from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.layout import Step, StepContext
 from loadstone.plugins.manager import PluginManager
 
 
 @dataclass(frozen=True)
-class Adapted:
+class ConvertedTensors:
     """Tensors under a model's names, and the steps that made them."""
 
     tensors: Tensors
-    history: History
+    history: StepHistory
 
 
 class LayoutConverter:
@@ -49,7 +49,7 @@ class LayoutConverter:
         self.raw_config = checkpoint.config if given_config is None else given_config
         self.layouts = Layouts(plugins.adapt_state_dict(checkpoint, request))
         self._weights = request.weights
-        self._history = History()
+        self._history = StepHistory()
         self._forced = None if request.layout is None else self.layouts.named(request.layout)
         self.sharding: str | None = None
         self._files: list[Tensors] = [{}]
@@ -69,7 +69,7 @@ class LayoutConverter:
         if self.raw_config is None and "model_type" in overrides and request.weights:
             self.raw_config = self._derived(overrides)
 
-    def _decode(self, history: History, tensors: Tensors, count: int = 1) -> Tensors:
+    def _decode(self, history: StepHistory, tensors: Tensors, count: int = 1) -> Tensors:
         scheme = self._scheme() or {}
         context = StepContext(self.checkpoint, ranks=count, quantization_config=scheme)
         return history.run(self._decoders, "decode", tensors, context)
@@ -105,7 +105,7 @@ class LayoutConverter:
         if layout.derive_config is None:
             return None
         context = StepContext(self.checkpoint, ranks=len(self._files), overrides=overrides)
-        with blaming(self.layout.plugin, f"deriving a config for the layout {layout.name!r}"):
+        with blame_plugin(self.layout.plugin, f"deriving a config for the layout {layout.name!r}"):
             return layout.derive_config(self.tensors, context)
 
     def derive_config(self, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -119,13 +119,13 @@ class LayoutConverter:
             )
         return raw
 
-    def adapt(self, config: PreTrainedConfig | None, model: nn.Module | None) -> Adapted:
+    def adapt(self, config: PreTrainedConfig | None, model: nn.Module | None) -> ConvertedTensors:
         if not self._weights:
-            return Adapted(self.tensors, History())
+            return ConvertedTensors(self.tensors, StepHistory())
         steps = self._steps(config, model)
         context = StepContext(self.checkpoint, config, model)
         if self.sharding == "fsdp":
-            history = History()
+            history = StepHistory()
             tensors = self._join_fsdp(history, steps, context)
         elif len(self._files) > 1:
             history = self._history.copy()
@@ -135,7 +135,7 @@ class LayoutConverter:
             tensors = history.run(steps, "rank", self.tensors, context)
         for stage in ("model", "final"):
             tensors = history.run(steps, stage, tensors, context)
-        return Adapted(tensors, history)
+        return ConvertedTensors(tensors, history)
 
     def _steps(self, config: PreTrainedConfig | None, model: nn.Module | None) -> list[Claim[Step]]:
         architecture = None if config is None else config.model_type
@@ -158,18 +158,18 @@ class LayoutConverter:
         if not isinstance(model, PreTrainedModel):
             return False
         made = apply_transformers_conversions(self.tensors, model)
-        return all(any(slot.name in made for slot in slots) for slots in slot_groups(model))
+        return all(any(slot.name in made for slot in slots) for slots in tied_slots(model))
 
     def _join_fsdp(
-        self, history: History, steps: Sequence[Claim[Step]], context: StepContext
+        self, history: StepHistory, steps: Sequence[Claim[Step]], context: StepContext
     ) -> Tensors:
         """Joined again, since only the model tells padding from rows, and buffers from shards."""
 
-        def as_one_file(history: History, tensors: Tensors) -> Tensors:
+        def as_one_file(history: StepHistory, tensors: Tensors) -> Tensors:
             return history.run(steps, "rank", self._decode(history, tensors), context)
 
         def trial(tensors: Tensors) -> Tensors:
-            return History().run(steps, "model", as_one_file(History(), tensors), context)
+            return StepHistory().run(steps, "model", as_one_file(StepHistory(), tensors), context)
 
         join = merge_shards.ShardMerger(self.checkpoint, self.checkpoint.ranks, "fsdp")
         joined = join.by_rows() if context.model is None else join.to_fit(context.model, trial)
@@ -177,7 +177,7 @@ class LayoutConverter:
         return as_one_file(history, joined)
 
     def _join_tp(
-        self, history: History, steps: Sequence[Claim[Step]], context: StepContext
+        self, history: StepHistory, steps: Sequence[Claim[Step]], context: StepContext
     ) -> Tensors:
         count = len(self._files)
         # Without steps for each rank, the model's shapes settle every cut that the join accepts.
@@ -195,7 +195,7 @@ class LayoutConverter:
         for_rank = replace(context, ranks=count)
         files = [history.run(steps, "rank", each, for_rank) for each in self._files]
         joined = merge_shards.ShardMerger(self.checkpoint, files, "tp").to_fit(
-            context.model, lambda tensors: History().run(steps, "model", tensors, context)
+            context.model, lambda tensors: StepHistory().run(steps, "model", tensors, context)
         )
         history.record("join-tp-ranks", {}, joined)
         return joined

@@ -16,7 +16,7 @@ from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lazy.views import Crop
 from loadstone.model.linear import input_dim
-from loadstone.model.slots import slot_groups
+from loadstone.model.slots import tied_slots
 
 Pieces = Mapping[str, Sequence[torch.Tensor]]
 
@@ -106,7 +106,7 @@ def fused(cuts: Mapping[str, int], wholes: Mapping[str, FullShape], model: nn.Mo
 
     A rank may hold its own share of each part, or one run of the whole. Both have one shape.
     """
-    slots = {slot.name: slot for group in slot_groups(model) for slot in group}
+    slots = {slot.name: slot for group in tied_slots(model) for slot in group}
     found, outputs = [], {}
     inputs: Counter[tuple[str, int]] = Counter()
     for name, dim in cuts.items():

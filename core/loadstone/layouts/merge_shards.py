@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from loadstone.base.errors import CheckpointError, listing
+from loadstone.base.errors import CheckpointError, join_names
 from loadstone.checkpoint import Checkpoint
 from loadstone.layouts import full_shapes
 from loadstone.layouts.full_shapes import FullShape, concatenated
@@ -26,7 +26,7 @@ _FLAT = re.compile(r"(^|[.:])_?flat_param(_\d+)?$")
 def refuse_flat_parameters(checkpoint: Checkpoint) -> None:
     if flat := [name for name in checkpoint if "flat_param" in name and _FLAT.search(name)]:
         raise CheckpointError(
-            f"{checkpoint.name} holds FSDP's flat parameters ({listing(flat, 2)}), which do not "
+            f"{checkpoint.name} holds FSDP's flat parameters ({join_names(flat, 2)}), which do not "
             "record the names and shapes inside them. Save it again from FSDP with a full or a "
             "sharded state dict."
         )
@@ -94,7 +94,7 @@ class ShardMerger:
         if not known and self._sharding == "tp":
             raise CheckpointError(
                 f"{type(model).__name__} has no place for the tensors of {self._where} "
-                f"({listing(self._pieces, 3)}), so its rank files cannot be joined. "
+                f"({join_names(self._pieces, 3)}), so its rank files cannot be joined. "
                 "Check the config, model_class and layout."
             )
         if len(self._short) > len(self._cuts):
@@ -107,7 +107,7 @@ class ShardMerger:
             )
         if self._sharding == "tp" and (fused := full_shapes.fused(self._cuts, known, model)):
             raise CheckpointError(
-                f"The rank files of {self._where} cut {listing(fused, 2)}, which fuse several "
+                f"The rank files of {self._where} cut {join_names(fused, 2)}, which fuse several "
                 "projections, and do not say how each rank arranged them. If each holds the next "
                 "rows of every tensor, pass checkpoint_sharding='fsdp'. Otherwise add a step of "
                 "the stage 'rank' that unfuses them."
@@ -120,7 +120,7 @@ class ShardMerger:
             shapes = (f"{list(p.shape)} in {home}" for p, home in self._with_homes(name))
             raise CheckpointError(
                 f"The pieces of {name} in {self._where} cannot be joined on dim {dim}: "
-                f"{listing(shapes, 4)}. Check checkpoint_sharding, and that the files are of "
+                f"{join_names(shapes, 4)}. Check checkpoint_sharding, and that the files are of "
                 "one save."
             )
         return joined

@@ -8,10 +8,16 @@ from typing import get_args
 
 import torch
 
-from loadstone.base.errors import CheckpointError, OptionError, PluginError, listing, suggestion
+from loadstone.base.errors import (
+    CheckpointError,
+    OptionError,
+    PluginError,
+    did_you_mean,
+    join_names,
+)
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import as_lazy, node_of
-from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
 from loadstone.plugins.layout import Layout, Stage, Step, StepContext
 
 Tensors = Mapping[str, torch.Tensor]
@@ -31,7 +37,7 @@ class Layouts:
             if isinstance(claim.answer, Layout):
                 offers[claim.answer.name].append(Claim(claim.plugin, claim.answer))
         self.by_name = {
-            name: strongest(offers[name], lambda _: 0, f"the layout {name!r}")
+            name: highest_priority(offers[name], lambda _: 0, f"the layout {name!r}")
             for name in sorted(offers)
         }
         for claim in self.by_name.values():
@@ -45,7 +51,7 @@ class Layouts:
     def named(self, name: str) -> Claim[Layout]:
         if name not in self.by_name:
             raise OptionError(
-                f"There is no layout {name!r}.{suggestion(name, self.by_name)} "
+                f"There is no layout {name!r}.{did_you_mean(name, self.by_name)} "
                 f"The known layouts: {', '.join(self.by_name)}."
             )
         return self.by_name[name]
@@ -53,15 +59,15 @@ class Layouts:
     def detect(self, tensors: Tensors, where: str) -> Claim[Layout]:
         found = []
         for claim in self.by_name.values():
-            with blaming(claim.plugin, f"detecting the layout {claim.answer.name!r}"):
+            with blame_plugin(claim.plugin, f"detecting the layout {claim.answer.name!r}"):
                 if claim.answer.detect(tensors):
                     found.append(claim)
         if not found:
             raise CheckpointError(
-                f"The names in {where} ({listing(tensors, 3)}) follow no known layout: "
+                f"The names in {where} ({join_names(tensors, 3)}) follow no known layout: "
                 f"{', '.join(self.by_name)}."
             )
-        return strongest(found, lambda layout: layout.priority, f"the layout of {where}")
+        return highest_priority(found, lambda layout: layout.priority, f"the layout of {where}")
 
     def decoders(self, quant_method: str | None) -> list[Claim[Step]]:
         steps = [
@@ -151,15 +157,15 @@ def _ordered(steps: list[Claim[Step]], additions: Sequence[Claim[Step]]) -> list
     return steps
 
 
-class History:
+class StepHistory:
     """Runs steps, and remembers which of them touched each checkpoint tensor."""
 
     def __init__(self) -> None:
         self._order: list[str] = []
         self._touched: dict[Node, set[str]] = defaultdict(set)
 
-    def copy(self) -> History:
-        twin = History()
+    def copy(self) -> StepHistory:
+        twin = StepHistory()
         twin._order = list(self._order)
         twin._touched.update((node, set(steps)) for node, steps in self._touched.items())
         return twin
@@ -171,7 +177,7 @@ class History:
             step = claim.answer
             if step.stage != stage:
                 continue
-            with blaming(claim.plugin, f"the step {step.name!r}"):
+            with blame_plugin(claim.plugin, f"the step {step.name!r}"):
                 result = step.apply(dict(tensors), context)
                 if not isinstance(result, Mapping) or not all(
                     isinstance(name, str) and isinstance(tensor, torch.Tensor)

@@ -109,7 +109,7 @@ class InMemory(Node):
         return self.tensor[region.slices].cpu()
 
 
-class Reader(Node):
+class Callback(Node):
     """A leaf whose regions come from a plugin's function."""
 
     def __init__(

@@ -12,7 +12,7 @@ from loadstone.base.errors import CheckpointError
 from loadstone.base.readonly import ReadOnlyTensor
 from loadstone.lazy.computed import Elementwise, Opaque
 from loadstone.lazy.encoded import Encoded
-from loadstone.lazy.node import InMemory, Node, Reader
+from loadstone.lazy.node import Callback, InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.rules import RULES
 from loadstone.lazy.stored import Stored
@@ -86,7 +86,7 @@ class LazyTensor(ReadOnlyTensor):
         that memory.
         """
         _check_shape(f"Tensor {name!r}", shape)
-        return lazy(Reader(shape, dtype, read, name, splits))
+        return lazy(Callback(shape, dtype, read, name, splits))
 
     @classmethod
     def from_encoded(
@@ -179,7 +179,7 @@ def node_of(tensor: torch.Tensor) -> Node:
     return tensor._node if isinstance(tensor, LazyTensor) else InMemory(tensor)
 
 
-def realised(tensor: torch.Tensor) -> torch.Tensor:
+def materialize(tensor: torch.Tensor) -> torch.Tensor:
     """An ordinary tensor: the very one that a lazy tensor wraps, or else its values."""
     node = node_of(tensor)
     return node.tensor if isinstance(node, InMemory) else as_lazy(tensor).read()

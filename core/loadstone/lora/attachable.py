@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from loadstone.base.errors import OptionError
-from loadstone.base.request import LoadRequest, matches
+from loadstone.base.request import LoadRequest, matches_glob
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.tensor import node_of
 from loadstone.lora.merging import agreed
@@ -53,7 +53,7 @@ def _check_experts(read: Read, tensors: Tensors, request: LoadRequest) -> None:
     """peft passes over a low-bit parameter, and experts are too large to keep dense unasked."""
     skip = request.quantization.skip if request.quantization else ()
     for name in sorted(read.survey.parameters):
-        if name not in tensors or tensors[name].ndim < 3 or matches(name, skip):
+        if name not in tensors or tensors[name].ndim < 3 or matches_glob(name, skip):
             continue
         if request.quantize or holds_encoded(node_of(tensors[name])):
             raise OptionError(

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, listing
+from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, join_names
 from loadstone.lazy.tensor import as_lazy
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.record import Selection
-from loadstone.lora.recording import forget_model, record_on_save
 from loadstone.lora.residual import as_plain, must_be_plain
+from loadstone.lora.save_hooks import forget_model, record_on_save
 from loadstone.lora.selection import keep_through_resume, select
 from loadstone.lora.tensors import Read, plain_name, prefix_of
 from loadstone.lowbit.module import LowBit
@@ -100,9 +100,9 @@ def _fill(
         if parameter not in settled and adapter.name in name.split(".")
         if not name.startswith("prompt_encoder.") and ".ranknum." not in name  # Never saved.
     ]:
-        raise CheckpointError(f"There is no {listing(missing, 4)} in {adapter.label}.")
+        raise CheckpointError(f"There is no {join_names(missing, 4)} in {adapter.label}.")
     if unused:
-        raise CheckpointError(f"{listing(unused, 4)} of {adapter.label} match no module.")
+        raise CheckpointError(f"{join_names(unused, 4)} of {adapter.label} match no module.")
 
 
 def _is_read_elsewhere(key: str, model: Any) -> bool:

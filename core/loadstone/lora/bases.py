@@ -11,13 +11,13 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, OptionError, listing, warn
+from loadstone.base.errors import CheckpointError, OptionError, join_names, warn
 from loadstone.base.request import LoadRequest, Lora
 from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.beneath import kept_at
-from loadstone.lora.opening import anchored, is_same, open_one
 from loadstone.lora.record import Base, Merged
+from loadstone.lora.resolve import anchored, is_same, open_one
 from loadstone.model import bridge
 from loadstone.plugins.manager import PluginManager
 
@@ -49,7 +49,7 @@ def request_for_base(
     return request
 
 
-def as_trained(
+def restore_training_options(
     request: LoadRequest,
     adapters: Sequence[Adapter],
     plugins: PluginManager,
@@ -76,8 +76,8 @@ def as_trained(
             lacks := _lacking(adapter.base, request, result)
         ):
             warn(
-                f"T{adapter.label[1:]} was trained on {adapter.base.source} with {listing(lacks)}. "
-                "Check that the model which it is given has the same."
+                f"T{adapter.label[1:]} was trained on {adapter.base.source} with "
+                f"{join_names(lacks)}. Check that the model which it is given has the same."
             )
     for index, adapter in enumerate(result):
         if on_it and adapter is on_it[0]:
@@ -85,23 +85,21 @@ def as_trained(
     return request, result
 
 
-def checked_against(
-    adapters: Sequence[Adapter], source: Mapping[str, torch.Tensor]
-) -> list[Adapter]:
+def check_base(adapters: Sequence[Adapter], source: Mapping[str, torch.Tensor]) -> list[Adapter]:
     """The adapters to apply, if the source is still the model that they were trained on.
 
     It may also be that model with the adapters beneath them merged in already.
     """
     for adapter in (each for each in adapters if each.names_base is not None):
-        if not (others := samples.other_in(source, adapter.base.samples)):
+        if not (others := samples.differing_tensors(source, adapter.base.samples)):
             continue
-        if adapter.base.merged_samples and not samples.other_in(
+        if adapter.base.merged_samples and not samples.differing_tensors(
             source, adapter.base.merged_samples
         ):
             return [each for each in adapters if each.round is None]
         message = (
             f"{adapter.base.source} is not the model that {adapter.label} was trained on: it has "
-            f"other values in {listing(others, 2)}, and may have the adapter merged in already."
+            f"other values in {join_names(others, 2)}, and may have the adapter merged in already."
         )
         if adapter.names_base:
             raise CheckpointError(
@@ -160,7 +158,7 @@ def _with_options(request: LoadRequest, adapter: Adapter, builds: bool) -> LoadR
             )
         if absent := sorted(set(base.custom_kwargs) - set(request.model_kwargs or ())):
             raise OptionError(
-                f"T{adapter.label[1:]} was trained on a model built with {listing(absent)}. "
+                f"T{adapter.label[1:]} was trained on a model built with {join_names(absent)}. "
                 "Pass that in model_kwargs= again."
             )
         recorded["model_class"] = base.model_class if is_stock(base.model_class) else None

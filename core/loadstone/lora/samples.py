@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from loadstone.lazy.encoded import holds_encoded
-from loadstone.lazy.tensor import node_of, realised
+from loadstone.lazy.tensor import materialize, node_of
 from loadstone.model.holding import is_split
 from loadstone.model.slots import Slot
 
@@ -22,7 +22,7 @@ _SAME = 1e-5
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """From the middle row, since the first of an embedding may be padding that never trains."""
     row = torch.atleast_1d(tensor)[tuple(size // 2 for size in tensor.shape[:-1])]
-    return realised(row[:_VALUES]).detach().cpu()
+    return materialize(row[:_VALUES]).detach().cpu()
 
 
 def _differs(values: torch.Tensor, sample: Sequence[float], drift: bool) -> bool:
@@ -60,7 +60,7 @@ def of_checkpoint(tensors: Mapping[str, torch.Tensor], names: Iterable[str]) -> 
     return {name: values.tolist() for name, values in found.items() if values.isfinite().all()}
 
 
-def other_in(tensors: Mapping[str, torch.Tensor], samples: Samples) -> list[str]:
+def differing_tensors(tensors: Mapping[str, torch.Tensor], samples: Samples) -> list[str]:
     """The tensors of a checkpoint that are not those which were sampled."""
     return [
         name

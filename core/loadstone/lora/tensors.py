@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, listing
+from loadstone.base.errors import CheckpointError, join_names
 from loadstone.lora import tokens
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.survey import Survey
@@ -75,8 +75,8 @@ def check_carried(adapter: Adapter, found: Sorted, model: nn.Module) -> None:
     held = {id(state[name]) for name in (*found.values, *found.copies)}
     if absent := [n for n in adapter.base.carried if n in state and id(state[n]) not in held]:
         raise CheckpointError(
-            f"T{adapter.label[1:]} lacks {listing(absent, 4)}, which had other values in training "
-            "than in its base. Save it again with loadstone.save, on every rank."
+            f"T{adapter.label[1:]} lacks {join_names(absent, 4)}, which had other values in "
+            "training than in its base. Save it again with loadstone.save, on every rank."
         )
 
 
@@ -93,7 +93,7 @@ def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Mo
     if unused := [*found.others, *strays]:
         raise CheckpointError(
             f"{label} has tensors that match no targeted module of {type(model).__name__}: "
-            f"{listing(unused, 4)}. Check that this is its base model, and the model_class."
+            f"{join_names(unused, 4)}. Check that this is its base model, and the model_class."
         )
     needed = {"A", "B"} | ({"magnitude_vector"} if config.use_dora else set())
     needed |= {"bias"} if config.lora_bias else set()
@@ -121,12 +121,14 @@ def check_complete(adapter: Adapter, found: Sorted, survey: Survey, model: nn.Mo
             )
     if biases := _absent_biases(config.bias, found, survey, model):
         raise CheckpointError(
-            f"{label} lacks {listing(biases, 4)}, which bias={config.bias!r} calls for. To keep "
+            f"{label} lacks {join_names(biases, 4)}, which bias={config.bias!r} calls for. To keep "
             'the biases of the base, set "bias" to "none" in its config.'
         )
     own = (name for name in model.state_dict(keep_vars=True) if name not in found.copies)
     if absent := [n for n in own if any(n.startswith(f"{m}.") for m in survey.copied)]:
-        raise CheckpointError(f"{label} lacks {listing(absent)}, which modules_to_save calls for.")
+        raise CheckpointError(
+            f"{label} lacks {join_names(absent)}, which modules_to_save calls for."
+        )
     for name, tensor in (found.values | found.copies).items():
         expected = tuple(_tensor_of(model, name).shape)
         if tensor.shape != expected:

@@ -10,7 +10,7 @@ from torch import nn
 from loadstone.execution.sinks import BLOCK_ELEMENTS
 from loadstone.lazy.region import blocks
 from loadstone.lazy.tensor import node_of
-from loadstone.model.slots import slot_groups
+from loadstone.model.slots import tied_slots
 
 
 class Ties:
@@ -21,7 +21,7 @@ class Ties:
     """
 
     def __init__(self, model: nn.Module, tensors: Mapping[str, torch.Tensor], compare: bool):
-        self.groups = {slot.name: slots for slots in slot_groups(model) for slot in slots}
+        self.groups = {slot.name: slots for slots in tied_slots(model) for slot in slots}
         self._tensors, self._compare = tensors, compare
 
     def stored_as(self, name: str, tensors: Mapping[str, torch.Tensor]) -> str:

@@ -21,11 +21,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.base.errors import LoadstoneError
 from loadstone.base.forks import Lock
-from loadstone.model import bridge, foreign
-from loadstone.model.budget import Budget, OversizedConfig
+from loadstone.model import bridge, other_libraries
 from loadstone.model.default_dtype import DefaultDtype
 from loadstone.model.generators import OwnGenerators
 from loadstone.model.nesting import NestedDtypes, builds_from_config
+from loadstone.model.size_limit import OversizedConfig, SizeLimit
 from loadstone.model.slots import Slot, plain_attributes, rebind
 
 # torch has one table of registration hooks, which breaks a thread that is reading it if a second
@@ -42,7 +42,7 @@ class _Building(OwnGenerators):
     are about to be thrown away. It is one mode, since each mode costs time in every call."""
 
     def __init__(
-        self, seed: int, spared_shapes: Collection[tuple[int, ...]] | None, budget: Budget | None
+        self, seed: int, spared_shapes: Collection[tuple[int, ...]] | None, budget: SizeLimit | None
     ):
         super().__init__(seed)
         self.spared_shapes = spared_shapes
@@ -68,7 +68,7 @@ class _Building(OwnGenerators):
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltModel:
     """A model, and the place of each parameter in the order in which they were registered."""
 
     model: nn.Module
@@ -76,7 +76,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that is needed to build one model, any number of times."""
 
     kind: type[nn.Module]
@@ -91,8 +91,8 @@ class Blueprint:
         seed: int,
         real: Mapping[int, tuple[int, ...]] | None = None,
         whole: bool = False,
-        budget: Budget | None = None,
-    ) -> Built:
+        budget: SizeLimit | None = None,
+    ) -> BuiltModel:
         """Build on the meta device, but for the parameters at the places `real` (with their
         shapes), or for all of them if `whole`. It stops as soon as it is beyond a `budget`."""
         real = real or {}
@@ -100,7 +100,7 @@ class Blueprint:
         mode = _Building(seed, None if whole else set(real.values()), budget)
         try:
             built = self._build(keep, mode)
-            if not (mode.diverted and any(meta_leftovers(built.model, buffers_only=True))):
+            if not (mode.diverted and any(tensors_on_meta(built.model, buffers_only=True))):
                 return built
         except LoadstoneError as error:
             if not mode.diverted or isinstance(error, OversizedConfig):
@@ -108,7 +108,7 @@ class Blueprint:
         # One of the large tensors was not a parameter after all, so its values matter.
         return self._build(keep, _Building(seed, None, budget))
 
-    def _build(self, keep: Callable[[int], bool], mode: _Building) -> Built:
+    def _build(self, keep: Callable[[int], bool], mode: _Building) -> BuiltModel:
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
         with _BUILD_LOCK, on_cpu:
             try:
@@ -129,13 +129,13 @@ class Blueprint:
                     f"Cannot build {self.kind.__name__}: {type(error).__name__}: {error}. "
                     f"Check {where}the options."
                 ) from error
-        return Built(model, order)
+        return BuiltModel(model, order)
 
     def _construct(self, mode: _Building) -> nn.Module:
         if self.config is None or not issubclass(self.kind, PreTrainedModel):
             mode.dtype = DefaultDtype(lambda: self.dtype)
             with mode:
-                return foreign.construct(self.kind, self.settings, self.options)
+                return other_libraries.construct(self.kind, self.settings, self.options)
         config = copy.deepcopy(self.config)
         nested = NestedDtypes(config, self.dtype)
         mode.dtype = DefaultDtype(nested.current)
@@ -198,7 +198,7 @@ def _on_meta(given: nn.Parameter) -> nn.Parameter:
     return parameter
 
 
-def meta_leftovers(model: nn.Module, buffers_only: bool = False) -> Iterator[Slot]:
+def tensors_on_meta(model: nn.Module, buffers_only: bool = False) -> Iterator[Slot]:
     """Where the model has tensors on the meta device. Plain attributes count as buffers."""
     parameters = {id(parameter) for parameter in model.parameters()}
     for path, module in model.named_modules():

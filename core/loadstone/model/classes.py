@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, OptionError, suggestion
+from loadstone.base.errors import CheckpointError, OptionError, did_you_mean
 from loadstone.model import bridge
 
 # When several of these fit a checkpoint equally, the earlier is the one that people mean.
@@ -42,7 +42,7 @@ def named_class(asked: type[Any] | str | None) -> type[Any] | None:
     if not isinstance(kind, type) or not (
         issubclass(kind, nn.Module) or bridge.is_auto_class(kind)
     ):
-        hint = suggestion(asked, dir(transformers)) if isinstance(asked, str) else ""
+        hint = did_you_mean(asked, dir(transformers)) if isinstance(asked, str) else ""
         raise OptionError(f"model_class={asked!r} is neither a model nor an Auto class.{hint}")
     return kind
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
 
-from loadstone.base.errors import CheckpointError, OptionError, suggestion, warn
+from loadstone.base.errors import CheckpointError, OptionError, did_you_mean, warn
 from loadstone.base.request import parse_dtype
 from loadstone.model import bridge
 
@@ -38,7 +38,7 @@ def config_class(raw: Mapping[str, Any], where: str) -> type[PreTrainedConfig]:
     if model_type not in CONFIG_MAPPING:
         raise CheckpointError(
             f"{where} is a {model_type!r} model, which transformers {__version__} does not know."
-            + (suggestion(model_type, CONFIG_MAPPING.keys()) or " A newer transformers may.")
+            + (did_you_mean(model_type, CONFIG_MAPPING.keys()) or " A newer transformers may.")
         )
     kind: type[PreTrainedConfig] = CONFIG_MAPPING[model_type]
     return kind
@@ -69,7 +69,7 @@ def parse_config(
         if key not in fields:
             raise OptionError(
                 f"config overrides {key!r}, which {kind.__name__} does not have."
-                + suggestion(key, config.to_dict())
+                + did_you_mean(key, config.to_dict())
             )
     for key in config.sub_configs.keys() & overrides.keys():
         if isinstance(overrides[key], Mapping) and (part := getattr(config, key)) is not None:

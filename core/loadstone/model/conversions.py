@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, LoadstoneError, listing
+from loadstone.base.errors import CheckpointError, LoadstoneError, join_names
 from loadstone.model import bridge
 
 # In a pattern, `*` stands for a number: alone in `experts.*.w1`, after a word in `shard_*.weight`.
@@ -51,7 +51,7 @@ def apply_transformers_conversions(
                 raise
             except Exception as error:
                 raise CheckpointError(
-                    f"Cannot make {target} from {listing(names, 4)}: {error}"
+                    f"Cannot make {target} from {join_names(names, 4)}: {error}"
                 ) from error
         for name, tensor in results.items():
             if name in converted:
@@ -62,7 +62,7 @@ def apply_transformers_conversions(
 
 def _collision(names: Sequence[str], target: str) -> CheckpointError:
     return CheckpointError(
-        f"The checkpoint has more than one tensor for {target}: {listing(names)}. Keep only one."
+        f"The checkpoint has more than one tensor for {target}: {join_names(names)}. Keep only one."
     )
 
 

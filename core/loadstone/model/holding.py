@@ -59,7 +59,7 @@ def record_shard(module: nn.Module, attribute: str, shape: tuple[int, ...], shar
     vars(module).setdefault(_SHARDS, {})[attribute] = Holding.of(shape, shard)
 
 
-def recorded(module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Holding:
+def recorded_holding(module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Holding:
     """The holding before any cut that a ``DTensor`` describes, whose `shape` this is."""
     found: Holding | None = vars(module).get(_SHARDS, {}).get(attribute)
     return found or Holding.of(shape)
@@ -74,7 +74,7 @@ def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "placements") and hasattr(tensor, "to_local")
 
 
-def local_part(tensor: Any) -> tuple[torch.Tensor, Region]:
+def local_shard(tensor: Any) -> tuple[torch.Tensor, Region]:
     """A tensor's values on this rank, and where they lie in it if it is a ``DTensor``."""
     region = Region.whole(tensor.shape)
     if not is_dtensor(tensor):
@@ -99,7 +99,7 @@ def holding(module: nn.Module, attribute: str) -> Holding:
     For a ``DTensor``, the rank's own tensor is its ``to_local()``.
     """
     tensor = getattr(module, attribute)
-    return recorded(module, attribute, tuple(tensor.shape)).within(local_part(tensor)[1])
+    return recorded_holding(module, attribute, tuple(tensor.shape)).within(local_shard(tensor)[1])
 
 
 def record_ranks(model: nn.Module, ranks: tuple[int, ...]) -> None:

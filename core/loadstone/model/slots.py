@@ -53,7 +53,7 @@ def slots_of(model: nn.Module, saved: bool = True) -> list[Slot]:
     ]
 
 
-def grouped(slots: Sequence[Slot]) -> list[tuple[Slot, ...]]:
+def group_tied(slots: Sequence[Slot]) -> list[tuple[Slot, ...]]:
     """The slots of one group hold the same tensor."""
     groups: dict[int, list[Slot]] = {}
     for slot in slots:
@@ -61,8 +61,8 @@ def grouped(slots: Sequence[Slot]) -> list[tuple[Slot, ...]]:
     return [tuple(each) for each in groups.values()]
 
 
-def slot_groups(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
-    return grouped(slots_of(model, saved))
+def tied_slots(model: nn.Module, saved: bool = True) -> list[tuple[Slot, ...]]:
+    return group_tied(slots_of(model, saved))
 
 
 def untie(slots: Sequence[Slot]) -> torch.Tensor:
@@ -75,7 +75,7 @@ def untie(slots: Sequence[Slot]) -> torch.Tensor:
     return own
 
 
-def fill(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
+def assign(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
     """Put values in tied slots, keeping a parameter's class, attributes and trainability."""
     old = slots[0].get()
     if (

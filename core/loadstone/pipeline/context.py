@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from loadstone.base.request import LoadRequest
-from loadstone.distributed.process_group import members, start_group
+from loadstone.distributed.process_group import participating_ranks, start_group
 from loadstone.distributed.rank_group import RankGroup, rank_group
 from loadstone.execution.modes import weight_mode
 from loadstone.pipeline.rank_checks import option_facts
@@ -32,7 +32,7 @@ def start_load(request: LoadRequest) -> Iterator[LoadContext]:
     with weight_mode():
         clock, plugins = Clock(), manager_for(request.plugins)
         # One process can plan for any rank.
-        ranks = (request.rank,) if request.headers_only else members(request)
+        ranks = (request.rank,) if request.headers_only else participating_ranks(request)
         if len(ranks) > 1:
             start_group(plugins.select_device(request))
         with rank_group(ranks, "loading") as group:

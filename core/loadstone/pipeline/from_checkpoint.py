@@ -8,20 +8,20 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from loadstone.base.errors import CheckpointError, listing
+from loadstone.base.errors import CheckpointError, join_names
 from loadstone.base.request import LoadRequest, Lora
 from loadstone.checkpoint import Checkpoint
 from loadstone.distributed.rpc import main_rank_rpc
 from loadstone.execution.readahead import ReadAhead, head_start
 from loadstone.files.file import File
 from loadstone.lora.adapter import Adapter
-from loadstone.lora.bases import as_trained, request_for_base
-from loadstone.lora.opening import is_adapter, open_adapters
+from loadstone.lora.bases import request_for_base, restore_training_options
+from loadstone.lora.resolve import is_adapter, open_adapters
 from loadstone.model import classes
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.prebuilt import check_load_into
 from loadstone.planning.inputs import LoadInputs, build_inputs
-from loadstone.plugins.claims import blaming
+from loadstone.plugins.claims import blame_plugin
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources.relay import RelayingPlugins
 from loadstone.sources.resolve import locate, open_located, weight_files
@@ -68,11 +68,13 @@ def from_checkpoint(
         return
 
     with main_rank_rpc(group, clients, relaying.answer) as ask:
-        note = f"Rank {group.main_rank} read files for rank {listing(map(str, clients))}."
+        note = f"Rank {group.main_rank} read files for rank {join_names(map(str, clients))}."
         if inputs is None:
             relaying.ask = ask
             inputs = local_inputs(request, relaying, prebuilt)
-            note += f" This rank took {listing(dict.fromkeys(relaying.relayed))} from it: {failure}"
+            note += (
+                f" This rank took {join_names(dict.fromkeys(relaying.relayed))} from it: {failure}"
+            )
         yield dataclasses.replace(inputs, notes=(note,))
 
 
@@ -107,14 +109,14 @@ def _open(
 ) -> tuple[LoadRequest, Checkpoint, list[Adapter]]:
     """The checkpoint at the source, or its base if the source is an adapter, and the adapters."""
     place, formats = locate(request, plugins)
-    with blaming(place.plugin, f"reading {place.answer.name}"):
+    with blame_plugin(place.plugin, f"reading {place.answer.name}"):
         from_adapter = is_adapter(request, place.answer)
     own = None
     if from_adapter:
         own = Lora(request.source, revision=request.revision, subfolder=request.subfolder)
     adapters = open_adapters(request, plugins, own)
     on_base = request if own is None else request_for_base(request, own, adapters[0], builds)
-    on_base, adapters = as_trained(on_base, adapters, plugins, from_adapter, builds)
+    on_base, adapters = restore_training_options(on_base, adapters, plugins, from_adapter, builds)
     if not from_adapter and on_base.revision == request.revision:
         return on_base, open_located(place, formats, on_base), adapters
     try:

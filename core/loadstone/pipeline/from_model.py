@@ -13,20 +13,20 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import OptionError, listing
+from loadstone.base.errors import OptionError, join_names
 from loadstone.checkpoint import Checkpoint
 from loadstone.distributed.rank_group import RankGroup
-from loadstone.distributed.rpc import Ask, main_rank_rpc
+from loadstone.distributed.rpc import RpcCall, main_rank_rpc
 from loadstone.execution.sinks import BLOCK_ELEMENTS
-from loadstone.layouts.converter import Adapted, LayoutConverter
-from loadstone.layouts.steps import History
-from loadstone.lazy.node import Node, Reader
+from loadstone.layouts.converter import ConvertedTensors, LayoutConverter
+from loadstone.layouts.steps import StepHistory
+from loadstone.lazy.node import Callback, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy
-from loadstone.lora.unloaded import refuse_merging
+from loadstone.lora.meta_attachment import refuse_merging
 from loadstone.lowbit.module import LowBit, make_dense
 from loadstone.model.config import choose_dtype
-from loadstone.model.slots import slot_groups, slots_of
+from loadstone.model.slots import slots_of, tied_slots
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.prebuilt import check_can_be_filled
 from loadstone.planning.inputs import LoadInputs
@@ -38,13 +38,14 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
     """Every rank takes the main rank's values. A failure leaves the model as it was."""
     request, plugins, group = context.request, context.plugins, context.group
     check_can_be_filled(model, request, "distribute")
-    empty = {slots[0].name for slots in slot_groups(model) if slots[0].get().is_meta}
+    empty = {slots[0].name for slots in tied_slots(model) if slots[0].get().is_meta}
     if empty and group.is_main:
         raise OptionError(
-            f"distribute takes its values from the first rank, where {listing(sorted(empty), 3)} "
-            "is on the meta device. Use load_into(model, source, strategy=...) instead."
+            f"distribute takes its values from the first rank, where "
+            f"{join_names(sorted(empty), 3)} is on the meta device. Use "
+            "load_into(model, source, strategy=...) instead."
         )
-    own = {name: part.values for name, part in contents.parts_of(model, empty=True).items()}
+    own = {name: part.values for name, part in contents.local_shards(model, empty=True).items()}
     group.check_same(
         lambda: {name: f"{node.dtype} {list(node.shape)}" for name, node in own.items()}
     )
@@ -62,7 +63,8 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
             make_dense(module)
         checkpoint = Checkpoint(tensors, name=str(request.source))
         note = (
-            f"{listing(differing, 3)} differed from rank {group.main_rank}'s, and took its values."
+            f"{join_names(differing, 3)} differed from rank {group.main_rank}'s, and took its "
+            "values."
         )
         # The names are the model's own already, so no layout's steps run.
         without_steps = dataclasses.replace(request, weights=False)
@@ -75,7 +77,7 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
             dtype=choose_dtype("auto", None, checkpoint),
             model=model,
             slots=slots_of(model),
-            adapted=Adapted(dict(checkpoint), History()),
+            adapted=ConvertedTensors(dict(checkpoint), StepHistory()),
             initial_values=lambda slots: {},
             prebuilt=True,
             values_from_model=True,
@@ -114,13 +116,13 @@ def _read(own: Mapping[str, Node], question: Any) -> torch.Tensor:
     return own[name].read(Region(tuple(map(tuple, bounds))))
 
 
-def _from_main_rank(ask: Ask, name: str, like: Node) -> Node:
+def _from_main_rank(ask: RpcCall, name: str, like: Node) -> Node:
     shape, dtype = like.shape, like.dtype
 
     def read(region: Region) -> torch.Tensor:
         return ask([name, region.bounds]).view(dtype).view(region.shape)
 
-    return Reader(shape, dtype, read, None, splits=True)
+    return Callback(shape, dtype, read, None, splits=True)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from loadstone.base.errors import OptionError
-from loadstone.model.overrides import call_from_pretrained
+from loadstone.model.from_pretrained import call_from_pretrained
 from loadstone.pipeline.destination import Result
 from loadstone.planning.inputs import LoadInputs
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from loadstone.base.errors import OptionError
 from loadstone.base.request import LoadRequest
 from loadstone.model.holding import is_distributed
-from loadstone.model.slots import slot_groups
+from loadstone.model.slots import tied_slots
 from loadstone.pipeline.report import find_report
 
 _DISTRIBUTED_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
@@ -63,7 +63,7 @@ def check_can_be_filled(module: nn.Module, request: LoadRequest, function: str) 
             f"This {type(module).__name__} is distributed already, and {function} would wrap it a "
             "second time. Give the plain model all its strategies at once, as a list."
         )
-    for slot, *_ in slot_groups(module):
+    for slot, *_ in tied_slots(module):
         tensor = slot.get()
         if nn.parameter.is_lazy(tensor) or type(tensor.data) is not torch.Tensor:
             raise OptionError(

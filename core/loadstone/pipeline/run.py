@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from loadstone.base.errors import warn
 from loadstone.base.request import LoadRequest
-from loadstone.model.overrides import overrides_from_pretrained
+from loadstone.model.from_pretrained import overrides_from_pretrained
 from loadstone.pipeline.context import LoadContext, start_load
 from loadstone.pipeline.destination import Destination, Result
 from loadstone.pipeline.downloads import Downloads

@@ -16,9 +16,9 @@ from loadstone.pipeline.downloads import Downloads
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.planner import BoundPlan, Job
 from loadstone.saving import contents
-from loadstone.saving.origin import local_folder, origin_of_load
+from loadstone.saving.source_record import local_folder, record_source
 from loadstone.saving.target import holds_a_model
-from loadstone.saving.writer import OutputFolder, WholeModel, write_folder
+from loadstone.saving.writer import FolderContents, OutputFolder, write_folder
 from loadstone.sources.resolve import weight_files
 from loadstone.sources.sidefiles import SideFiles
 from loadstone.sources.tokenizers import is_preprocessor
@@ -30,7 +30,7 @@ class ToFolder:
     def __init__(self, context: LoadContext, inputs: LoadInputs, output: OutputFolder):
         _refuse_overwriting(inputs, output.folder)
         self._context, self._inputs, self._output = context, inputs, output
-        self._origin = origin_of_load(inputs)
+        self._origin = record_source(inputs)
         self._files = SideFiles()
         self._warnings: list[str] = []
 
@@ -50,7 +50,7 @@ class ToFolder:
         inputs, request = self._inputs, self._inputs.request
         downloads.finish()
         tensors = contents.of_jobs(jobs, inputs)
-        model = WholeModel(tensors, inputs.model, inputs.dtype, self._origin, self._files)
+        model = FolderContents(tensors, inputs.model, inputs.dtype, self._origin, self._files)
         self._warnings = write_folder(
             self._output, model, request.progress, request.staging_bytes, inputs.checkpoints
         )

@@ -8,23 +8,23 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from loadstone.base.errors import ResourceError
-from loadstone.base.request import matches
+from loadstone.base.request import matches_glob
 from loadstone.base.units import format_bytes
 from loadstone.devices.backend import Backend
-from loadstone.execution import pages
+from loadstone.execution import huge_pages
+from loadstone.execution.block_reader import BlockReader
 from loadstone.execution.checksums import check_read
 from loadstone.execution.executor import Transfer, execute, spans_of
-from loadstone.execution.mapping import Mappings
+from loadstone.execution.mapping import MappedFiles
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.readahead import ReadAhead
 from loadstone.execution.sinks import DenseSink, PackedSink
-from loadstone.execution.windows import Windows
 from loadstone.lowbit.module import make_low_bit
 from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
+from loadstone.model.from_pretrained import load_extras
 from loadstone.model.holding import record_ranks, record_shard
-from loadstone.model.overrides import load_extras
-from loadstone.model.slots import Slot, fill, rebind, slot_groups
+from loadstone.model.slots import Slot, assign, rebind, tied_slots
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
@@ -33,10 +33,10 @@ from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.matching import check_nothing_is_left_empty
 from loadstone.planning.memory import check_memory
 from loadstone.planning.planner import BoundPlan, Job, stored_as_held
-from loadstone.plugins.claims import Claim, blaming
+from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.strategy import ModelChange
 from loadstone.saving.deferred_checks import defer_checks
-from loadstone.saving.origin import Origin, origin_of_load, remember
+from loadstone.saving.source_record import SourceRecord, record_source, remember_source
 
 
 class ToModel:
@@ -45,8 +45,8 @@ class ToModel:
     def __init__(self, context: LoadContext, inputs: LoadInputs):
         self._context, self._inputs = context, inputs
         self._model = inputs.model  # A plugin's change may replace this with a wrapper.
-        self._mappings = Mappings()
-        self._origin: Origin | None = None
+        self._mappings = MappedFiles()
+        self._origin: SourceRecord | None = None
         self._empty: list[torch.Tensor] = []
 
     def check(self, plan: BoundPlan) -> None:
@@ -60,7 +60,7 @@ class ToModel:
         """On the meta device, put in low-bit modules and shards, and apply the plugins' changes."""
         inputs, group = self._inputs, self._context.group
         if group.is_main and not inputs.values_from_model:
-            self._origin = origin_of_load(inputs)
+            self._origin = record_source(inputs)
         self._empty = [job.match.slots[0].get() for job in plan.jobs]
         for job in plan.jobs:
             _prepare_slot(job, inputs.request.freeze)
@@ -76,7 +76,7 @@ class ToModel:
         It may be called for a part of the jobs at a time, such as those of one block of layers.
         """
         request, backend = self._inputs.request, self._inputs.backend
-        windows = Windows(backend.device.type == "cpu" and request.mmap)
+        windows = BlockReader(backend.device.type == "cpu" and request.mmap)
         tensors: dict[int, list[torch.Tensor]] = {}
 
         def allocate(index: int) -> Transfer:
@@ -110,8 +110,8 @@ class ToModel:
         inputs, group = self._inputs, self._context.group
         loaded = [getattr(job.param.module, job.param.attribute) for job in plan.jobs]
         rebind(self._model, dict(zip(map(id, self._empty), loaded, strict=True)))
-        for slots in slot_groups(self._model, saved=False):
-            fill(slots, slots[0].get().to(inputs.backend.device))
+        for slots in tied_slots(self._model, saved=False):
+            assign(slots, slots[0].get().to(inputs.backend.device))
         group.barrier()
         self._apply(claim for claim in plan.changes if claim.answer.stage == "loaded")
         if not inputs.values_from_model:
@@ -134,7 +134,7 @@ class ToModel:
         if inputs.record_base is not None:
             inputs.record_base()
         if self._origin is not None:
-            remember(inputs, self._origin)
+            remember_source(inputs, self._origin)
         if inputs.request.strategies:
             record_ranks(inputs.model, self._context.group.ranks)
         if any(job.spec.shards for job in plan.jobs):
@@ -142,7 +142,7 @@ class ToModel:
 
     def _apply(self, changes: Iterable[Claim[ModelChange]]) -> None:
         for claim in changes:
-            with blaming(claim.plugin, f"the change {claim.answer.name!r}"):
+            with blame_plugin(claim.plugin, f"the change {claim.answer.name!r}"):
                 wrapper = claim.answer.apply(self._model)
             if wrapper is not None:
                 self._model = wrapper
@@ -158,8 +158,8 @@ def _prepare_slot(job: Job, freeze: Sequence[str]) -> None:
         make_low_bit(param.module, param.attribute, job.held)
         return
     if spec.shards or (slots[0].get().is_meta and slots[0].get().dtype != param.dtype):
-        fill(slots, torch.empty(spec.shape, dtype=param.dtype, device="meta"))
-    if not param.is_buffer and any(matches(slot.name, freeze) for slot in slots):
+        assign(slots, torch.empty(spec.shape, dtype=param.dtype, device="meta"))
+    if not param.is_buffer and any(matches_glob(slot.name, freeze) for slot in slots):
         slots[0].get().requires_grad_(False)
 
 
@@ -179,11 +179,11 @@ def _bind(job: Job, tensors: Sequence[torch.Tensor]) -> None:
         for shard in job.spec.shards:
             if shard.place is not None:
                 tensor = shard.place(tensor, slots[0].get())
-        fill(slots, tensor)
+        assign(slots, tensor)
 
 
 def _allocate_job(
-    job: Job, backend: Backend, windows: Windows
+    job: Job, backend: Backend, windows: BlockReader
 ) -> tuple[list[torch.Tensor], Transfer]:
     """A job's final tensors, still uninitialised, and the transfer that fills them."""
     source, name = job.source, job.param.name
@@ -209,7 +209,7 @@ def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dty
         if job.device == backend.device and backend.allocate is not None:
             return backend.allocate(shape, dtype)
         if job.device.type == "cpu":
-            return pages.allocate(shape, dtype)
+            return huge_pages.allocate(shape, dtype)
         return torch.empty(shape, dtype=dtype, device=job.device)
     except (MemoryError, RuntimeError) as error:
         raise ResourceError(

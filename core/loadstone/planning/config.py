@@ -16,9 +16,9 @@ from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json, read_json
 from loadstone.layouts.converter import LayoutConverter
 from loadstone.model import bridge
-from loadstone.model.budget import Budget
 from loadstone.model.config import config_class, parse_config, refuse_misspelt
-from loadstone.model.remote import RemoteCode
+from loadstone.model.remote_code import RemoteCode
+from loadstone.model.size_limit import SizeLimit
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources.resolve import embedded_in, locate
 from loadstone.sources.sidefiles import preprocessor_files
@@ -88,7 +88,7 @@ def make_config(
         if whole:
             raw, overrides = {**saved, **whole}, {}
         raw = raw if raw is not None else converter.derive_config(overrides)
-        if budget := Budget.of(converter.checkpoint, request):
+        if budget := SizeLimit.of(converter.checkpoint, request):
             budget.check_fields({**raw, **overrides})
         own = getattr(asked, "config_class", None)
         if own is not None and raw.get("model_type") in (None, own.model_type):

@@ -18,16 +18,16 @@ from loadstone.base.request import LoadRequest
 from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
 from loadstone.devices.backend import Backend
-from loadstone.layouts.converter import Adapted, LayoutConverter
+from loadstone.layouts.converter import ConvertedTensors, LayoutConverter
 from loadstone.lazy.node import Node
 from loadstone.lora.adapter import Adapter, task_class
-from loadstone.lora.bases import checked_against
-from loadstone.lora.origins import lacking, origin_of, with_samples
-from loadstone.lora.planning import LoraPlan, plan_adapters, resized_config
-from loadstone.lora.recording import remember
+from loadstone.lora.bases import check_base
+from loadstone.lora.loaded_base import describe_base, missing_parameters, with_samples
+from loadstone.lora.plan import LoraPlan, plan_adapters, resized_config
+from loadstone.lora.save_hooks import remember_base
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
-from loadstone.model.fresh import fresh_values, own_values
+from loadstone.model.initial_values import fresh_values, own_values
 from loadstone.model.slots import Slot, slots_of
 from loadstone.planning.config import (
     given_config,
@@ -66,7 +66,7 @@ class LoadInputs:
     dtype: torch.dtype
     model: nn.Module
     slots: Sequence[Slot]
-    adapted: Adapted
+    adapted: ConvertedTensors
     initial_values: Callable[[Sequence[Slot]], Mapping[str, Node]]
     lora: LoraPlan = field(default_factory=LoraPlan)
     prebuilt: bool
@@ -165,18 +165,18 @@ def _with_adapters(
     request, model, base = inputs.request, inputs.model, inputs.adapted.tensors
     tensors, lora = base, inputs.lora
     if adapters:
-        adapters = adapters if request.headers_only else checked_against(adapters, base)
+        adapters = adapters if request.headers_only else check_base(adapters, base)
         tensors, lora = plan_adapters(adapters, model, base, request)
     adapted = dataclasses.replace(inputs.adapted, tensors=tensors)
     inputs = dataclasses.replace(inputs, adapted=adapted, lora=lora)
     if hasattr(model, "peft_config"):
         return inputs
-    carried, slots = [*lacking(model, tensors), *lora.carried], inputs.slots
-    origin = origin_of(
+    carried, slots = [*missing_parameters(model, tensors), *lora.carried], inputs.slots
+    origin = describe_base(
         request, inputs.checkpoint, whole_config, model, inputs.prebuilt, lora.merged, carried
     )
 
     def record_base() -> None:
-        remember(model, with_samples(origin, model, slots, base, tensors))
+        remember_base(model, with_samples(origin, model, slots, base, tensors))
 
     return dataclasses.replace(inputs, record_base=record_base)

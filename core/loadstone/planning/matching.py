@@ -10,17 +10,17 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, LoadstoneError, listing
-from loadstone.base.request import matches
+from loadstone.base.errors import CheckpointError, LoadstoneError, join_names
+from loadstone.base.request import matches_glob
 from loadstone.base.units import dtype_name
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import node_of
 from loadstone.model import bridge, classes
-from loadstone.model.budget import Budget
-from loadstone.model.build import Blueprint, meta_leftovers
+from loadstone.model.build import ModelSpec, tensors_on_meta
 from loadstone.model.config import config_for_class
-from loadstone.model.given import doubts
-from loadstone.model.slots import Slot, grouped, slot_groups
+from loadstone.model.prebuilt import prebuilt_warnings
+from loadstone.model.size_limit import SizeLimit
+from loadstone.model.slots import Slot, group_tied, tied_slots
 from loadstone.planning.inputs import LoadInputs
 
 Origin = Literal["checkpoint", "initialised", "adapter"]
@@ -45,9 +45,9 @@ class Matching:
 
 def match(inputs: LoadInputs) -> Matching:
     tensors, request, model = inputs.adapted.tensors, inputs.request, inputs.model
-    groups = grouped(inputs.slots)
+    groups = group_tied(inputs.slots)
     known = {slot.name for slots in groups for slot in slots}
-    computed = {slot.name for slots in slot_groups(model, saved=False) for slot in slots}
+    computed = {slot.name for slots in tied_slots(model, saved=False) for slot in slots}
     harmless = bridge.harmless_if_unused(model)
     unused = [n for n in tensors if n not in known and n not in computed and not harmless(n)]
 
@@ -58,7 +58,7 @@ def match(inputs: LoadInputs) -> Matching:
         faults = [fault for name in found if (fault := _fault(name, found[name], slots[0], unused))]
         if found and not faults:
             copies[slots[0].name] = found
-        elif any(matches(slot.name, request.allow_missing) for slot in slots):
+        elif any(matches_glob(slot.name, request.allow_missing) for slot in slots):
             replaced += [slots[0].name] if faults else []
         elif faults:
             problems += faults
@@ -86,32 +86,32 @@ def match(inputs: LoadInputs) -> Matching:
     warnings = []
     if initialised := [*learned, *replaced]:
         warnings.append(
-            f"{inputs.checkpoint.name} has no values for {listing(initialised)}, which "
+            f"{inputs.checkpoint.name} has no values for {join_names(initialised)}, which "
             f"{type(model).__name__} has initialised afresh. Train the model before using it."
         )
     unused = [origin for name in unused for origin in node_of(tensors[name]).leaf_names() or [name]]
     if unused:
         warnings.append(
             f"{type(model).__name__} does not use these tensors of {inputs.checkpoint.name}: "
-            f"{listing(unused)}."
+            f"{join_names(unused)}."
         )
-    warnings += doubts(model) if inputs.prebuilt and not inputs.values_from_model else []
+    warnings += prebuilt_warnings(model) if inputs.prebuilt and not inputs.values_from_model else []
     return Matching(results, unused, warnings)
 
 
 def check_nothing_is_left_empty(model: nn.Module, filled: Iterable[Slot]) -> None:
     planned = {slot.place for slot in filled}
-    if empty := [slot.name for slot in meta_leftovers(model) if slot.place not in planned]:
+    if empty := [slot.name for slot in tensors_on_meta(model) if slot.place not in planned]:
         raise LoadstoneError(
-            f"{listing(empty)} would be left on the meta device: no checkpoint holds such a value, "
-            "and the model has not computed it. Create computed buffers on a real device."
+            f"{join_names(empty)} would be left on the meta device: no checkpoint holds such a "
+            "value, and the model has not computed it. Create computed buffers on a real device."
         )
 
 
 def _fault(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None:
     wanted = slot.get()
     origins = source.leaf_names()
-    label = name if origins in ((), (name,)) else f"{name} (from {listing(origins, 3)})"
+    label = name if origins in ((), (name,)) else f"{name} (from {join_names(origins, 3)})"
     if source.shape != tuple(wanted.shape):
         return f"{label} has shape {list(source.shape)}, and the model needs {list(wanted.shape)}"
     if isinstance(wanted, nn.Parameter) and wanted.is_floating_point():
@@ -140,8 +140,8 @@ def _added_by_task_class(
     if saved is type(model):
         return set()
     if saved is not None:
-        blueprint = Blueprint(saved, config_for_class(config, saved), torch.float32)
-        original = blueprint.build(0, budget=Budget.of(inputs.checkpoint, inputs.request)).model
+        blueprint = ModelSpec(saved, config_for_class(config, saved), torch.float32)
+        original = blueprint.build(0, budget=SizeLimit.of(inputs.checkpoint, inputs.request)).model
         had = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
     elif not unused and any(name.startswith(prefix) for name in inputs.converter.tensors):
         return set()  # Saved from a class with a head, and no other head is there.
@@ -166,13 +166,13 @@ def _misfit(
 ) -> CheckpointError:
     lines = [f"{inputs.checkpoint.name} does not fit {type(inputs.model).__name__}."]
     if missing:
-        lines.append(f"Missing: {listing(missing)}.")
+        lines.append(f"Missing: {join_names(missing)}.")
     lines += [f"{problem}." for problem in problems[:8]]
     if len(problems) > 8:
         lines.append(f"{len(problems) - 8} more tensors do not fit.")
     if missing and unused:
         lines.append(
-            f"Not used: {listing(unused, 4)}. It was read in the layout "
+            f"Not used: {join_names(unused, 4)}. It was read in the layout "
             f"{inputs.converter.layout.answer.name!r}; the known layouts are "
             f"{', '.join(inputs.converter.layouts.by_name)}."
         )

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from loadstone.base.errors import ResourceError
-from loadstone.base.launchers import place
+from loadstone.base.launchers import launch_info
 from loadstone.base.units import format_bytes
 from loadstone.devices.backend import Backend
 from loadstone.planning.plan import Plan
@@ -36,7 +36,7 @@ def check_memory(plan: Plan, backend: Backend, held: int = 0, offloaded: int = 0
     available, limit = available_memory()
     if on_host > available:
         raise _refusal(plan, format_bytes(on_host), available, limit)
-    ranks = place().local_size or 1
+    ranks = launch_info().local_size or 1
     if ranks * on_host > available:
         # Ranks check at different moments, so what the others took already is theirs to count.
         available += min(_held_by_siblings(), (ranks - 1) * on_host)

@@ -12,20 +12,20 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.base.errors import LoadstoneError, OptionError, warn
 from loadstone.base.request import LoadRequest
-from loadstone.layouts.converter import Adapted, LayoutConverter
-from loadstone.model import bridge, classes, foreign
-from loadstone.model.budget import Budget, OversizedConfig
-from loadstone.model.build import Blueprint, Built
+from loadstone.layouts.converter import ConvertedTensors, LayoutConverter
+from loadstone.model import bridge, classes, other_libraries
+from loadstone.model.build import BuiltModel, ModelSpec
 from loadstone.model.config import config_for_class
-from loadstone.model.remote import RemoteCode
-from loadstone.model.slots import slot_groups
+from loadstone.model.remote_code import RemoteCode
+from loadstone.model.size_limit import OversizedConfig, SizeLimit
+from loadstone.model.slots import tied_slots
 
 
 @dataclass(frozen=True)
 class Fitted:
-    blueprint: Blueprint
-    built: Built
-    adapted: Adapted
+    blueprint: ModelSpec
+    built: BuiltModel
+    adapted: ConvertedTensors
 
 
 def fit_model(
@@ -39,7 +39,7 @@ def fit_model(
     options = dict(request.model_kwargs or {})
     if request.attn_implementation is not None:
         options["attn_implementation"] = request.attn_implementation
-    budget = Budget.of(converter.checkpoint, request)
+    budget = SizeLimit.of(converter.checkpoint, request)
 
     def attempt(kind: type[nn.Module]) -> Fitted:
         own, settings = config, {}
@@ -49,8 +49,8 @@ def fit_model(
             # A layout's steps may have made a config, which then took the overrides.
             given = request.config if config is None else None
             overrides = given if isinstance(given, Mapping) else {}
-            settings = foreign.settings_for(kind, converter.raw_config, overrides)
-        blueprint = Blueprint(kind, own, dtype, options, settings)
+            settings = other_libraries.settings_for(kind, converter.raw_config, overrides)
+        blueprint = ModelSpec(kind, own, dtype, options, settings)
         built = blueprint.build(request.seed, budget=budget)
         return Fitted(blueprint, built, converter.adapt(own, built.model))
 
@@ -108,7 +108,7 @@ def _best_fit(
 def _misfit(fitted: Fitted, converter: LayoutConverter) -> int:
     """How many tensors are missing, misshapen or left over."""
     model, tensors = fitted.built.model, fitted.adapted.tensors
-    groups = slot_groups(model)
+    groups = tied_slots(model)
     optional, harmless = bridge.optional_in_checkpoints(model), bridge.harmless_if_unused(model)
     names = {slot.name for slots in groups for slot in slots}
     count = sum(name not in names and not harmless(name) for name in tensors)

@@ -13,20 +13,20 @@ import torch
 from torch import nn
 
 from loadstone.base.errors import OptionError, PluginError
-from loadstone.base.request import matches
+from loadstone.base.request import matches_glob
 from loadstone.base.units import dtype_name
-from loadstone.execution.mapping import Mapper
+from loadstone.execution.mapping import MmapPolicy
 from loadstone.lazy.encoded import Encoded, as_encoded, columns_last
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.views import Crop
-from loadstone.lora.unloaded import Attached
+from loadstone.lora.meta_attachment import Attached
 from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.module import Held
 from loadstone.lowbit.packed import stored_bytes
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.slots import Slot, tied_slots
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
 from loadstone.planning.plan import Plan, PlanEntry
@@ -84,7 +84,7 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
     found, dtype_of = matching.matches, _dtypes(inputs)
     params = [_param(each.slots, dtype_of(each.slots[0])) for each in found]
     for pattern in request.freeze:
-        if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
+        if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
     choices, notes = choose_encodings(inputs, params, [each.source for each in found])
     params = [
@@ -107,11 +107,11 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
     # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
     low_bit = any(param.encoding for param in params)
     on_cpu = inputs.backend.device.type == "cpu" and not inputs.backend.offloads
-    mapper = Mapper(inputs.request.mmap if on_cpu else False, low_bit)
+    mapper = MmapPolicy(inputs.request.mmap if on_cpu else False, low_bit)
     jobs = [
         _job(inputs, mapper, *each) for each in itertools.zip_longest(params, found, specs, choices)
     ]
-    computed = [_computed(slots) for slots in slot_groups(model, saved=False)]
+    computed = [_computed(slots) for slots in tied_slots(model, saved=False)]
     # torch has only a placeholder for a device whose extension is not installed.
     unnamed = inputs.backend.offloads or inputs.backend.device.type == "privateuseone"
     plan = Plan(
@@ -230,7 +230,7 @@ def _device(inputs: LoadInputs, spec: ShardSpec) -> torch.device:
 
 def _job(
     inputs: LoadInputs,
-    mapper: Mapper,
+    mapper: MmapPolicy,
     param: Param,
     match: Match,
     spec: ShardSpec,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from loadstone.base.errors import OptionError, PluginError
-from loadstone.base.request import Quantization, matches
+from loadstone.base.request import Quantization, matches_glob
 from loadstone.lazy.encoded import as_encoded, holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lowbit.encoding import Encoding
@@ -13,7 +13,7 @@ from loadstone.model import bridge
 from loadstone.model.classes import head_modules
 from loadstone.model.towers import tower_modules
 from loadstone.planning.inputs import LoadInputs
-from loadstone.plugins.claims import blaming
+from loadstone.plugins.claims import blame_plugin
 from loadstone.plugins.param import Param
 from loadstone.plugins.quantizer import Dense
 
@@ -76,7 +76,7 @@ def _asked(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
     if options is None or claim is None:
         return [None] * len(params)
     for pattern in options.skip:
-        if not any(matches(name, [pattern]) for p in params for name in (p.name, *p.tied)):
+        if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"Quantization(skip=...) has {pattern!r}, which matches no module.")
     heads, rewritten = head_modules(inputs.model), bridge.rewritten_in_forward(inputs.model)
     towers = set() if options.towers else tower_modules(inputs.model)
@@ -86,7 +86,7 @@ def _asked(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
             if param.is_buffer or len(param.shape) < 2:
                 return None
             return Dense("embedding" if isinstance(param.module, nn.Embedding) else "not linear")
-        if matches(param.name, options.skip):
+        if matches_glob(param.name, options.skip):
             return Dense("skipped")
         if param.module in heads:
             return Dense("head")
@@ -102,7 +102,7 @@ def _asked(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
             return Dense("changed by the model")
         if 0 in param.shape:
             return Dense("empty")
-        with blaming(claim.plugin, f"choosing an encoding for {param.name}"):
+        with blame_plugin(claim.plugin, f"choosing an encoding for {param.name}"):
             answer = claim.answer.encoding(param, options, inputs.backend)
         if not isinstance(answer, Encoding | Dense):
             raise PluginError(f"Plugin {claim.plugin} gave {answer!r} as an encoding.")

@@ -12,7 +12,7 @@ from loadstone.lazy.region import Region
 from loadstone.lazy.views import Concatenate, Crop, Expand
 from loadstone.model.holding import Holding
 from loadstone.planning.inputs import LoadInputs
-from loadstone.plugins.claims import blaming
+from loadstone.plugins.claims import blame_plugin
 from loadstone.plugins.param import Param
 from loadstone.plugins.strategy import Shard
 
@@ -57,7 +57,7 @@ def shard_spec(inputs: LoadInputs, model: torch.nn.Module, param: Param, source:
     spec = ShardSpec(source, Region.whole(param.shape), param.shape)
     split, claim = inputs.plugins._shards(param, param.encoding, model, inputs.request)
     if split is not None:
-        with blaming(split.plugin, f"sharding {param.name}"):
+        with blame_plugin(split.plugin, f"sharding {param.name}"):
             spec = _split(param, source, split.answer)
         if claim is not None:
             left = dataclasses.replace(param, shape=spec.shape)
@@ -66,7 +66,7 @@ def shard_spec(inputs: LoadInputs, model: torch.nn.Module, param: Param, source:
             )
     if claim is None:
         return spec
-    with blaming(claim.plugin, f"sharding {param.name}"):
+    with blame_plugin(claim.plugin, f"sharding {param.name}"):
         return _gathered(param, spec, claim.answer)
 
 

@@ -19,7 +19,9 @@ class Claim(Generic[T_co]):
     answer: T_co
 
 
-def strongest(claims: Sequence[Claim[T]], priority: Callable[[T], int], subject: str) -> Claim[T]:
+def highest_priority(
+    claims: Sequence[Claim[T]], priority: Callable[[T], int], subject: str
+) -> Claim[T]:
     """The one claim of highest priority; a tie names the plugins."""
     best = max(priority(claim.answer) for claim in claims)
     winners = [claim for claim in claims if priority(claim.answer) == best]
@@ -32,7 +34,7 @@ def strongest(claims: Sequence[Claim[T]], priority: Callable[[T], int], subject:
 
 
 @contextmanager
-def blaming(plugin: str, doing: str) -> Iterator[None]:
+def blame_plugin(plugin: str, doing: str) -> Iterator[None]:
     """Give an unexpected exception from a plugin's code the name of that plugin."""
     try:
         yield

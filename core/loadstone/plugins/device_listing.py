@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from loadstone.base.errors import LoadstoneError
 from loadstone.devices.backend import Backend
-from loadstone.plugins.claims import blaming
-from loadstone.plugins.device_selection import Offer, in_force, visible
+from loadstone.plugins.claims import blame_plugin
+from loadstone.plugins.device_selection import Offer, in_force, visible_devices
 
 
 @dataclass(frozen=True)
-class Listed:
+class BackendStatus:
     """A backend's devices. `problem` says why it has none, or cannot use those that it has."""
 
     plugin: str
@@ -21,19 +21,19 @@ class Listed:
     problem: str | None = None
 
 
-def listed(offers: Sequence[Offer]) -> Iterator[Listed]:
+def listed(offers: Sequence[Offer]) -> Iterator[BackendStatus]:
     """Every backend, in the order in which ``"auto"`` tries them."""
     for offer in in_force(offers):
         answer = offer.answer
         if isinstance(answer, Backend):
-            yield Listed(offer.plugin, answer.name, (str(answer.device),))
+            yield BackendStatus(offer.plugin, answer.name, (str(answer.device),))
             continue
         devices: tuple[str, ...] = ()
         try:
-            devices = tuple(visible(offer.plugin, answer))
-            with blaming(offer.plugin, f"opening a {answer.name} device"):
+            devices = tuple(visible_devices(offer.plugin, answer))
+            with blame_plugin(offer.plugin, f"opening a {answer.name} device"):
                 answer.backend(0)
         except LoadstoneError as error:
-            yield Listed(offer.plugin, answer.name, devices, str(error))
+            yield BackendStatus(offer.plugin, answer.name, devices, str(error))
         else:
-            yield Listed(offer.plugin, answer.name, devices)
+            yield BackendStatus(offer.plugin, answer.name, devices)

@@ -9,11 +9,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from loadstone.base.errors import OptionError, PluginError, suggestion, warn
+from loadstone.base.errors import OptionError, PluginError, did_you_mean, warn
 from loadstone.base.request import LoadRequest
 from loadstone.devices.backend import Backend, DeviceKind
-from loadstone.devices.placement import check_one_for_each_rank, hidden_by, selected_index
-from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.devices.placement import check_one_for_each_rank, selected_index, visibility_note
+from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
 
 Offer = Claim[Backend | DeviceKind]
 
@@ -22,7 +22,7 @@ _FORM = re.compile(r"(?P<bare>[0-9]+)|(?P<name>[^\W\d][^:]*)(?::(?P<index>[0-9]+
 
 
 @dataclass(frozen=True)
-class Wish:
+class DeviceRequest:
     """The device that was asked for. `origin` says how, for messages."""
 
     name: str | None
@@ -30,7 +30,7 @@ class Wish:
     origin: str
 
     @classmethod
-    def of(cls, device: object) -> Wish:
+    def of(cls, device: object) -> DeviceRequest:
         """The option, with the environment filling in what it leaves open."""
         given = cls._parsed(str(device), f"device={str(device)!r}")
         default = os.environ.get(_VARIABLE, "").strip()
@@ -42,7 +42,7 @@ class Wish:
         return cls(ambient.name, given.index, f"{given.origin} with {ambient.origin}")
 
     @classmethod
-    def _parsed(cls, text: str, origin: str) -> Wish:
+    def _parsed(cls, text: str, origin: str) -> DeviceRequest:
         match = _FORM.fullmatch(text)
         if match is None:
             raise OptionError(
@@ -83,16 +83,18 @@ def in_force(offers: Sequence[Offer]) -> list[Offer]:
     ]
 
 
-def visible(plugin: str, kind: DeviceKind) -> Sequence[str]:
+def visible_devices(plugin: str, kind: DeviceKind) -> Sequence[str]:
     """A kind's devices, of which there is at least one."""
-    with blaming(plugin, f"looking for {kind.name} devices"):
+    with blame_plugin(plugin, f"looking for {kind.name} devices"):
         found = kind.find()
     if not found:
-        raise OptionError(f"No {kind.name} device is visible{hidden_by(kind)}.")
+        raise OptionError(f"No {kind.name} device is visible{visibility_note(kind)}.")
     return found
 
 
-def choose(offers: Sequence[Offer], wish: Wish, request: LoadRequest, idle: str) -> Backend:
+def choose(
+    offers: Sequence[Offer], wish: DeviceRequest, request: LoadRequest, idle: str
+) -> Backend:
     """The best backend that meets a wish. `idle` tells of the plugins that are not active."""
     running = [offer for offer in in_force(offers) if _answers_to(offer.answer, wish)]
     if not running:
@@ -108,46 +110,48 @@ def choose(offers: Sequence[Offer], wish: Wish, request: LoadRequest, idle: str)
                 else:
                     refusals.append(outcome)
         if able:
-            backend = strongest([*able.values()], lambda _: 0, f"device {str(wish)!r}").answer
+            backend = highest_priority(
+                [*able.values()], lambda _: 0, f"device {str(wish)!r}"
+            ).answer
             if wish.name is None:
                 _account_for(refusals, backend, wish, idle)
             return backend
     if request.headers_only and wish.name is not None and not any(r.present for r in refusals):
         for offer in running:
             if isinstance(offer.answer, DeviceKind) and offer.answer.planned is not None:
-                with blaming(offer.plugin, f"planning for {offer.answer.name}"):
+                with blame_plugin(offer.plugin, f"planning for {offer.answer.name}"):
                     backend = offer.answer.planned()
                 warn(f"This plan assumes a recent {offer.answer.name} device. {_told(refusals)}")
                 return backend
     raise OptionError(f"{wish.origin} is not available. {_told(refusals)}{idle}")
 
 
-def _answers_to(answer: Backend | DeviceKind, wish: Wish) -> bool:
+def _answers_to(answer: Backend | DeviceKind, wish: DeviceRequest) -> bool:
     # A plugin that answers with a backend has looked at the name itself.
     return isinstance(answer, Backend) or wish.name in (None, answer.name, *answer.aliases)
 
 
-def _unknown(offers: Sequence[Offer], wish: Wish, idle: str) -> OptionError:
+def _unknown(offers: Sequence[Offer], wish: DeviceRequest, idle: str) -> OptionError:
     kinds = [offer.answer for offer in offers if isinstance(offer.answer, DeviceKind)]
     names = {name for kind in kinds for name in (kind.name, *kind.aliases)}
     source = f" ({wish.origin})" if _VARIABLE in wish.origin else ""
     name = (wish.name or "").lower()
     # Its nearest names, "cpu", "npu" and "xpu", would all mislead.
-    hint = " A GPU is 'cuda', 'xpu' or 'mps'." if name == "gpu" else suggestion(name, names)
+    hint = " A GPU is 'cuda', 'xpu' or 'mps'." if name == "gpu" else did_you_mean(name, names)
     return OptionError(
         f"No installed plugin provides device {str(wish)!r}{source}.{hint} "
         f"`loadstone plugins` lists those that are installed.{idle}"
     )
 
 
-def _attempt(offer: Offer, wish: Wish, request: LoadRequest) -> Backend | _Refusal:
+def _attempt(offer: Offer, wish: DeviceRequest, request: LoadRequest) -> Backend | _Refusal:
     answer, count, asked = offer.answer, 0, wish.index
     try:
         if isinstance(answer, Backend):
             backend = answer
         else:
-            count = len(visible(offer.plugin, answer))
-            with blaming(offer.plugin, f"opening a {answer.name} device"):
+            count = len(visible_devices(offer.plugin, answer))
+            with blame_plugin(offer.plugin, f"opening a {answer.name} device"):
                 asked = selected_index(answer) if asked is None else asked
                 backend = answer.backend(_index(answer, count, asked, request.local_rank))
                 backend = dataclasses.replace(backend, priority=answer.priority)
@@ -175,13 +179,15 @@ def _index(kind: DeviceKind, count: int, asked: int | None, local_rank: int) -> 
     if asked >= count:
         there = "is 1 visible" if count == 1 else f"are {count} visible"
         raise OptionError(
-            f"There {there} {kind.name} device{'s' * (count > 1)}{hidden_by(kind)}, and indices "
-            "start at 0."
+            f"There {there} {kind.name} device{'s' * (count > 1)}{visibility_note(kind)}, and "
+            "indices start at 0."
         )
     return asked
 
 
-def _account_for(refusals: list[_Refusal], backend: Backend, wish: Wish, idle: str) -> None:
+def _account_for(
+    refusals: list[_Refusal], backend: Backend, wish: DeviceRequest, idle: str
+) -> None:
     """Say which devices were passed over. An index is meant for the best, so it never moves on."""
     passed = [r for r in refusals if r.present and r.name != backend.device.type]
     if passed and wish.index is not None:

@@ -28,7 +28,7 @@ class Installed:
     disabled: bool
 
 
-def installed() -> Iterator[Installed]:
+def installed_plugins() -> Iterator[Installed]:
     """Each one, in the order of their names."""
     words = os.environ.get(DISABLING, "").replace(",", " ").split()
     disabled = set(map(canonicalize_name, words))

@@ -19,7 +19,7 @@ from loadstone.base.errors import (
     LoadstoneError,
     OptionError,
     PluginError,
-    suggestion,
+    did_you_mean,
     warn,
 )
 from loadstone.base.request import LoadRequest
@@ -27,8 +27,8 @@ from loadstone.checkpoint import Checkpoint, FileFormat
 from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.files.folder import Folder
 from loadstone.plugins import device_listing, device_selection, hookspecs
-from loadstone.plugins.claims import Claim, blaming, strongest
-from loadstone.plugins.installed import DISABLING, installed
+from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
+from loadstone.plugins.installed import DISABLING, installed_plugins
 from loadstone.plugins.layout import Layout, Step
 from loadstone.plugins.quantizer import Quantizer
 from loadstone.plugins.strategy import ModelChange, Shard
@@ -97,7 +97,7 @@ class PluginManager:
         self._register(plugin, PluginInfo(str(name), None, None))
 
     def _discover(self, strict: bool) -> None:
-        for found in installed():
+        for found in installed_plugins():
             info = PluginInfo(found.entry.name, found.package, found.version)
             if found.disabled:
                 self._set_aside(info, "disabled", f"named in {DISABLING}")
@@ -159,7 +159,7 @@ class PluginManager:
                 if options.get("optionalhook"):
                     continue
                 raise PluginError(
-                    f"Plugin {label}: there is no hook {hook!r}.{suggestion(hook, _ANSWERS)}"
+                    f"Plugin {label}: there is no hook {hook!r}.{did_you_mean(hook, _ANSWERS)}"
                 )
             if options.get("wrapper") or options.get("hookwrapper"):
                 raise PluginError(f"Plugin {label}: {hook} cannot be a wrapper.")
@@ -185,7 +185,7 @@ class PluginManager:
             if "state" in implementation.argnames:
                 states = self._states.setdefault(arguments["model"], defaultdict(dict))
                 arguments["state"] = states[plugin]
-            with blaming(plugin, hook):
+            with blame_plugin(plugin, hook):
                 result = implementation.function(*(arguments[n] for n in implementation.argnames))
                 several = isinstance(result, Iterable) and not isinstance(result, (*kinds, str))
                 answers = list(result) if several else [] if result is None else [result]
@@ -215,7 +215,7 @@ class PluginManager:
 
     def select_device(self, request: LoadRequest) -> Backend:
         """The backend for ``request.device``, or for ``LOADSTONE_DEVICE`` if that is "auto"."""
-        wish = device_selection.Wish.of(request.device)
+        wish = device_selection.DeviceRequest.of(request.device)
         if str(wish) != str(request.device):
             request = dataclasses.replace(request, device=str(wish))
         offers = self._call("select_device", device=str(wish), request=request)
@@ -226,14 +226,14 @@ class PluginManager:
 
         return with_checked_kernels(backend)
 
-    def _devices(self) -> list[device_listing.Listed]:
+    def _devices(self) -> list[device_listing.BackendStatus]:
         """Every backend's devices. One plugin's failure does not hide the others."""
         request, offers, failed = LoadRequest("a model"), [], []
         for plugin, info in self._known.items():
             try:
                 offers += self._call("select_device", plugin, device="auto", request=request)
             except LoadstoneError as error:
-                failed.append(device_listing.Listed(plugin, info.name, (), str(error)))
+                failed.append(device_listing.BackendStatus(plugin, info.name, (), str(error)))
         return [*device_listing.listed(offers), *failed]
 
     def resolve_checkpoint(
@@ -260,7 +260,7 @@ class PluginManager:
             raise OptionError(
                 f"quantize={scheme!r} is unknown. The installed schemes: {known}.{self.failures()}"
             )
-        return strongest(claims, lambda each: each.priority, f"the scheme {scheme!r}")
+        return highest_priority(claims, lambda each: each.priority, f"the scheme {scheme!r}")
 
     def shard_param(
         self,
@@ -292,7 +292,11 @@ class PluginManager:
 
         def one(gathered: bool) -> Claim[Shard] | None:
             claims = [claim for claim in answers if claim.answer.gathered == gathered]
-            return strongest(claims, lambda _: 0, f"a shard of {param.name}") if claims else None
+            return (
+                highest_priority(claims, lambda _: 0, f"a shard of {param.name}")
+                if claims
+                else None
+            )
 
         return one(False), one(True)
 

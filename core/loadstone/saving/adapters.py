@@ -25,15 +25,15 @@ from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.tensor import as_lazy, lazy
 from loadstone.lora.extras import EXTRAS
 from loadstone.lora.record import WEIGHTS
-from loadstone.lora.recording import (
-    complete,
+from loadstone.lora.save_hooks import (
+    complete_adapter_files,
     forget_model,
     record_on_save,
     refuse_replacing_the_base,
 )
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.slots import Slot, tied_slots
 from loadstone.saving import contents
-from loadstone.saving.shards import into_shards
+from loadstone.saving.safetensors_file import into_shards
 from loadstone.saving.target import REPLACED, Changes, holds_a_model
 from loadstone.saving.transaction import Transaction, transaction
 from loadstone.sources.pending import ADAPTER_CONFIG
@@ -43,7 +43,7 @@ def _state(model: Any, wholes: Mapping[str, Node]) -> dict[str, torch.Tensor]:
     """The model's whole state, in which only what peft will pick from it has been read."""
     import peft
 
-    groups = [slots for slots in slot_groups(model) if slots[0].name in wholes]
+    groups = [slots for slots in tied_slots(model) if slots[0].name in wholes]
     state: dict[str, torch.Tensor] = {
         slot.name: lazy(wholes[slots[0].name]) for slots in groups for slot in slots
     }
@@ -79,7 +79,7 @@ def _write(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:
     else:
         homes = {name: folder if name == "default" else folder / name for name in model.peft_config}
     for name, home in homes.items():
-        complete(home, model, name, read)
+        complete_adapter_files(home, model, name, read)
 
 
 def save_adapters(model: Any, folder: Path, wholes: Mapping[str, Node]) -> None:

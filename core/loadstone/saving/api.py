@@ -13,10 +13,10 @@ from loadstone.model.holding import ranks_of
 from loadstone.saving import contents
 from loadstone.saving.adapters import save_adapters
 from loadstone.saving.deferred_checks import run_deferred_checks
-from loadstone.saving.gathering import gathered
-from loadstone.saving.origin import origin_of
+from loadstone.saving.full_tensors import gathered
+from loadstone.saving.source_record import source_of
 from loadstone.saving.wrappers import unwrapped
-from loadstone.saving.writer import MAX_SHARD_BYTES, OutputFolder, WholeModel, write_folder
+from loadstone.saving.writer import MAX_SHARD_BYTES, FolderContents, OutputFolder, write_folder
 
 
 def save(
@@ -46,7 +46,7 @@ def save(
     with (
         weight_mode(),
         rank_group(ranks, "saving") as group,
-        gathered(group, contents.parts_of(model)) as wholes,
+        gathered(group, contents.local_shards(model)) as wholes,
     ):
         if wholes is None:
             return
@@ -54,6 +54,8 @@ def save(
             save_adapters(model, destination.folder, wholes)
         else:
             run_deferred_checks(model)
-            tensors, origin = contents.of_model(model, wholes), origin_of(model)
-            whole = WholeModel(tensors, contents.dense_outline(model), None, origin, origin.files())
+            tensors, origin = contents.of_model(model, wholes), source_of(model)
+            whole = FolderContents(
+                tensors, contents.dense_outline(model), None, origin, origin.files()
+            )
             write_folder(destination, whole, progress)

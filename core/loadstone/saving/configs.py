@@ -20,8 +20,8 @@ from loadstone.base.errors import LoadstoneError
 from loadstone.base.units import dtype_name
 from loadstone.model import bridge
 from loadstone.model.config import config_class
-from loadstone.model.foreign import saved_settings
-from loadstone.model.overrides import generation_config_to_save
+from loadstone.model.from_pretrained import generation_config_to_save
+from loadstone.model.other_libraries import saved_settings
 from loadstone.sources.pending import PENDING
 
 Fields = dict[str, Any]

@@ -13,17 +13,17 @@ from loadstone.base.errors import LoadstoneError
 from loadstone.execution.sinks import checked_copy
 from loadstone.lazy.computed import Elementwise
 from loadstone.lazy.encoded import Encoded, columns_last
-from loadstone.lazy.node import InMemory, Node, Reader
+from loadstone.lazy.node import Callback, InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.lowbit.module import LowBit
 from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.weight import swap_last_two
-from loadstone.model.holding import Holding, holding, is_dtensor, local_part, recorded
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.holding import Holding, holding, is_dtensor, local_shard, recorded_holding
+from loadstone.model.slots import Slot, tied_slots
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.planner import Job
-from loadstone.saving.gathering import Part
+from loadstone.saving.full_tensors import LocalShard
 
 
 def _turned(node: Node, transposed: bool) -> Node:
@@ -41,20 +41,20 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()  # type: ignore[operator]
 
 
-def parts_of(model: nn.Module, empty: bool = False) -> dict[str, Part]:
+def local_shards(model: nn.Module, empty: bool = False) -> dict[str, LocalShard]:
     """This rank's part of each tensor. A low-bit weight has one for each field, as ``name/key``.
 
     `empty` allows tensors on the meta device, which the caller must not read.
     """
     parts = {}
-    for slots in slot_groups(model):
+    for slots in tied_slots(model):
         slot = slots[0]
-        values, _ = local_part(slot.get())
+        values, _ = local_shard(slot.get())
         if (values.is_meta and not empty) or type(values) is not torch.Tensor:
             state = "on the meta device" if values.is_meta else f"a {type(values).__name__}"
             raise LoadstoneError(f"Cannot save {slot.name}: it is {state}.")
         if (weight := _weight_behind(slot)) is None:
-            parts[slot.name] = Part(InMemory(values), holding(slot.module, slot.attribute))
+            parts[slot.name] = LocalShard(InMemory(values), holding(slot.module, slot.attribute))
         elif isinstance(slot.module, LowBit):
             name = slot.name.removesuffix(slot.attribute) + weight
             parts |= {f"{name}/{key}": part for key, part in _fields(slot.module, weight).items()}
@@ -62,9 +62,9 @@ def parts_of(model: nn.Module, empty: bool = False) -> dict[str, Part]:
 
 
 def of_model(model: nn.Module, wholes: Mapping[str, Node]) -> dict[tuple[str, ...], Node]:
-    """Each tensor by all its names, given the whole of each of those that `parts_of` names."""
+    """Each tensor by all its names, given the whole of each of those that `local_shards` names."""
     nodes: dict[tuple[str, ...], Node] = {}
-    for slots in slot_groups(model):
+    for slots in tied_slots(model):
         slot = slots[0]
         if (weight := _weight_behind(slot)) is None:
             nodes[tuple(each.name for each in slots)] = wholes[slot.name]
@@ -86,7 +86,9 @@ def _by_rows(module: LowBit, weight: str) -> Holding:
     """The holding of a low-bit weight as its module computes with it, with one row per output."""
     held = module._held[weight]
     turn = swap_last_two if held.transposed else tuple
-    found = recorded(module, weight, turn((*held.stack, held.packing.rows, held.packing.columns)))
+    found = recorded_holding(
+        module, weight, turn((*held.stack, held.packing.rows, held.packing.columns))
+    )
     pieces = [(Region(turn(a.bounds)), Region(turn(b.bounds))) for a, b in found.pieces]
     return Holding(turn(found.shape), tuple(pieces))
 
@@ -104,18 +106,20 @@ def _field_region(encoding: Encoding, key: str, columns: int, region: Region) ->
     return region.along(-1, int(kept[0]), int(kept[-1]) + 1)
 
 
-def _fields(module: LowBit, weight: str) -> dict[str, Part]:
+def _fields(module: LowBit, weight: str) -> dict[str, LocalShard]:
     packed, found = module.packed(weight), _by_rows(module, weight)
     packing, encoding = packed.packing, packed.packing.encoding
     if is_dtensor(first := next(iter(packed.stored.values()))):
-        kept = Region((*local_part(first)[1].bounds[: len(packed.shape) - 1], (0, packing.columns)))
-        stored = {key: local_part(part)[0] for key, part in packed.stored.items()}
+        kept = Region(
+            (*local_shard(first)[1].bounds[: len(packed.shape) - 1], (0, packing.columns))
+        )
+        stored = {key: local_shard(part)[0] for key, part in packed.stored.items()}
         packed = Packed(encoding.canonical(*kept.shape[-2:]), stored, kept.shape[:-2])
         found = found.within(kept)
     parts = {}
     for key, row in _blank_row(encoding, packing.columns).items():
         read = functools.partial(_read_field, packed, key)
-        values = Reader((*packed.shape[:-1], row.shape[1]), row.dtype, read, None, splits=True)
+        values = Callback((*packed.shape[:-1], row.shape[1]), row.dtype, read, None, splits=True)
         shape = *found.shape[:-1], _blank_row(encoding, found.shape[-1])[key].shape[1]
         pieces = [
             (
@@ -124,7 +128,7 @@ def _fields(module: LowBit, weight: str) -> dict[str, Part]:
             )
             for own, whole in found.pieces
         ]
-        parts[key] = Part(values, Holding(shape, tuple(pieces)))
+        parts[key] = LocalShard(values, Holding(shape, tuple(pieces)))
     return parts
 
 
@@ -186,7 +190,7 @@ def dense_outline(module: nn.Module) -> nn.Module:
         shapes = {name: shapes[name] for name in own if name in shapes}
         shapes |= {name: tuple(getattr(module, name).shape) for name in module._held}
     for name, shape in shapes.items():
-        whole = recorded(module, name, shape).shape
+        whole = recorded_holding(module, name, shape).shape
         if whole != shape or name not in own:
             empty = torch.empty(whole, dtype=getattr(module, name).dtype, device="meta")
             own[name] = nn.Parameter(empty, requires_grad=False)

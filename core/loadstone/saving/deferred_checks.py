@@ -11,7 +11,7 @@ from torch import nn
 from loadstone.base.errors import CheckpointError
 from loadstone.distributed.rank_group import RankGroup
 from loadstone.execution.checksums import FileChecks, run_checks
-from loadstone.execution.mapping import Mappings
+from loadstone.execution.mapping import MappedFiles
 from loadstone.files.file import File, LocalFile
 
 _UNCHECKED = "_loadstone_unchecked"
@@ -40,7 +40,7 @@ class _Unchecked(list[_Later]):
         return self
 
 
-def defer_checks(model: nn.Module, left: Iterable[FileChecks], mappings: Mappings) -> None:
+def defer_checks(model: nn.Module, left: Iterable[FileChecks], mappings: MappedFiles) -> None:
     """Keep with the model the checks of the files that it maps, and any skipped hashes."""
     kept = _Unchecked()
     for each in left:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.files.file import File, LocalFile
-from loadstone.files.memory import contents
+from loadstone.files.memory import read_bytes
 from loadstone.sources.tokenizers import is_vocabulary, share_a_vocabulary, token_ids
 
 #: The manifest's digest of the tokenizer that the saved model was loaded with.
@@ -45,7 +45,7 @@ class NewModel:
     def tokenizer(self) -> str:
         digest = hashlib.sha256()
         for name in sorted(filter(is_vocabulary, self.files)):
-            digest.update(contents(self.files[name]))
+            digest.update(read_bytes(self.files[name]))
         return digest.hexdigest()
 
 

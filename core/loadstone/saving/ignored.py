@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from loadstone.base.errors import CheckpointError, listing, warn
+from loadstone.base.errors import CheckpointError, join_names, warn
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
 from loadstone.layouts.converter import LayoutConverter
@@ -97,7 +97,7 @@ class Ignored:
                     nodes[name] = node_of(found)
         if lost := sorted(wanted.keys() - nodes.keys()):
             warn(
-                f"The model is saved without {listing(lost)}, which its class does not use: its "
+                f"The model is saved without {join_names(lost)}, which its class does not use: its "
                 "source no longer has them."
             )
         return nodes, opened

@@ -12,7 +12,7 @@ from loadstone.checksums.manifest import MANIFEST, is_newer
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
 from loadstone.saving.target import WEIGHTS, is_stale, json_in, obstacle
-from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, Pending
+from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, PendingSave
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -33,7 +33,7 @@ def sync(path: Path) -> None:
 # Both of these can be cut short and run again.
 
 
-def place_small_files(folder: Path, pending: Pending) -> None:
+def place_small_files(folder: Path, pending: PendingSave) -> None:
     """These go first, since other readers find them by name alone."""
     sync(folder)
     for name, digest in pending.stale.items():
@@ -52,7 +52,7 @@ def place_small_files(folder: Path, pending: Pending) -> None:
         sync(subfolder)
 
 
-def place_weights(folder: Path, pending: Pending) -> None:
+def place_weights(folder: Path, pending: PendingSave) -> None:
     for name in filter(WEIGHTS.fullmatch, pending.stale):
         (folder / name).unlink(missing_ok=True)
     for name in filter(WEIGHTS.fullmatch, pending.staged):
@@ -73,11 +73,11 @@ def place_weights(folder: Path, pending: Pending) -> None:
     sync(folder)
 
 
-def pending_in(folder: Path) -> Pending | None:
+def pending_in(folder: Path) -> PendingSave | None:
     """Raises `CheckpointError` if the config is there and cannot be read or believed."""
     names = {path.name for path in folder.iterdir()}
     for name in sorted(names & {CONFIG, ADAPTER_CONFIG}, reverse=True):
-        if pending := Pending.of(read_json(LocalFile(folder / name)), str(folder), name):
+        if pending := PendingSave.of(read_json(LocalFile(folder / name)), str(folder), name):
             if pending.staged[name] not in names:
                 raise CheckpointError(f"{folder} has lost the files of a half-finished save.")
             return pending

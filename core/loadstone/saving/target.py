@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from loadstone.base.errors import CheckpointError, OptionError, listing
+from loadstone.base.errors import CheckpointError, OptionError, join_names
 from loadstone.checksums.manifest import MANIFEST, hashes_in, sha256
 from loadstone.files.file import File, LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.files.memory import MemoryFile, contents
+from loadstone.files.memory import MemoryFile, read_bytes
 from loadstone.saving.foreign import TOKENIZER, NewModel, is_foreign, without_versions
 from loadstone.sources import tokenizers
 from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
@@ -109,11 +109,11 @@ def changes_for(folder: Path, new: NewModel) -> Changes:
     aside = f"{REPLACED}/{hashlib.sha256(repr(moved).encode()).hexdigest()[:8]}"
     warnings = []
     if theirs:
-        warnings.append(f"{folder} held {listing(theirs)} {reason}. They are now in {aside}.")
+        warnings.append(f"{folder} held {join_names(theirs)} {reason}. They are now in {aside}.")
     users = {name: file for name, file in users.items() if name not in theirs}
     if edited := [name for name in users if name in files and not _PROSE.fullmatch(name)]:
         warnings.append(
-            f"{folder} keeps {listing(edited)}, which you added or changed. For those of the "
+            f"{folder} keeps {join_names(edited)}, which you added or changed. For those of the "
             "model's source, delete them and save again."
         )
 
@@ -188,7 +188,7 @@ def _same(name: str, there: LocalFile, model: NewModel) -> bool:
     if new is None or there.size != new.size:
         return False
     if isinstance(new, MemoryFile):
-        return contents(there) == contents(new)
+        return read_bytes(there) == read_bytes(new)
     return new.path is not None and new.path.is_file() and filecmp.cmp(there.path, new.path, False)
 
 

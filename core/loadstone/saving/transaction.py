@@ -36,7 +36,7 @@ from loadstone.saving.recovery import (
     sync,
 )
 from loadstone.saving.target import WEIGHTS, Changes, json_in, obstacle
-from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, Pending
+from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, STAGED, PendingSave
 
 # It stays: were it deleted, one writer could lock the deleted file and another a new one. Only
 # recent releases of filelock check for that, by a link count that NFS does not bring to zero.
@@ -133,7 +133,7 @@ class Transaction:
         (path := self.folder / f"{self._prefix}scratch").mkdir(0o700)
         return path
 
-    def _seal(self, changes: Changes) -> Pending:
+    def _seal(self, changes: Changes) -> PendingSave:
         """Add the manifest, and see that all is on the disk."""
         paths = {n: self.folder / at for n, at in self._staged.items() if n not in changes.replaced}
         # Hashing takes a processor and flushing takes the disk, so large files do both at once.
@@ -147,14 +147,14 @@ class Transaction:
         for hidden in self._staged.values():
             self._finish(self.folder / hidden)
         stale = {name: known for name, known in changes.stale.items() if name not in self._staged}
-        return Pending(self._staged, stale)
+        return PendingSave(self._staged, stale)
 
-    def _prepare(self, pending: Pending, config: Mapping[str, Any]) -> Callable[[], None]:
+    def _prepare(self, pending: PendingSave, config: Mapping[str, Any]) -> Callable[[], None]:
         pointer = self._scratch(pending.config, {**config, PENDING: pending.record()})
         sync(self.folder)
         return functools.partial(self._switch, pending, pointer)
 
-    def _switch(self, pending: Pending, pointer: Path) -> None:
+    def _switch(self, pending: PendingSave, pointer: Path) -> None:
         self._may_have_committed = True
         pointer.replace(self.folder / pending.config)
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.model.slots import slot_groups
+from loadstone.model.slots import tied_slots
 
 _INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
 
@@ -16,7 +16,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     Only the modules above a wrapper are new objects.
     """
     inner = None if isinstance(model, PreTrainedModel) else model._modules.get("module")
-    if inner is not None and len(slot_groups(model)) == len(slot_groups(inner)):
+    if inner is not None and len(tied_slots(model)) == len(tied_slots(inner)):
         return unwrapped(inner)
     return _plain(model)
 

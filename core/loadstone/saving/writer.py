@@ -19,7 +19,7 @@ from loadstone.base.errors import (
     LoadstoneError,
     OptionError,
     ResourceError,
-    listing,
+    join_names,
     warn,
 )
 from loadstone.base.request import LoadRequest
@@ -36,14 +36,14 @@ from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import lazy
 from loadstone.lora import samples
-from loadstone.model.foreign import weights_stem
-from loadstone.model.remote import PACKAGE_PREFIX
+from loadstone.model.other_libraries import weights_stem
+from loadstone.model.remote_code import PACKAGE_PREFIX
 from loadstone.plugins.manager import manager_for
 from loadstone.saving import configs, names
 from loadstone.saving.compressed import Compressed, compress
 from loadstone.saving.foreign import NewModel, without_versions
-from loadstone.saving.origin import Origin
-from loadstone.saving.shards import into_shards
+from loadstone.saving.safetensors_file import into_shards
+from loadstone.saving.source_record import SourceRecord
 from loadstone.saving.target import changes_for
 from loadstone.saving.transaction import as_json, transaction
 from loadstone.sources.pending import GENERATION_CONFIG
@@ -72,7 +72,7 @@ class OutputFolder:
 
 
 @dataclass(frozen=True)
-class WholeModel:
+class FolderContents:
     """All that a folder holds.
 
     Attributes:
@@ -83,13 +83,13 @@ class WholeModel:
     tensors: Mapping[tuple[str, ...], Node]
     model: nn.Module
     dtype: torch.dtype | None
-    origin: Origin
+    origin: SourceRecord
     files: SideFiles
 
 
 def write_folder(
     destination: OutputFolder,
-    whole: WholeModel,
+    whole: FolderContents,
     progress: bool | None,
     staging_bytes: int = LoadRequest.staging_bytes,
     read: Sequence[Checkpoint] = (),
@@ -133,15 +133,17 @@ def write_folder(
         save.commit(config, weight_map, changes)
     if absent:
         warnings.append(
-            f"The model is saved in {destination.folder} without {listing(absent)} of its source. "
-            f"{next(iter(absent.values()))} Copy what you need by hand."
+            f"The model is saved in {destination.folder} without {join_names(absent)} of its "
+            f"source. {next(iter(absent.values()))} Copy what you need by hand."
         )
     for message in (warnings := [*warnings, *changes.warnings]):
         warn(message)
     return warnings
 
 
-def _described(whole: WholeModel, ignored: Mapping[str, Node]) -> tuple[Compressed, dict[str, Any]]:
+def _described(
+    whole: FolderContents, ignored: Mapping[str, Node]
+) -> tuple[Compressed, dict[str, Any]]:
     """The tensors under their published names, and the config."""
     model, origin = whole.model, whole.origin
     low_bit = {n for tied, node in whole.tensors.items() if holds_encoded(node) for n in tied}
@@ -155,7 +157,11 @@ def _described(whole: WholeModel, ignored: Mapping[str, Node]) -> tuple[Compress
 
 
 def _new_model(
-    whole: WholeModel, stored: Compressed, config: Mapping[str, Any], folder: Path, in_place: bool
+    whole: FolderContents,
+    stored: Compressed,
+    config: Mapping[str, Any],
+    folder: Path,
+    in_place: bool,
 ) -> NewModel:
     files, source = {**whole.files.files, **_code_of(whole.model)}, None
     with suppress(CheckpointError):  # Only a model that cannot generate loads with a damaged one.
@@ -169,7 +175,9 @@ def _new_model(
         with suppress(LoadstoneError):
             there = open_source(LoadRequest(folder), manager_for(None))
             sampled = samples.of_checkpoint(own, samples.one_of_each_kind(own, ()))
-            return bool(sampled.keys() & there.keys()) and not samples.other_in(there, sampled)
+            return bool(sampled.keys() & there.keys()) and not samples.differing_tensors(
+                there, sampled
+            )
         return False
 
     return NewModel(files, config, generation, in_place, whole.origin.time, is_there)

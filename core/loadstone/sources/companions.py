@@ -18,7 +18,7 @@ from loadstone.checksums.manifest import MANIFEST
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json
-from loadstone.files.memory import MemoryFile, contents
+from loadstone.files.memory import MemoryFile, read_bytes
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources.pending import ADAPTER_CONFIG, GENERATION_CONFIG
 from loadstone.sources.resolve import open_source
@@ -116,7 +116,7 @@ def _with_code(source: Checkpoint) -> SideFiles:
     if (folder := source.folder) is None:
         return SideFiles()
     files = preprocessor_files(folder)
-    if any(b'"auto_map"' in contents(files[n]) for n in files if n.endswith("config.json")):
+    if any(b'"auto_map"' in read_bytes(files[n]) for n in files if n.endswith("config.json")):
         files |= {name: folder.file(name) for name in folder.names() if name.endswith(".py")}
     return SideFiles(files)
 
@@ -192,7 +192,7 @@ def _readable(found: SideFiles) -> SideFiles:
     def checked(name: str, file: File) -> File:
         if not is_preprocessor(name) and name != GENERATION_CONFIG:
             return file
-        data = contents(file)
+        data = read_bytes(file)
         if name.endswith(".json") and json.detect_encoding(data) != "utf-8":
             parse_json(data, file.name)
             data = data.decode(json.detect_encoding(data)).encode()

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from loadstone.base.errors import CheckpointError, listing
+from loadstone.base.errors import CheckpointError, join_names
 from loadstone.checksums.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -36,7 +36,7 @@ STAGED = re.compile(r"(\.loadstone-[0-9a-f]{8}-)[\w.-]+")
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingSave:
     """A committed save whose files may still have hidden names."""
 
     #: The hidden name of each file.
@@ -60,7 +60,7 @@ class Pending:
         }
 
     @classmethod
-    def of(cls, config: Mapping[str, Any] | None, where: str, name: str) -> Pending | None:
+    def of(cls, config: Mapping[str, Any] | None, where: str, name: str) -> PendingSave | None:
         """The record in the config of this `name`, if it has one."""
         # When transformers saves a model that it loaded from a half-finished folder, it copies our
         # record and drops this field. The record then describes other files.
@@ -87,7 +87,7 @@ class Pending:
 
 def as_committed(folder: Folder) -> Folder:
     """A folder as it will be once any save that has been committed in it is finished."""
-    if pending := Pending.of(folder.json(CONFIG), folder.name, CONFIG) or _of_adapter(folder):
+    if pending := PendingSave.of(folder.json(CONFIG), folder.name, CONFIG) or _of_adapter(folder):
         folder = _Committed(folder, pending)
     elif _saved_since_listing(folder):
         raise CheckpointError(f"{folder.name} was saved to while it was being read. Load it again.")
@@ -99,11 +99,11 @@ def as_committed(folder: Folder) -> Folder:
     return folder
 
 
-def _of_adapter(folder: Folder) -> Pending | None:
+def _of_adapter(folder: Folder) -> PendingSave | None:
     config = None
     with suppress(CheckpointError):  # A damaged one matters only to those who open the adapter.
         config = folder.json(ADAPTER_CONFIG)
-    return Pending.of(config, folder.name, ADAPTER_CONFIG)
+    return PendingSave.of(config, folder.name, ADAPTER_CONFIG)
 
 
 def _saved_since_listing(folder: Folder) -> bool:
@@ -115,7 +115,7 @@ def _saved_since_listing(folder: Folder) -> bool:
 
 
 class _Committed(Folder):
-    def __init__(self, folder: Folder, pending: Pending):
+    def __init__(self, folder: Folder, pending: PendingSave):
         self.name, self.selected, self._folder = folder.name, folder.selected, folder
         present = set(folder.names())
         if pending.staged[pending.config] not in present:
@@ -125,7 +125,7 @@ class _Committed(Folder):
             )
         if replaced := sorted(set(self.selected or ()) & set(pending.stale)):
             raise CheckpointError(
-                f"A later save to {self.name} has replaced {listing(replaced)}. "
+                f"A later save to {self.name} has replaced {join_names(replaced)}. "
                 "Give the folder as the source."
             )
         self._pending = pending

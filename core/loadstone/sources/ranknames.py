@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from loadstone.base.errors import CheckpointError, listing
+from loadstone.base.errors import CheckpointError, join_names
 
 _RANK = re.compile(r"(?<![A-Za-z])(consolidated\.|rank[-_]?)(\d{1,6})(?!\d)")
 _WORLD_SIZE = re.compile(r"(?:world_size_|rank[-_]?\d{1,6}[-_]of[-_])(\d{1,6})(?!\d)")
@@ -27,7 +27,7 @@ def in_rank_order(files: Sequence[str], where: str) -> list[str]:
     varying = [axis for axis in axes if len(set(axis)) > 1]
     if len(varying) > 1:
         raise CheckpointError(
-            f"The rank files of {where} are numbered along several axes: {listing(files, 4)}. "
+            f"The rank files of {where} are numbered along several axes: {join_names(files, 4)}. "
             "Only one can be joined. If the others are replicas, give a glob of one as the source."
         )
     ranks = varying[0] if varying else axes[-1]
@@ -37,12 +37,12 @@ def in_rank_order(files: Sequence[str], where: str) -> list[str]:
     count = max(max(ranks) + 1, int(stated[1]) if stated else 0)
     if absent := sorted(set(range(count)) - set(ranks)):
         raise CheckpointError(
-            f"{where} lacks the file of rank {listing(map(str, absent))}: it has "
-            f"{listing(files, 4)}. Every rank's file is needed, at any world size."
+            f"{where} lacks the file of rank {join_names(map(str, absent))}: it has "
+            f"{join_names(files, 4)}. Every rank's file is needed, at any world size."
         )
     if len(files) > count:
         raise CheckpointError(
-            f"{where} has more than one file for a rank: {listing(files)}. "
+            f"{where} has more than one file for a rank: {join_names(files)}. "
             "Give a glob of one set as the source."
         )
     return [name for _, name in sorted(zip(ranks, files, strict=True))]

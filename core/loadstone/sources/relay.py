@@ -11,7 +11,7 @@ import torch
 from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.distributed.rpc import Ask, as_answer, from_answer
+from loadstone.distributed.rpc import RpcCall, decode_json, encode_json
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.plugins.claims import Claim
@@ -34,14 +34,14 @@ class RelayingPlugins(PluginManager):
         vars(self).update(vars(plugins))
         self._own = plugins
         self._folders: dict[str, Folder] = {}
-        self.ask: Ask | None = None
+        self.ask: RpcCall | None = None
         self.relayed: list[str] = []
 
     def resolve_checkpoint(
         self, request: LoadRequest
     ) -> list[Claim[Checkpoint | Folder | FileFormat]]:
         key = repr((request.source, request.revision, str(request.subfolder or "")))
-        if self.ask is not None and (listing := from_answer(self.ask(["list", key]))) is not None:
+        if self.ask is not None and (listing := decode_json(self.ask(["list", key]))) is not None:
             theirs = _RelayedFolder(self.ask, key, *listing)
             if not self._has_all(request, theirs.names()):
                 self.relayed.append(theirs.name)
@@ -65,15 +65,15 @@ class RelayingPlugins(PluginManager):
         verb, key, *details = question
         folder = self._folders.get(key)
         if verb == "list":
-            return as_answer(folder and _listing(folder))
+            return encode_json(folder and _listing(folder))
         assert folder is not None
         if (path := PurePath(details[0])).anchor or ".." in path.parts:
             raise CheckpointError(f"{details[0]} is not within {folder.name}.")
         if verb == "size":
             try:
-                return as_answer(folder.file(details[0]).size)
+                return encode_json(folder.file(details[0]).size)
             except CheckpointError as error:
-                return as_answer(str(error))
+                return encode_json(str(error))
         name, ranges = details
         data = torch.empty(sum(count for _, count in ranges), dtype=torch.uint8, device="cpu")
         parts = data.split([count for _, count in ranges])
@@ -95,7 +95,7 @@ class _RelayedFolder(Folder):
 
     def __init__(
         self,
-        ask: Ask,
+        ask: RpcCall,
         key: str,
         name: str,
         names: list[str],
@@ -130,7 +130,7 @@ class _RelayedFile(File):
     @property
     def size(self) -> int:
         if self._size is None:
-            self._size = from_answer(self._ask("size"))
+            self._size = decode_json(self._ask("size"))
         if not isinstance(self._size, int):
             raise CheckpointError(self._size)
         return self._size

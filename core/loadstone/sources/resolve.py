@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from loadstone.base.errors import CheckpointError, hiding_secrets, listing
+from loadstone.base.errors import CheckpointError, join_names, redact_errors
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint, Embedded, FileFormat
 from loadstone.checksums.known import KnownChecksums
@@ -15,7 +15,7 @@ from loadstone.checksums.manifest import MANIFEST, check_version
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import check_content
-from loadstone.plugins.claims import Claim, blaming, strongest
+from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources import ranknames, weightset
 from loadstone.sources.pending import as_committed
@@ -43,12 +43,14 @@ def locate(
             f"No installed plugin can open {request.source!r}.{plugins.failures()}"
         )
     subject = f"the source {request.source!r}"
-    return strongest(places, lambda p: p.priority if isinstance(p, Folder) else 0, subject), formats
+    return highest_priority(
+        places, lambda p: p.priority if isinstance(p, Folder) else 0, subject
+    ), formats
 
 
 def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
     """The checkpoint at the request's source. With ``weights=False`` it has no tensors."""
-    with hiding_secrets(), plugins._explaining():
+    with redact_errors(), plugins._explaining():
         return open_located(*locate(request, plugins), request)
 
 
@@ -62,7 +64,7 @@ def open_located(
     if isinstance(place.answer, Checkpoint):
         return place.answer
     folder = place.answer
-    with blaming(place.plugin, f"reading {folder.name}"):
+    with blame_plugin(place.plugin, f"reading {folder.name}"):
         folder = as_committed(folder)
         config = folder.json("config.json")
         check_version(folder.json(MANIFEST), folder.name)
@@ -79,7 +81,7 @@ def open_located(
         if claim.answer is chosen.format or chosen.files[0].endswith(tuple(claim.answer.suffixes))
     ]
     level = [claim for claim in rivals if claim.answer.priority == chosen.format.priority]
-    reader = strongest(level, lambda _: 0, f"the file {chosen.files[0]}")
+    reader = highest_priority(level, lambda _: 0, f"the file {chosen.files[0]}")
     contents = _read_headers(folder, chosen, reader.plugin)
     if config is not None:
         # A save replaces the config before any weights, so this read notices one that overtook us.
@@ -118,12 +120,12 @@ def embedded_in(folder: Folder, formats: list[Claim[FileFormat]]) -> Embedded:
 def _embedded(folder: Folder, chosen: weightset.WeightSet, plugin: str) -> Embedded:
     if chosen.format.embedded is None:
         return {}
-    with blaming(plugin, f"reading {chosen.files[0]}"):
+    with blame_plugin(plugin, f"reading {chosen.files[0]}"):
         check_content(folder.file(chosen.files[0]))
         makers = chosen.format.embedded(folder, chosen.files)
 
     def make(name: str) -> bytes:
-        with blaming(plugin, f"making {name} from {chosen.files[0]}"):
+        with blame_plugin(plugin, f"making {name} from {chosen.files[0]}"):
             return makers[name]()
 
     return {name: functools.partial(make, name) for name in makers}
@@ -140,7 +142,7 @@ def _read_headers(
     known = KnownChecksums(folder)
 
     def read(name: str) -> Mapping[str, LazyTensor]:
-        with blaming(plugin, f"reading {name}"):
+        with blame_plugin(plugin, f"reading {name}"):
             check_content(folder.file(name))
             tensors = chosen.format.read(folder, name)
             known.expect_crcs(name)
@@ -202,7 +204,7 @@ def _merge(
     if lost := [f"{key} (in {name})" for key, name in index.items() if key not in stored]:
         raise CheckpointError(
             f"The index of {folder.name} lists tensors that are not in their files: "
-            f"{listing(lost)}."
+            f"{join_names(lost)}."
         )
     if any(key not in contents[name] for key, name in index.items()):
         index = {}  # It is left from another sharding into as many files.

@@ -14,7 +14,7 @@ from typing import Any
 from loadstone.base.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
-from loadstone.files.memory import MemoryFile, contents
+from loadstone.files.memory import MemoryFile, read_bytes
 
 Files = Mapping[str, File]
 
@@ -78,7 +78,7 @@ def token_ids(files: Files) -> dict[str, int]:
         case {"vocab": list(scored)}:
             ids = {str(e[0]): at for at, e in enumerate(scored) if isinstance(e, list) and e}
         case _ if "vocab.txt" in files:
-            lines = contents(files["vocab.txt"]).decode("utf-8-sig", "replace").split("\n")
+            lines = read_bytes(files["vocab.txt"]).decode("utf-8-sig", "replace").split("\n")
             ids = {token.removesuffix("\r"): at for at, token in enumerate(lines) if token}
         case _:
             ids = _json(files, "vocab.json")
@@ -103,14 +103,14 @@ def special_token_ids(files: Files) -> dict[str, int]:
 def share_a_vocabulary(first: Files, second: Files) -> bool:
     """Whether two tokenizers number their tokens alike, apart from those that one has added."""
     for name in filter(is_vocabulary, first.keys() & second.keys()):
-        if name != "merges.txt" and contents(first[name]) == contents(second[name]):
+        if name != "merges.txt" and read_bytes(first[name]) == read_bytes(second[name]):
             return True
     (few, binary), (many, _) = sorted(
         [(token_ids(first), first), (token_ids(second), second)], key=lambda each: len(each[0])
     )
     if models := [name for name in binary if name.endswith((".model", ".spm"))]:
         # SentencePiece's file holds each piece as UTF-8, in the order of the ids.
-        data, place, found = contents(binary[models[0]]), 0, 0
+        data, place, found = read_bytes(binary[models[0]]), 0, 0
         sample = sorted(many, key=many.__getitem__)[:_SAMPLED_TOKENS]
         for token in sample:
             if (at := data.find(token.encode(errors="replace"), place, place + 1000)) >= 0:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from loadstone.base.errors import CheckpointError, listing, warn
+from loadstone.base.errors import CheckpointError, join_names, warn
 from loadstone.checkpoint import FileFormat
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import read_json
@@ -74,7 +74,7 @@ def choose(
             families[re.sub(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+", "*", name)].append(name)
         if len(families) > 1:
             raise CheckpointError(
-                f"{folder.name} holds several sets of weights: {listing(sorted(families))}. "
+                f"{folder.name} holds several sets of weights: {join_names(sorted(families))}. "
                 "Give one of them, as a file or a glob, for the source."
             )
         for files in families.values():
@@ -109,9 +109,9 @@ def _standard(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
     if len(absent) < len(indexed):
         # The whole set may be an older model, beside a download of the new one that broke off.
         raise CheckpointError(
-            f"{folder.name} lacks {listing(absent)}, which {name}{INDEX} names, and holds a whole "
-            f"set from another save: {listing(others)}. Complete the first set, or give the "
-            "second, as a glob, for the source."
+            f"{folder.name} lacks {join_names(absent)}, which {name}{INDEX} names, and holds a "
+            f"whole set from another save: {join_names(others)}. Complete the first set, or give "
+            "the second, as a glob, for the source."
         )
     return _unindexed(folder, form, others)
 
@@ -138,8 +138,8 @@ def _from_selection(
     if list(selected) in (["config.json"], ["params.json"]):
         raise CheckpointError(f"{folder.name} holds no weights. Give its folder as the source.")
     raise CheckpointError(
-        f"No installed plugin reads {listing(selected) or 'what was selected'} in {folder.name}. "
-        f"{_readable(formats, selected)}"
+        f"No installed plugin reads {join_names(selected) or 'what was selected'} in "
+        f"{folder.name}. {_readable(formats, selected)}"
     )
 
 
@@ -154,7 +154,7 @@ def _one_model(folder: Folder, form: FileFormat, files: Sequence[str]) -> Weight
     first, *others = sorted({numbered(name, 1) for name in files}, key=natural_order)
     if others:
         raise CheckpointError(
-            f"{folder.name} holds several models: {listing([first, *others], 40)}. "
+            f"{folder.name} holds several models: {join_names([first, *others], 40)}. "
             "Add one file's name to the source."
         )
     shard = _SHARD.fullmatch(first)
@@ -200,7 +200,7 @@ def _unindexed(folder: Folder, form: FileFormat, files: Sequence[str]) -> Weight
     if len({match[3] for match in shards}) > 1:
         raise CheckpointError(
             f"{folder.name} holds shards of different saves and no index: "
-            f"{listing(sorted(files))}. Give one set, as a glob, for the source."
+            f"{join_names(sorted(files))}. Give one set, as a glob, for the source."
         )
     if shards and len(shards) < int(shards[0][4]):
         head, number, tail, count = shards[0].groups()
@@ -213,7 +213,7 @@ def _check_present(folder: Folder, files: Sequence[str], because: str) -> None:
     present = set(folder.names())
     if absent := [name for name in files if "/" not in name and name not in present]:
         raise CheckpointError(
-            f"{folder.name} lacks {listing(absent)}, which {because}. "
+            f"{folder.name} lacks {join_names(absent)}, which {because}. "
             + (folder.explain_absence() or "The download or the copy is incomplete.")
         )
 
@@ -232,16 +232,16 @@ def _no_weights(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointErro
     if steps := [name.rstrip("/") for name in names if _STEP_FOLDER.fullmatch(name)]:
         return CheckpointError(
             f"{folder.name} holds no weights itself, only training checkpoints: "
-            f"{listing(steps, 20)}. Give one of them as the source."
+            f"{join_names(steps, 20)}. Give one of them as the source."
         )
     if ranks := [name for name in names if name.endswith("/") and is_rank_name(name)]:
         glob = re.sub(r"\d+", "*", ranks[0])
         return CheckpointError(
-            f"{folder.name} holds a folder for each rank: {listing(ranks, 4)}. Give a glob of "
+            f"{folder.name} holds a folder for each rank: {join_names(ranks, 4)}. Give a glob of "
             f"their weight files as the source, such as {folder.name}/{glob}*.pt."
         )
     return CheckpointError(
         f"{folder.name} holds no weights that can be read. "
-        f"It has: {listing(names, 12) or 'nothing'}. "
+        f"It has: {join_names(names, 12) or 'nothing'}. "
         + (folder.explain_absence() or _readable(formats, names))
     )

@@ -15,7 +15,7 @@ from loadstone.base.errors import OptionError
 from loadstone.base.request import LoadRequest, Quantization
 from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.lowbit.symmetric import SymmetricInt
-from loadstone.plugins.device_selection import Wish, visible
+from loadstone.plugins.device_selection import DeviceRequest, visible_devices
 from loadstone.plugins.manager import PluginManager
 from loadstone.testing.comparing import (
     HALF,
@@ -62,13 +62,16 @@ class BackendSuite(Suite):
             offer = self._offer(_manager)
             if isinstance(offer, Backend):
                 return offer
-            visible(str(self._info(_manager)), offer)
+            visible_devices(str(self._info(_manager)), offer)
         except OptionError as absence:
             pytest.skip(f"No {self.device}: {absence}")
-        return offer.backend(Wish.of(self.device).index or 0)
+        return offer.backend(DeviceRequest.of(self.device).index or 0)
 
     def _offer(self, manager: PluginManager) -> Backend | DeviceKind:
-        request, name = LoadRequest("a model", device=self.device), Wish.of(self.device).name
+        request, name = (
+            LoadRequest("a model", device=self.device),
+            DeviceRequest.of(self.device).name,
+        )
         offers: list[Backend | DeviceKind] = [
             offer
             for offer in self._answers(

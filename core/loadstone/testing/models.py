@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from loadstone.base.errors import OptionError, suggestion
+from loadstone.base.errors import OptionError, did_you_mean
 
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 # A token for each byte. No small number of ranks divides the total, which shows uneven shards.
@@ -47,7 +47,7 @@ def tiny_model(model_type: str = "llama", *, seed: int = 0, **config: Any) -> An
     """
     if model_type not in _FAMILIES:
         raise OptionError(
-            f"There is no tiny {model_type!r}.{suggestion(model_type, _FAMILIES)} "
+            f"There is no tiny {model_type!r}.{did_you_mean(model_type, _FAMILIES)} "
             f"The model types: {', '.join(_FAMILIES)}."
         )
     name, sizes = _FAMILIES[model_type]

@@ -12,8 +12,8 @@ import torch
 
 from loadstone.base.errors import RankError
 from loadstone.distributed.rank_group import RankGroup, StoreRankGroup
-from loadstone.distributed.rpc import RpcChannel, as_answer, from_answer
-from loadstone.lazy.node import Node, Reader
+from loadstone.distributed.rpc import RpcChannel, decode_json, encode_json
+from loadstone.lazy.node import Callback, Node
 from loadstone.lazy.region import Region
 from loadstone.model.holding import Holding
 
@@ -22,7 +22,7 @@ _Piece = tuple[int, Region, Region]
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalShard:
     """A rank's own values of a tensor, and where they lie in the whole."""
 
     values: Node
@@ -34,7 +34,7 @@ def _region(bounds: Any) -> Region:
 
 
 @contextmanager
-def gathered(group: RankGroup, parts: Mapping[str, Part]) -> Iterator[dict[str, Node] | None]:
+def gathered(group: RankGroup, parts: Mapping[str, LocalShard]) -> Iterator[dict[str, Node] | None]:
     """Yields the full tensors on the main rank. The others serve their shards, then yield None."""
 
     def describe() -> dict[str, Any]:
@@ -45,7 +45,7 @@ def gathered(group: RankGroup, parts: Mapping[str, Part]) -> Iterator[dict[str, 
 
     def answer(question: Any) -> torch.Tensor:
         if question is None:
-            return as_answer(describe())
+            return encode_json(describe())
         return parts[question[0]].values.read(_region(question[1]))
 
     lines = RpcChannel(group, "saving") if isinstance(group, StoreRankGroup) else None
@@ -64,7 +64,7 @@ def gathered(group: RankGroup, parts: Mapping[str, Part]) -> Iterator[dict[str, 
         pieces: dict[str, dict[Region, _Piece]] = {name: {} for name in parts}
         for rank in group.ranks:
             told = (
-                from_answer(lines.ask(rank, None)) if lines and rank != group.rank else describe()
+                decode_json(lines.ask(rank, None)) if lines and rank != group.rank else describe()
             )
             if odd := sorted(told.keys() ^ parts.keys()):
                 raise RankError(f"Only one of ranks {group.rank} and {rank} has {odd[0]} to save.")
@@ -82,7 +82,7 @@ def gathered(group: RankGroup, parts: Mapping[str, Part]) -> Iterator[dict[str, 
 
 
 def _whole(
-    name: str, part: Part, pieces: list[_Piece], fetch: Callable[[int, Region], torch.Tensor]
+    name: str, part: LocalShard, pieces: list[_Piece], fetch: Callable[[int, Region], torch.Tensor]
 ) -> Node:
     shape, dtype = part.holding.shape, part.values.dtype
     if part.values.shape == shape and part.holding == Holding.of(shape):
@@ -102,4 +102,4 @@ def _whole(
             )
         return values
 
-    return Reader(shape, dtype, read, name=None, splits=True)
+    return Callback(shape, dtype, read, name=None, splits=True)

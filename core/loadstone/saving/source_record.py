@@ -33,7 +33,7 @@ _ORIGIN = "_loadstone_source"
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceRecord:
     """It is shared by a model's copies, and stays out of pickles, since it may hold a token.
 
     Attributes:
@@ -55,7 +55,7 @@ class Origin:
     folder: Path | None = None
     time: float = dataclasses.field(default_factory=time.time)
 
-    def __deepcopy__(self, memo: object) -> Origin:
+    def __deepcopy__(self, memo: object) -> SourceRecord:
         return self
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -67,7 +67,7 @@ class Origin:
         return False
 
 
-def origin_of_load(inputs: LoadInputs) -> Origin:
+def record_source(inputs: LoadInputs) -> SourceRecord:
     """Call it before the weights are read: reading them then notices a source that has changed."""
     checkpoint, request, model = inputs.checkpoint, inputs.request, inputs.model
     given = (
@@ -80,7 +80,7 @@ def origin_of_load(inputs: LoadInputs) -> Origin:
     adapters = [each.checkpoint for each in inputs.lora.adapters if each.checkpoint is not None]
     nodes = map(node_of, inputs.converter.tensors.values())
     places = [at for node in nodes if (at := node.extent(Region.whole(node.shape)))]
-    return Origin(
+    return SourceRecord(
         Companions(request, inputs.plugins, checkpoint, adapters).collect,
         config,
         (inputs.config, inputs.built_config) if inputs.config and inputs.built_config else (),
@@ -109,12 +109,12 @@ def _anchored(request: LoadRequest, checkpoint: Checkpoint) -> LoadRequest:
     )
 
 
-def remember(inputs: LoadInputs, origin: Origin) -> None:
+def remember_source(inputs: LoadInputs, origin: SourceRecord) -> None:
     """Once the model is filled. One that the caller gave keeps its config, and its tokenizer unless
     the source has one."""
     origin = dataclasses.replace(origin, ignored=origin.ignored and origin.ignored.held(inputs))
     if inputs.prebuilt:
-        earlier = origin_of(inputs.model)
+        earlier = source_of(inputs.model)
         has_tokenizer = any(map(is_vocabulary, _names(inputs.checkpoint)))
         files = origin.files if has_tokenizer or earlier.config is None else earlier.files
         origin = dataclasses.replace(origin, files=files, config=earlier.config or origin.config)
@@ -125,12 +125,12 @@ def _names(checkpoint: Checkpoint) -> list[str]:
     return [*checkpoint.embedded, *(checkpoint.folder.names() if checkpoint.folder else ())]
 
 
-def origin_of(model: nn.Module) -> Origin:
+def source_of(model: nn.Module) -> SourceRecord:
     """Of a model that Loadstone did not load, what is at its ``name_or_path`` now."""
-    if isinstance(origin := vars(model).get(_ORIGIN), Origin):
+    if isinstance(origin := vars(model).get(_ORIGIN), SourceRecord):
         return origin
     if not isinstance(model, PreTrainedModel) or not model.name_or_path:
-        return Origin()
+        return SourceRecord()
     name, commit = model.name_or_path, bridge.commit_of(model)
     request = LoadRequest(name, revision=commit, local_files_only=True, weights=False)
     try:
@@ -139,7 +139,7 @@ def origin_of(model: nn.Module) -> Origin:
         if not is_config_of(source.config or {}, model.config.to_dict()):
             raise CheckpointError(f"{name} holds another model.")
         files = Companions(request, plugins, source, ()).collect
-        return Origin(files, source.config, folder=local_folder(source), time=0)
+        return SourceRecord(files, source.config, folder=local_folder(source), time=0)
     except LoadstoneError as error:
         absent = {"the tokenizer": str(error)}
-        return Origin(lambda: SideFiles(absent=absent), time=0)
+        return SourceRecord(lambda: SideFiles(absent=absent), time=0)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import loadstone
-from loadstone.execution import windows
+from loadstone.execution import block_reader
 from loadstone.files.mapped import map_file
 from tests.models import assert_identical, reference
 
@@ -31,15 +31,15 @@ def test_rewriting_the_source_leaves_the_model_alone(llama):
 
 
 def test_a_file_cut_off_between_reading_a_block_and_using_it_is_an_error(llama, monkeypatch):
-    read = windows.Windows.read
+    read = block_reader.BlockReader.read
 
     def read_then_cut(*arguments):
         block = read(*arguments)
         os.truncate(llama / "model.safetensors", 0)
         return block
 
-    monkeypatch.setattr(windows, "_MIN_WINDOW", 0)
-    monkeypatch.setattr(windows.Windows, "read", read_then_cut)
+    monkeypatch.setattr(block_reader, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(block_reader.BlockReader, "read", read_then_cut)
     with pytest.raises(loadstone.CheckpointError, match="ended early|changed while"):
         loadstone.load(llama, dtype="float16")
 

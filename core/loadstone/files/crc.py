@@ -25,7 +25,7 @@ _START = operator.attrgetter("start")
 
 
 @dataclass(eq=False, slots=True)
-class Stretch:
+class CrcRange:
     """Bytes of a file whose CRC-32 is known."""
 
     start: int
@@ -64,7 +64,7 @@ class Tally:
 
     def __init__(self) -> None:
         #: In order, and with no overlap.
-        self.stretches: list[Stretch] = []
+        self.stretches: list[CrcRange] = []
         self.read_bytes = 0
         #: Whether reading a damaged stretch is an error. A report of all damage turns it off.
         self.strict = True
@@ -75,7 +75,7 @@ class Tally:
             at = bisect.bisect_left(self.stretches, start, key=_START)
             near = self.stretches[max(at - 1, 0) : at + 1]
             if start < stop and not any(each.start < stop and start < each.stop for each in near):
-                self.stretches.insert(at, Stretch(start, stop, crc, complaint))
+                self.stretches.insert(at, CrcRange(start, stop, crc, complaint))
 
     def add(self, ranges: Sequence[tuple[int, memoryview]], crc_of: CrcOf) -> None:
         """Count what has been read, and check each stretch once that much has been read of it."""
@@ -98,7 +98,7 @@ class Tally:
         with self._lock:
             self.read_bytes += count
 
-    def _count(self, stretch: Stretch, count: int, crc_of: CrcOf) -> None:
+    def _count(self, stretch: CrcRange, count: int, crc_of: CrcOf) -> None:
         with self._lock:
             stretch.read_bytes += count
             is_due = 0 <= stretch.read_bytes - (stretch.stop - stretch.start) < count
@@ -107,7 +107,7 @@ class Tally:
         if stretch.matches is False and self.strict:
             raise CheckpointError(stretch.complaint)
 
-    def _within(self, start: int, stop: int) -> list[Stretch]:
+    def _within(self, start: int, stop: int) -> list[CrcRange]:
         with self._lock:
             first = max(bisect.bisect_right(self.stretches, start, key=_START) - 1, 0)
             last = bisect.bisect_left(self.stretches, stop, key=_START)

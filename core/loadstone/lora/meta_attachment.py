@@ -16,7 +16,7 @@ from torch import nn
 
 from loadstone.base.errors import LoadstoneError, OptionError
 from loadstone.lazy.node import InMemory, Node
-from loadstone.model.slots import Slot, fill, slot_groups
+from loadstone.model.slots import Slot, assign, tied_slots
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Attachment:
 
     @functools.cached_property
     def result(self) -> Attached:
-        groups = [s for s in slot_groups(self.base) if s[0].get().is_floating_point()]
-        of_base = {slot.place for slots in slot_groups(self.base) for slot in slots}
+        groups = [s for s in tied_slots(self.base) if s[0].get().is_floating_point()]
+        of_base = {slot.place for slots in tied_slots(self.base) for slot in slots}
         originals = [(slots, slots[0].get(), self._stand_in(slots)) for slots in groups]
         try:
             model: Any = self.attach(self.base)
@@ -59,10 +59,10 @@ class Attachment:
             if self._is_written(slots) and not stand_in.isnan().any()
         }
         added = []
-        for slots in slot_groups(model):
+        for slots in tied_slots(model):
             if not any(slot.place in of_base for slot in slots):
                 added.append((slots, _source(slots[0], model)))
-                fill(slots, torch.empty_like(slots[0].get(), device="meta"))
+                assign(slots, torch.empty_like(slots[0].get(), device="meta"))
         refuse_merging(model)
         return Attached(model, added, replaced)
 

@@ -20,10 +20,10 @@ from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
 from loadstone.lora import samples
 from loadstone.lora.adapter import Adapter
-from loadstone.lora.opening import anchored
 from loadstone.lora.record import Base, Merged, as_data, is_recordable
+from loadstone.lora.resolve import anchored
 from loadstone.model import bridge
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.slots import Slot, tied_slots
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -64,7 +64,7 @@ class _SourceSamples:
 
 
 @dataclass(frozen=True)
-class Origin:
+class LoadedBase:
     """A model's base, and what is needed to tell how the model has changed since it was loaded.
 
     Attributes:
@@ -104,7 +104,7 @@ def _live(model: nn.Module) -> dict[str, Any]:
     return as_data({key: getattr(config, key) for key in _LIVE_FIELDS if hasattr(config, key)})
 
 
-def origin_of(
+def describe_base(
     request: LoadRequest,
     checkpoint: Checkpoint,
     given_config: Mapping[str, Any] | None,
@@ -112,7 +112,7 @@ def origin_of(
     given: bool,
     merged: Sequence[Sequence[Adapter]],
     carried: Sequence[str],
-) -> Origin:
+) -> LoadedBase:
     """`given` tells whether the caller built the model, and `carried` what its source lacks."""
     source, subfolder = anchored(request.source, request.subfolder)
     whole = model.config.to_dict() if given and isinstance(model, PreTrainedModel) else given_config
@@ -159,16 +159,16 @@ def origin_of(
         carried=tuple(carried),
         changed=tuple(name for name, change in changes.items() if change),
     )
-    return Origin(base, _live(model), _part(model, saved), _rows(model))
+    return LoadedBase(base, _live(model), _part(model, saved), _rows(model))
 
 
 def with_samples(
-    origin: Origin,
+    origin: LoadedBase,
     model: nn.Module,
     slots: Sequence[Slot],
     source: Mapping[str, torch.Tensor],
     merged: Mapping[str, torch.Tensor],
-) -> Origin:
+) -> LoadedBase:
     """Once the model is filled. `merged` has what merging adapters made of the `source` tensors."""
     names = samples.one_of_each_kind(source, [n for n in source if merged.get(n) is not source[n]])
     after = {name: merged[name] for name in names if origin.base.merged}
@@ -226,11 +226,11 @@ def _rows(model: nn.Module) -> dict[str, int]:
     }
 
 
-def lacking(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+def missing_parameters(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> list[str]:
     """The parameters for which there are no values, so that they are initialised."""
     return [
         slots[0].name
-        for slots in slot_groups(model)
+        for slots in tied_slots(model)
         if not slots[0].is_buffer
         and not any(s.name in tensors and tensors[s.name].shape == s.get().shape for s in slots)
     ]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from loadstone.execution.pages import HUGE_PAGE, allocate
+from loadstone.execution.huge_pages import HUGE_PAGE, allocate
 from loadstone.files.disks import is_on_local_disk, is_safe_to_map
 from loadstone.files.file import File
 from loadstone.files.mapped import Memory, advise, map_file
@@ -40,7 +40,7 @@ def read_block(source: Node, region: Region, allocate: Allocate = allocate) -> t
     return block
 
 
-class Windows:
+class BlockReader:
     """Reads a block by mapping it, where `mode` allows that, or else by copying.
 
     Only blocks in flight count as resident.

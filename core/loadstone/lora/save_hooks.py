@@ -23,7 +23,7 @@ from torch import nn
 
 from loadstone.base.errors import OptionError, without_secrets
 from loadstone.lora import beneath, samples
-from loadstone.lora.origins import Origin
+from loadstone.lora.loaded_base import LoadedBase
 from loadstone.lora.record import CONFIG, WEIGHTS, Base, Record, with_record
 from loadstone.lora.residual import rewrites_base
 from loadstone.lora.selection import selection_of
@@ -31,7 +31,7 @@ from loadstone.lora.tensors import PEFT_WRAPPERS
 from loadstone.lora.wrappers import without_wrappers
 from loadstone.lowbit.module import LowBit
 from loadstone.model.holding import is_dtensor, is_split
-from loadstone.model.slots import Slot, slot_groups
+from loadstone.model.slots import Slot, tied_slots
 
 _ORIGIN = "_loadstone_origin"
 _STATISTICS = ("running_mean", "running_var")
@@ -40,7 +40,7 @@ _STATISTICS = ("running_mean", "running_var")
 Reader = Callable[[Slot], torch.Tensor | None]
 
 
-def remember(model: nn.Module, origin: Origin) -> None:
+def remember_base(model: nn.Module, origin: LoadedBase) -> None:
     if _ORIGIN not in vars(model):
         model.register_state_dict_pre_hook(_before_state_dict)
     vars(model)[_ORIGIN] = origin
@@ -83,7 +83,7 @@ class _Saver:
         name = next((n for n in (folder.name, "default") if n in self._names), self._names[0])
         if model is not None and same and name in getattr(model, "peft_config", ()):
             beneath.put_back(_base_model(model)[0], folder)
-            complete(folder, model, name, _values_here)
+            complete_adapter_files(folder, model, name, _values_here)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Saver, (self._config, None, self._names, self._named)
@@ -100,10 +100,10 @@ def _values_here(slot: Slot) -> torch.Tensor | None:
     return None if is_part else tensor.detach().clone().cpu()
 
 
-def _base_model(model: Any) -> tuple[nn.Module, Origin]:
+def _base_model(model: Any) -> tuple[nn.Module, LoadedBase]:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     inner = getattr(inner, "_orig_mod", inner)
-    return inner, vars(inner).get(_ORIGIN) or Origin()
+    return inner, vars(inner).get(_ORIGIN) or LoadedBase()
 
 
 def refuse_replacing_the_base(model: Any, folder: Path) -> None:
@@ -117,7 +117,7 @@ def refuse_replacing_the_base(model: Any, folder: Path) -> None:
             )
 
 
-def complete(folder: Path, model: Any, name: str, read: Reader) -> None:
+def complete_adapter_files(folder: Path, model: Any, name: str, read: Reader) -> None:
     """Add to the files that peft has written of one adapter. `model` has its ``peft_config``."""
     raw = json.loads((folder / CONFIG).read_bytes())
     inner, origin = _base_model(model)
@@ -131,7 +131,7 @@ def complete(folder: Path, model: Any, name: str, read: Reader) -> None:
     _replace(folder / CONFIG, json.dumps(result, indent=2).encode())
 
 
-def _base(raw: Mapping[str, Any], model: nn.Module, origin: Origin) -> Base:
+def _base(raw: Mapping[str, Any], model: nn.Module, origin: LoadedBase) -> Base:
     base, named = origin.base_now(model), raw.get("base_model_name_or_path")
     if base.source is not None and named in (None, vars(model).get("name_or_path")):
         return base
@@ -140,7 +140,7 @@ def _base(raw: Mapping[str, Any], model: nn.Module, origin: Origin) -> Base:
     return dataclasses.replace(base, source=source, revision=raw.get("revision"), subfolder=None)
 
 
-def _carried(model: nn.Module, origin: Origin, adapter: str) -> dict[str, Slot]:
+def _carried(model: nn.Module, origin: LoadedBase, adapter: str) -> dict[str, Slot]:
     """The base's tensors that differ from its source's, under the keys that this adapter gives."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
@@ -159,7 +159,7 @@ def _carried(model: nn.Module, origin: Origin, adapter: str) -> dict[str, Slot]:
         if isinstance(layer, BaseTunerLayer) and (rewrites or layer.merged)
     }
     merged = {id(p) for module in by_peft for p in module.parameters(recurse=False)}
-    for slots in slot_groups(model):
+    for slots in tied_slots(model):
         keys = {key: slot for slot in slots if (key := _key(slot.name, layers, adapter))}
         for key, slot in keys.items():
             weight = isinstance(slot.module, LowBit) and slot.module.weight_behind(slot.attribute)

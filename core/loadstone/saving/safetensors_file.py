@@ -17,9 +17,9 @@ import torch
 from loadstone.base.errors import LoadstoneError
 from loadstone.base.units import SAFETENSORS_DTYPES, dtype_name
 from loadstone.checksums.stamp import BLANK_STAMP
+from loadstone.execution.block_reader import read_block
 from loadstone.execution.executor import Transfer
 from loadstone.execution.sinks import Block, FieldSink, Sink
-from loadstone.execution.windows import read_block
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
@@ -92,7 +92,7 @@ def _size(entries: Specs) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
 
 
-class Shard:
+class SafetensorsFile:
     """The tensors of one file."""
 
     def __init__(self) -> None:
@@ -137,13 +137,13 @@ class Shard:
 
 def into_shards(
     nodes: Mapping[str, Node], limit: int, stem: str, scale_dtype: torch.dtype | None = None
-) -> dict[str, Shard]:
+) -> dict[str, SafetensorsFile]:
     """Shards by file name, each within `limit` bytes unless one tensor alone is larger."""
-    shards = [Shard()]
+    shards = [SafetensorsFile()]
     for name, node in nodes.items():
         entries = _entries(name, node, scale_dtype)
         if shards[-1].nodes and shards[-1].nbytes + _size(entries) > limit:
-            shards.append(Shard())
+            shards.append(SafetensorsFile())
         shards[-1].nodes[name] = node
         shards[-1].entries |= entries
         shards[-1].nbytes += _size(entries)

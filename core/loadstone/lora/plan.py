@@ -19,14 +19,14 @@ from loadstone.lora import tokens
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.attachable import check_attachable, low_bit_targets
 from loadstone.lora.attaching import attach
+from loadstone.lora.loaded_base import missing_parameters
 from loadstone.lora.merging import merged
+from loadstone.lora.meta_attachment import Attachment
 from loadstone.lora.names import renamed
-from loadstone.lora.origins import lacking
 from loadstone.lora.residual import changes_base
 from loadstone.lora.survey import survey
 from loadstone.lora.tensors import Read, check_carried, check_complete, sort_tensors
 from loadstone.lora.ties import Ties
-from loadstone.lora.unloaded import Attachment
 from loadstone.model.classes import head_modules
 from loadstone.plugins.strategy import ModelChange
 
@@ -127,7 +127,10 @@ def _plan(
     if blocked and request.merge_lora:
         raise OptionError(f"Cannot merge {blocked[0][0].label}: {blocked[0][1]}.")
 
-    ties, absent = Ties(model, tensors, compare=not request.headers_only), lacking(model, tensors)
+    ties, absent = (
+        Ties(model, tensors, compare=not request.headers_only),
+        missing_parameters(model, tensors),
+    )
     tensors = _completed(tensors, reads, ties)
     changed = {f"{module}.weight" for each in reads for module in each.survey.targets}
     changed |= {f"{module}.weight" for each in reads for module in each.found.deltas}

@@ -118,7 +118,7 @@ def test_generation_settings_are_honoured(llama, file):
 
 
 def test_initial_weights_follow_the_class_and_the_seed(tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.model.fresh._MIN_BATCH_BYTES", 100_000)
+    monkeypatch.setattr("loadstone.model.initial_values._MIN_BATCH_BYTES", 100_000)
     saved(tmp_path, "gpt2", n_layer=8)
     (tmp_path / "model.safetensors").unlink()
     first, again, other = (loadstone.load(tmp_path, weights=False, seed=s) for s in (1, 1, 2))

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from loadstone.base.errors import CheckpointError, OptionError, listing, warn, without_secrets
+from loadstone.base.errors import CheckpointError, OptionError, join_names, warn, without_secrets
 from loadstone.base.request import LoadRequest, Lora
 from loadstone.checkpoint import Checkpoint
 from loadstone.files.folder import Folder
@@ -21,7 +21,7 @@ from loadstone.lora.configs import parse_config
 from loadstone.lora.extras import extras_in
 from loadstone.lora.record import CONFIG, WEIGHTS, Merged, Selection, named_base, record_in
 from loadstone.plugins.manager import PluginManager
-from loadstone.sources.pending import Pending, as_committed
+from loadstone.sources.pending import PendingSave, as_committed
 from loadstone.sources.resolve import locate, open_located
 
 _FULL_WEIGHTS = ("model.safetensors", "model-", "pytorch_model", "consolidated")
@@ -109,7 +109,7 @@ def _subfolders(folder: Folder) -> dict[str, dict[str, object]]:
         if name.endswith("/") and not name.startswith((".", "checkpoint-")):
             try:
                 config = read_json(folder.file(name + CONFIG))
-                if pending := Pending.of(config, folder.name, CONFIG):
+                if pending := PendingSave.of(config, folder.name, CONFIG):
                     config = read_json(folder.file(name + pending.staged[CONFIG]))
                 found[name.rstrip("/")] = config
             except CheckpointError:
@@ -124,7 +124,7 @@ def _selection(folder: Folder) -> Selection | None:
     if len(found) > 1:
         names = sorted({name for each in found for name in each.names})
         raise CheckpointError(
-            f"{folder.name} holds adapters from different saves: {listing(names)}. Give the "
+            f"{folder.name} holds adapters from different saves: {join_names(names)}. Give the "
             "subfolder of one."
         )
     return next(iter(found), None)
@@ -142,7 +142,8 @@ def _open_all(lora: Lora, request: LoadRequest, plugins: PluginManager) -> list[
         if first.record is None and not request.loras and (others := _subfolders(folder)):
             warn(
                 f"{folder.name} does not record whether the adapters in its subfolders were "
-                f"active, so these are left out: {listing(others)}. To add one, pass it as lora=."
+                f"active, so these are left out: {join_names(others)}. To add one, pass it as "
+                "lora=."
             )
         if first.record is None or first.record.name != "default":
             return [first]

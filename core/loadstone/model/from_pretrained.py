@@ -21,10 +21,10 @@ from typing import Any
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, LoadstoneError, listing, warn
+from loadstone.base.errors import CheckpointError, LoadstoneError, join_names, warn
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.model.remote import custom_generate
+from loadstone.model.remote_code import custom_generate
 
 #: Loads with these options changed, and returns the model.
 Load = Callable[[Mapping[str, Any]], nn.Module]
@@ -59,7 +59,7 @@ def call_from_pretrained(
     named = set(filter(_FILE_NAME.fullmatch, constants))
     absent = named - set(checkpoint.folder.names() if checkpoint.folder else ())
     if is_stock and absent:
-        warn(f"{checkpoint.name} has no {listing(sorted(absent))}, which {kind.__name__} needs.")
+        warn(f"{checkpoint.name} has no {join_names(sorted(absent))}, which {kind.__name__} needs.")
         return load({})
     if all({"super", "from_pretrained"} <= set(code.co_names) for code in codes):
         with _location(checkpoint, request, named, is_stock) as (path, where):

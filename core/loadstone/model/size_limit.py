@@ -35,7 +35,7 @@ class OversizedConfig(CheckpointError):
 
 
 @dataclass(frozen=True)
-class Budget:
+class SizeLimit:
     """A checkpoint's size. `partial` says that the caller lets tensors be missing from it."""
 
     name: str
@@ -44,7 +44,7 @@ class Budget:
     partial: bool
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, request: LoadRequest) -> Budget | None:
+    def of(cls, checkpoint: Checkpoint, request: LoadRequest) -> SizeLimit | None:
         if not (request.weights and request.check_memory):
             return None
         nbytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in checkpoint.values())

@@ -6,24 +6,24 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import LoadstoneError, listing
-from loadstone.model.build import Blueprint
-from loadstone.model.slots import slot_groups
+from loadstone.base.errors import LoadstoneError, join_names
+from loadstone.model.build import ModelSpec
+from loadstone.model.slots import tied_slots
 
 _LIBRARIES = ("torch.", "transformers.", "loadstone.")
 
 
-def doubts(model: nn.Module) -> list[str]:
+def prebuilt_warnings(model: nn.Module) -> list[str]:
     messages = []
     if hooked := [path or "the module" for path, part in model.named_modules() if _is_hooked(part)]:
         messages.append(
-            f"load_into does not run the state-dict hooks of {listing(hooked)}. If they change "
+            f"load_into does not run the state-dict hooks of {join_names(hooked)}. If they change "
             "values, use module.load_state_dict(loadstone.open_checkpoint(source)) instead."
         )
     if odd := _unexpected_buffers(model):
         messages.append(
-            f"{listing(odd)} differ from what the class computes, as they do after to_empty(), and "
-            "no checkpoint holds them. Unless you set them on purpose, use loadstone.load."
+            f"{join_names(odd)} differ from what the class computes, as they do after to_empty(), "
+            "and no checkpoint holds them. Unless you set them on purpose, use loadstone.load."
         )
     return messages
 
@@ -38,11 +38,11 @@ def _is_hooked(module: nn.Module) -> bool:
 
 
 def _unexpected_buffers(model: nn.Module) -> list[str]:
-    own = {slots[0].name: slots[0].get() for slots in slot_groups(model, saved=False)}
+    own = {slots[0].name: slots[0].get() for slots in tied_slots(model, saved=False)}
     if not own or not isinstance(model, PreTrainedModel):
         return []
     try:
-        twin = Blueprint(type(model), model.config, torch.float32).build(0).model
+        twin = ModelSpec(type(model), model.config, torch.float32).build(0).model
     except LoadstoneError:
         return []  # It takes arguments beyond its config, so there is nothing to compare with.
     return [

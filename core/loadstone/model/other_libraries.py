@@ -11,7 +11,7 @@ from typing import Any, cast
 from huggingface_hub import ModelHubMixin
 from torch import nn
 
-from loadstone.base.errors import OptionError, suggestion
+from loadstone.base.errors import OptionError, did_you_mean
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -24,7 +24,7 @@ def settings_for(
     for key in overrides.keys() - known:
         raise OptionError(
             f"config overrides {key!r}, which {kind.__name__} does not have."
-            + suggestion(key, known)
+            + did_you_mean(key, known)
         )
     fields = {**(saved or {}), **overrides}
     # The weights have been decoded, and diffusers would drop an override of a default.

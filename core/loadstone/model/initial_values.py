@@ -17,7 +17,7 @@ from torch import nn
 from loadstone.base.errors import OptionError
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
-from loadstone.model.build import Blueprint, Built, seeded
+from loadstone.model.build import BuiltModel, ModelSpec, seeded
 from loadstone.model.slots import Slot
 
 _MIN_BATCH_BYTES = 32 << 20
@@ -31,7 +31,7 @@ def _seed_for(seed: int, name: str) -> int:
 class _Batch:
     """Parameters that one build makes. Each value is handed out once and then let go."""
 
-    def __init__(self, blueprint: Blueprint, seed: int):
+    def __init__(self, blueprint: ModelSpec, seed: int):
         self.blueprint = blueprint
         self.seed = seed
         self.names: list[str] = []
@@ -72,7 +72,7 @@ class Fresh(Node):
 
 
 def fresh_values(
-    built: Built, blueprint: Blueprint, seed: int, slots: Sequence[Slot]
+    built: BuiltModel, blueprint: ModelSpec, seed: int, slots: Sequence[Slot]
 ) -> dict[str, Node]:
     limit = max(_MIN_BATCH_BYTES, sum(slot.get().nbytes for slot in slots) // _MAX_BATCHES)
     batch, nodes = _Batch(blueprint, seed), {}
