@@ -51,5 +51,5 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, nargs="?", default="lighthouse-adapter")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=12)
-    given = parser.parse_args()
-    main(given.folder, given.model, given.steps)
+    args = parser.parse_args()
+    main(args.folder, args.model, args.steps)

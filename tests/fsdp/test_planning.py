@@ -1,5 +1,8 @@
 """What is planned and what is refused, with no process group."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,9 +53,9 @@ class Tiny:
 def test_offloaded_shards_are_loaded_into_the_memory_of_the_cpu(llama, monkeypatch):
     from loadstone_fsdp import sharding, strategy
 
-    monkeypatch.setattr(sharding, "shard_units", lambda *args, **options: None)
+    monkeypatch.setattr(sharding, "apply_fsdp", lambda *args, **options: None)
     monkeypatch.setattr(sharding, "as_dtensor", lambda values, empty: values)
-    monkeypatch.setattr(strategy, "_finish", lambda *args, **options: None)
+    monkeypatch.setattr(strategy, "_apply_ddp", lambda *args, **options: None)
     with pytest.raises(loadstone.ResourceError):
         loadstone.load(llama, strategy="fsdp", plugins=[Tiny()])
     model = loadstone.load(llama, strategy=FSDP(cpu_offload=True), plugins=[Tiny()])
@@ -80,3 +83,17 @@ def test_offloaded_shards_are_loaded_into_the_memory_of_the_cpu(llama, monkeypat
 def test_bad_options_are_refused_by_name(llama, strategy, message):
     with pytest.raises(OptionError, match=message):
         loadstone.plan(llama, strategy=strategy(), world_size=8)
+
+
+def test_a_plan_does_not_keep_its_model_alive(llama):
+    models = []
+
+    class Watcher:
+        @hookimpl
+        def wrap_model(self, model):
+            models.append(weakref.ref(model))
+
+    plan = loadstone.plan(llama, strategy="fsdp", world_size=2, plugins=[Watcher()])
+    gc.collect()
+    assert "2 shards" in plan.notes[0]
+    assert [model() for model in models] == [None]

@@ -158,7 +158,7 @@ def test_a_kill_while_a_checkpoint_is_rewritten_leaves_the_old_or_the_new(ranks,
         with contextlib.ExitStack() as stack:
             if not swaps:
                 stack.enter_context(
-                    mock.patch("loadstone_fsdp.staging.exchanged", lambda *_: False)
+                    mock.patch("loadstone_fsdp.trainer_checkpoint._try_exchange", lambda *_: False)
                 )
             copies = as_kills_leave_it(output, runs[0.02].train)
         weights = {rate: run.model.lm_head.weight for rate, run in runs.items()}

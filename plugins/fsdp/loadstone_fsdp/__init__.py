@@ -7,56 +7,58 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from loadstone import hookimpl
-from loadstone_fsdp.options import DDP, FSDP, HSDP, options_in
+from loadstone_fsdp.options import DDP, FSDP, HSDP, find_options
 
 if TYPE_CHECKING:
     from torch import nn
 
     from loadstone import Backend, LoadRequest, ModelChange, Param, Shard
-    from loadstone_fsdp.scaling import GradScaler
-    from loadstone_fsdp.state import load_state, save_state
+    from loadstone_fsdp.grad_scaler import GradScaler
+    from loadstone_fsdp.strategy import FSDPPlan
     from loadstone_fsdp.trainer import Trainer
+    from loadstone_fsdp.training_state import load_state, save_state
 
 __all__ = ["DDP", "FSDP", "HSDP", "GradScaler", "Trainer", "load_state", "save_state"]
 
-_HOMES = {
-    "GradScaler": "scaling",
+# Plugin discovery must not import torch, so these names are imported on first use.
+_LAZY_IMPORTS = {
+    "GradScaler": "grad_scaler",
     "Trainer": "trainer",
-    "load_state": "state",
-    "save_state": "state",
+    "load_state": "training_state",
+    "save_state": "training_state",
 }
 
 
 @hookimpl
 def wrap_model(
-    model: nn.Module, params: Sequence[Param], backend: Backend, request: LoadRequest
+    model: nn.Module,
+    params: Sequence[Param],
+    backend: Backend,
+    request: LoadRequest,
+    state: dict[str, FSDPPlan],
 ) -> list[ModelChange] | None:
     if not request.strategies:
         return None
-    from loadstone_fsdp.grid import lay_out, record
+    from loadstone_fsdp.parallel_dims import MODEL_DIMS, make_parallel_dims
 
-    options = options_in(request)
-    grid = lay_out(request, backend, options)
-    record(model, grid)  # With tensor parallel alone too, for `save_state` and `Trainer`.
+    options = find_options(request)
+    # `save_state` and `Trainer` need the dims of a model that has only tensor parallel, too.
+    dims = MODEL_DIMS[model] = make_parallel_dims(request, backend, options)
     if options is None:
         return None
-    from loadstone_fsdp.strategy import changes
+    from loadstone_fsdp.strategy import plan_changes
 
-    return changes(model, params, request, options, grid)
+    return list(plan_changes(model, params, request, options, dims, state))
 
 
 @hookimpl
-def shard_param(param: Param, model: nn.Module, request: LoadRequest) -> Shard | None:
-    if options_in(request) is None:
-        return None
-    from loadstone_fsdp.strategy import shard
-
-    return shard(param, model)
+def shard_param(param: Param, state: dict[str, FSDPPlan]) -> Shard | None:
+    return state["fsdp"].find_shard(param) if "fsdp" in state else None
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _LAZY_IMPORTS:
             raise AttributeError(f"module 'loadstone_fsdp' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"loadstone_fsdp.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"loadstone_fsdp.{_LAZY_IMPORTS[name]}"), name)

@@ -13,56 +13,59 @@ from torch.utils._pytree import tree_leaves
 from transformers import TrainingArguments
 
 import loadstone
-from loadstone_fsdp.grid import Grid
+from loadstone_fsdp.parallel_dims import ParallelDims
 
 
-def on_grid(args: TrainingArguments, grid: Grid) -> TrainingArguments:
+def adapt_arguments(args: TrainingArguments, dims: ParallelDims) -> TrainingArguments:
     """A copy of the arguments for the model's ranks and device.
 
     accelerate picks a device by the local rank alone, and sees no ranks on a CPU unless it is told.
     """
-    args, device = copy.copy(args), grid.backend.device
+    args, device = copy.copy(args), dims.backend.device
     args.accelerator_config = copy.copy(args.accelerator_config)
-    if args.use_cpu != (device.type == "cpu") or args.world_size != len(grid.ranks):
+    if args.use_cpu != (device.type == "cpu") or args.world_size != len(dims.ranks):
         args.use_cpu = device.type == "cpu"
         args.dataloader_pin_memory = args.dataloader_pin_memory and not args.use_cpu
-        vars(args).pop("_setup_devices", None)
+        vars(args).pop("_setup_devices", None)  # This cached property then runs again.
     if args.device != device and device.type != "cpu":
         state: Any = args.distributed_state
         state.device = vars(args)["_setup_devices"] = device
     return args
 
 
-class GridAccelerator(Accelerator):  # type: ignore[misc]
+class MeshAccelerator(Accelerator):  # type: ignore[misc]
     """Gives the ranks of a tensor-parallel group the same batches, and counts those once."""
 
-    grid: Grid
+    dims: ParallelDims
 
     @property
     def torch_device_mesh(self) -> Any:
-        if self.grid.tp == 1:
+        if self.dims.tp == 1:
             return None
-        axes = {"dp_shard": len(self.grid.ranks) // self.grid.tp, "tp": self.grid.tp}
-        return loadstone.device_mesh(self.grid.backend, axes)
+        axes = {"dp_shard": self.dims.dp, "tp": self.dims.tp}
+        return loadstone.device_mesh(self.dims.backend, axes)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        if self.grid.tp == 1:
+        if self.dims.tp == 1:
             return super().gather_for_metrics(input_data, use_gather_object)
         state = self.gradient_state
-        real = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
+        # The last batch is padded with repeated samples, which do not count.
+        count = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
         if use_gather_object or not all(map(torch.is_tensor, tree_leaves(input_data))):
-            groups = gather_object([input_data])[:: self.grid.tp]
-            return [sample for group in groups for sample in group][:real]
+            groups = gather_object([input_data])[:: self.dims.tp]
+            return [sample for group in groups for sample in group][:count]
 
-        def once(joined: torch.Tensor) -> torch.Tensor:
-            return torch.cat(joined.chunk(self.num_processes)[:: self.grid.tp])[:real]
+        def drop_tp_duplicates(gathered: torch.Tensor) -> torch.Tensor:
+            return torch.cat(gathered.chunk(self.num_processes)[:: self.dims.tp])[:count]
 
-        return recursively_apply(once, self.gather(input_data))
+        return recursively_apply(drop_tp_duplicates, self.gather(input_data))
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """accelerate's does nothing unless it also casts the forward pass."""
+        """accelerate's method does nothing unless accelerate also autocasts the forward pass."""
         if self.scaler is None:
             return
-        given = self._optimizers if optimizer is None else optimizer
-        for each in given if isinstance(given, Iterable) else [given]:
+        optimizers = self._optimizers if optimizer is None else optimizer
+        if not isinstance(optimizers, Iterable):
+            optimizers = [optimizers]
+        for each in optimizers:
             self.scaler.unscale_(getattr(each, "optimizer", each))

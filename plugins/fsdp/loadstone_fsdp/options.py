@@ -1,9 +1,9 @@
-"""The options of the three strategies. Imports no torch until one is given a dtype or a module."""
+"""The options of the three strategies. torch is imported only to check a dtype or a module."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from loadstone import LoadRequest, OptionError
@@ -13,37 +13,37 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.distributed.device_mesh import DeviceMesh
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def _expect(option: str, value: object, valid: bool, expected: str) -> None:
+def _check(option: str, value: object, valid: bool, expected: str) -> None:
     if not valid:
         raise OptionError(f"{option} must be {expected}, not {value!r}.")
 
 
-def _expect_count(option: str, value: object, least: int) -> None:
-    valid = type(value) is int and value >= least
-    _expect(option, value, valid, f"a whole number of at least {least}")
+def _check_count(option: str, value: object, minimum: int) -> None:
+    valid = type(value) is int and value >= minimum
+    _check(option, value, valid, f"a whole number of at least {minimum}")
 
 
-def _dtype(option: str, value: object) -> torch.dtype:
+def _parse_dtype(option: str, value: object) -> torch.dtype:
     import torch
 
     name = str(value).removeprefix("torch.")
-    name = _DTYPES.get(name, name)
-    _expect(option, value, name in _DTYPES.values(), "float32, bfloat16 or float16")
+    name = _DTYPE_NAMES.get(name, name)
+    _check(option, value, name in _DTYPE_NAMES.values(), "float32, bfloat16 or float16")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def _each(value: object) -> tuple[Any, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     if isinstance(value, set | frozenset):
         return tuple(sorted(value, key=repr))  # Ranks compare their options as text.
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
 def _is_module(value: object) -> bool:
-    """Whether it is a module, or a class of them."""
+    """Whether the value is a module or a module's class."""
     from torch import nn
 
     return issubclass(value if isinstance(value, type) else type(value), nn.Module)
@@ -75,15 +75,12 @@ class DataParallel:
     def __post_init__(self) -> None:
         for option in ("param_dtype", "reduce_dtype", "buffer_dtype"):
             if (value := getattr(self, option)) is not None:
-                object.__setattr__(self, option, _dtype(option, value))
-        self._expect_flags("broadcast_buffers", "activation_checkpointing")
+                object.__setattr__(self, option, _parse_dtype(option, value))
+        for flag in (each.name for each in fields(self) if isinstance(each.default, bool)):
+            value = getattr(self, flag)
+            _check(flag, value, isinstance(value, bool), "True or False")
         valid = self.mesh is None or hasattr(self.mesh, "mesh_dim_names")
-        _expect("mesh", self.mesh, valid, "a DeviceMesh")
-
-    def _expect_flags(self, *options: str) -> None:
-        for option in options:
-            value = getattr(self, option)
-            _expect(option, value, isinstance(value, bool), "True or False")
+        _check("mesh", self.mesh, valid, "a DeviceMesh")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,21 +117,18 @@ class FSDP(DataParallel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._expect_flags("cpu_offload", "reshard_after_forward")
-        _expect_count("prefetch", self.prefetch, 0)
+        _check_count("prefetch", self.prefetch, 0)
         if self.min_params is not None:
-            _expect_count("min_params", self.min_params, 1)
+            _check_count("min_params", self.min_params, 1)
         if self.wrap is not None and (not callable(self.wrap) or _is_module(self.wrap)):
-            kinds = _each(self.wrap)
-            valid = all(
-                isinstance(k, str) or (isinstance(k, type) and _is_module(k)) for k in kinds
-            )
-            _expect("wrap", self.wrap, valid and bool(kinds), "classes, their names or a function")
-            object.__setattr__(self, "wrap", kinds)
-        whole = _each(self.unsharded)
-        valid = all(isinstance(each, str) or _is_module(each) for each in whole)
-        _expect("unsharded", self.unsharded, valid, "globs, classes or modules")
-        object.__setattr__(self, "unsharded", whole)
+            wrap = _as_tuple(self.wrap)
+            valid = all(isinstance(c, str) or (isinstance(c, type) and _is_module(c)) for c in wrap)
+            _check("wrap", self.wrap, valid and bool(wrap), "classes, their names or a function")
+            object.__setattr__(self, "wrap", wrap)
+        unsharded = _as_tuple(self.unsharded)
+        valid = all(isinstance(each, str) or _is_module(each) for each in unsharded)
+        _check("unsharded", self.unsharded, valid, "globs, classes or modules")
+        object.__setattr__(self, "unsharded", unsharded)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,25 +146,25 @@ class HSDP(FSDP):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.shard_size is not None:
-            _expect_count("shard_size", self.shard_size, 1)
+            _check_count("shard_size", self.shard_size, 1)
             if self.mesh is not None:
                 raise OptionError("HSDP takes shard_size or mesh, not both.")
 
 
-_BY_NAME: dict[str, type[DataParallel]] = {kind.name: kind for kind in (FSDP, HSDP, DDP)}
+_BY_NAME: dict[str, type[DataParallel]] = {cls.name: cls for cls in (FSDP, HSDP, DDP)}
 
 
-def options_in(request: LoadRequest) -> DataParallel | None:
+def find_options(request: LoadRequest) -> DataParallel | None:
     """The one strategy of this plugin that is asked for, if any."""
-    asked: list[DataParallel] = []
+    found: list[DataParallel] = []
     for each in request.strategies:
         if isinstance(each, type) and issubclass(each, DataParallel):
             raise OptionError(f"strategy= takes an instance: write {each.__name__}().")
         if isinstance(each, str) and each in _BY_NAME:
-            asked.append(_BY_NAME[each]())
+            found.append(_BY_NAME[each]())
         elif isinstance(each, DataParallel):
-            asked.append(each)
-    if len(asked) > 1:
-        names = " and ".join(each.name for each in asked)
+            found.append(each)
+    if len(found) > 1:
+        names = " and ".join(each.name for each in found)
         raise OptionError(f"{names} would wrap the model twice. Choose one; hsdp does both jobs.")
-    return asked[0] if asked else None
+    return found[0] if found else None

@@ -1,124 +1,118 @@
-"""The answers to Loadstone's hooks: each rank's rows, and the changes to the model."""
+"""The answers to Loadstone's hooks: the changes to the model, and each rank's shards."""
 
 from __future__ import annotations
 
-import weakref
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import torch
 from torch import nn
 
 import loadstone
 from loadstone import LoadRequest, ModelChange, OptionError, Param, Region, Shard
 from loadstone_fsdp import sharding
-from loadstone_fsdp.buffers import BufferBroadcaster
-from loadstone_fsdp.checkpointing import checkpoint_blocks, require_blocks
-from loadstone_fsdp.grid import Grid
+from loadstone_fsdp.buffers import BufferBroadcaster, cast_buffers
+from loadstone_fsdp.checkpointing import apply_checkpointing, check_has_blocks
+from loadstone_fsdp.ddp import DDPHooks
 from loadstone_fsdp.options import FSDP, DataParallel
-from loadstone_fsdp.owners import Owners, assign
-from loadstone_fsdp.replicas import Replicas
+from loadstone_fsdp.parallel_dims import ParallelDims
+from loadstone_fsdp.unit_assignment import UnitAssignment, assign_units
 
 
 @dataclass(frozen=True)
-class _Planned:
-    grid: Grid
-    owners: Owners
-    offloaded: bool
+class FSDPPlan:
+    """What ``wrap_model`` works out and ``shard_param`` needs."""
+
+    options: FSDP
+    dims: ParallelDims
+    assignment: UnitAssignment
+
+    def find_shard(self, param: Param) -> Shard | None:
+        """The rows that ``fully_shard`` gives this rank, which are those of ``torch.chunk``."""
+        if (param.module, param.attribute) not in self.assignment.units:
+            return None
+        # A low-bit weight is stored with one row for each output, even if its module transposes it.
+        dim = 1 if param.encoding is not None and param.input_dim == 0 else 0
+        size = param.shape[dim]
+        chunk = math.ceil(size / self.dims.dp_shard)
+        start = min(chunk * self.dims.shard_rank, size)
+        region = Region.whole(param.shape).along(dim, start, min(start + chunk, size))
+        offloaded = self.options.cpu_offload
+        return Shard(region, gathered=True, place=sharding.as_dtensor, offloaded=offloaded)
 
 
-_PLANNED: weakref.WeakKeyDictionary[nn.Module, _Planned] = weakref.WeakKeyDictionary()
-
-
-def changes(
+def plan_changes(
     model: nn.Module,
     params: Sequence[Param],
     request: LoadRequest,
     options: DataParallel,
-    grid: Grid,
-) -> list[ModelChange]:
-    backend = grid.backend
+    dims: ParallelDims,
+    state: dict[str, FSDPPlan],
+) -> Iterator[ModelChange]:
+    backend = dims.backend
     if backend.offloads:
         raise OptionError(
             f"{options.name} needs a device that torch computes on, and {backend.name} is not one."
         )
     if backend.dtypes is not None and options.param_dtype not in (None, *backend.dtypes):
         raise OptionError(f"{backend.name} cannot compute in {options.param_dtype} (param_dtype).")
-    result = []
     if options.activation_checkpointing:
-        require_blocks(model)
-        name = "activation-checkpointing"
-        result.append(ModelChange(name, checkpoint_blocks, stage="checkpointing"))
-    finish = partial(_finish, grid=grid, options=options)
+        check_has_blocks(model)
+        yield ModelChange("activation-checkpointing", apply_checkpointing, stage="checkpointing")
+    replicate = partial(_apply_ddp, dims=dims, options=options)
     if not isinstance(options, FSDP):
-        notes = [f"ddp: {len(grid.ranks) // grid.tp} copies of the model."]
-        return [*result, ModelChange("ddp", finish, stage="loaded", strategy="ddp", notes=notes)]
-    owners = assign(model, params, options, request.freeze)
-    _PLANNED[model] = _Planned(grid, owners, options.cpu_offload)
-    low_bit = any(p.encoding and (id(p.module), p.attribute) in owners.units for p in params)
-    if low_bit and options.param_dtype is not None:
-        sharding.check_integers_are_not_cast()
-    apply = partial(sharding.shard_units, grid=grid, options=options, owners=owners)
-    notes = list(_notes(model, grid, options, owners))
-    return [
-        *result,
-        ModelChange(options.name, apply, stage="fsdp", strategy=options.name, notes=notes),
-        ModelChange("average-unsharded-gradients", finish, stage="loaded"),
-    ]
+        notes = [f"ddp: {dims.dp} copies of the model."]
+        yield ModelChange("ddp", replicate, stage="loaded", strategy="ddp", notes=notes)
+        return
+
+    assignment = assign_units(model, params, options, request.freeze)
+    low_bit = any(p.encoding and (p.module, p.attribute) in assignment.units for p in params)
+    if low_bit and options.param_dtype is not None and torch.__version__ < "2.13":
+        raise OptionError(
+            "param_dtype on a sharded low-bit model needs torch 2.13, before which fully_shard may "
+            "cast packed integers too. Upgrade it, or choose the dtype with dtype=."
+        )
+    state["fsdp"] = FSDPPlan(options, dims, assignment)
+    shard = partial(sharding.apply_fsdp, dims=dims, options=options, assignment=assignment)
+    notes = list(_describe(model, state["fsdp"]))
+    yield ModelChange(options.name, shard, stage="fsdp", strategy=options.name, notes=notes)
+    yield ModelChange("average-unsharded-gradients", replicate, stage="loaded")
 
 
-def _notes(model: nn.Module, grid: Grid, options: FSDP, owners: Owners) -> Iterator[str]:
-    units = set(owners.units.values()) - {id(model)}
-    kinds = Counter(type(each).__name__ for each in model.modules() if id(each) in units)
-    listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-    copies = len(grid.ranks) // grid.tp // grid.shards
-    yield (
-        f"{options.name}: {grid.shards} shards"
-        + f" in each of {copies} copies" * (len(grid.axes) > 1)
-        + ", in the CPU's memory" * options.cpu_offload
-        + (f". Gathered one at a time: {listed}." if kinds else ".")
-    )
-    for reason, names in _forced(model, owners).items():
-        more = f" and {len(names) - 1} more" * (len(names) > 1)
-        yield f"Every rank holds all of {names[0]}{more}, since {reason}."
-    if not kinds:
+def _describe(model: nn.Module, plan: FSDPPlan) -> Iterator[str]:
+    """The notes that Loadstone's plan shows."""
+    summary = f"{plan.options.name}: {plan.dims.dp_shard} shards"
+    if len(plan.dims.dp_axes) > 1:
+        summary += f" in each of {plan.dims.dp // plan.dims.dp_shard} copies"
+    if plan.options.cpu_offload:
+        summary += ", in the CPU's memory"
+    units = set(plan.assignment.units.values()) - {model}
+    classes = Counter(type(module).__name__ for module in model.modules() if module in units)
+    listed = ", ".join(f"{count} {name}" for name, count in classes.items())
+    yield f"{summary}. Gathered one at a time: {listed}." if units else f"{summary}."
+
+    unsharded = defaultdict(list)
+    for path, module in model.named_modules():
+        for name, _ in module.named_parameters(recurse=False):
+            if reason := plan.assignment.unsharded.get((module, name)):
+                unsharded[reason].append(f"{path}.{name}".lstrip("."))
+    for reason, (first, *others) in unsharded.items():
+        more = f" and {len(others)} more" if others else ""
+        yield f"Every rank holds all of {first}{more}, since {reason}."
+    if not units:
         yield "No module is a unit, so all parameters are gathered at once. Choose some with wrap=."
 
 
-def _forced(model: nn.Module, owners: Owners) -> dict[str, list[str]]:
-    """The parameters that stay whole although nobody asked for that, by the reason."""
-    found: dict[str, list[str]] = {}
-    for path, module in model.named_modules():
-        for attribute, _ in module.named_parameters(recurse=False):
-            if reason := owners.whole.get((id(module), attribute)):
-                found.setdefault(reason, []).append(f"{path}.{attribute}".lstrip("."))
-    return found
-
-
-def shard(param: Param, model: nn.Module) -> Shard | None:
-    planned = _PLANNED.get(model)
-    if planned is None or (id(param.module), param.attribute) not in planned.owners.units:
-        return None
-    # A low-bit weight is stored with one row for each output, whichever way its module holds it.
-    dim = 1 if param.encoding is not None and param.input_dim == 0 else 0
-    size, grid = param.shape[dim], planned.grid
-    step = -(-size // grid.shards)
-    start, stop = (min(step * at, size) for at in (grid.index, grid.index + 1))
-    region = Region.whole(param.shape).along(dim, start, stop)
-    return Shard(region, gathered=True, place=sharding.as_dtensor, offloaded=planned.offloaded)
-
-
-def _finish(model: nn.Module, grid: Grid, options: Any) -> None:
-    for module in model.modules() if options.buffer_dtype else ():
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if buffer.is_floating_point():
-                setattr(module, name, buffer.to(options.buffer_dtype))
-    sharded = isinstance(options, FSDP)
-    replicas = Replicas(model, grid.mesh(), options.param_dtype, options.reduce_dtype, sharded)
+def _apply_ddp(model: nn.Module, dims: ParallelDims, options: DataParallel) -> None:
+    """Keep the ranks' copies of all that is not sharded equal: parameters, and buffers."""
+    if isinstance(options.buffer_dtype, torch.dtype):
+        cast_buffers(model, options.buffer_dtype)
+    hooks = DDPHooks(model, dims.dp_mesh(), options)
     if options.broadcast_buffers:
-        BufferBroadcaster(model, grid.mesh(), grid.backend.device, replicas.syncs)
-    if not sharded:
-        vars(model)["no_sync"] = replicas.no_sync
+        BufferBroadcaster(model, dims.dp_mesh(), dims.backend.device, lambda: hooks.sync_grads)
+    if not isinstance(options, FSDP):
+        vars(model)["no_sync"] = hooks.no_sync
     loadstone.mark_data_parallel(model)

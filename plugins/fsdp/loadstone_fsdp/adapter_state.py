@@ -9,11 +9,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+_PEFT_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 
 
-def selection_of(model: nn.Module) -> dict[str, Any] | None:
-    """For each module apart, since layers need not agree. None for a model without adapters."""
+def get_adapter_state(model: nn.Module) -> dict[str, Any] | None:
+    """Each module has its own entry, since layers can differ. Without adapters, it is None."""
     if not hasattr(model, "peft_config"):
         return None
     modules: dict[str, Any] = dict(model.named_modules())
@@ -26,25 +26,25 @@ def selection_of(model: nn.Module) -> dict[str, Any] | None:
         "layers": {
             path: (list(module.active_adapters), not module.disable_adapters)
             for path, module in modules.items()
-            if isinstance(module, _LAYERS)
+            if isinstance(module, _PEFT_LAYERS)
         },
-        "trainable": [name for name, each in model.named_parameters() if each.requires_grad],
+        "trainable": [name for name, param in model.named_parameters() if param.requires_grad],
     }
 
 
-def select(model: nn.Module, selection: Mapping[str, Any]) -> None:
+def set_adapter_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     for path, module in model.named_modules():
-        if path in selection["models"]:
-            vars(module)["active_adapter"] = selection["models"][path]
-        if path in selection["layers"] and isinstance(module, _LAYERS):
-            active, enabled = selection["layers"][path]
+        if path in state["models"]:
+            vars(module)["active_adapter"] = state["models"][path]
+        if path in state["layers"] and isinstance(module, _PEFT_LAYERS):
+            active, enabled = state["layers"][path]
             if list(module.active_adapters) != active:
                 module.set_adapter(active)
             if module.disable_adapters == enabled:
                 module.enable_adapters(enabled)
-    train_only(model, set(selection["trainable"]))
+    set_trainable(model, set(state["trainable"]))
 
 
-def train_only(model: nn.Module, names: Collection[str]) -> None:
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in names and parameter.is_floating_point())
+def set_trainable(model: nn.Module, names: Collection[str]) -> None:
+    for name, param in model.named_parameters():
+        param.requires_grad_(name in names and param.is_floating_point())
