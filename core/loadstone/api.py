@@ -83,7 +83,9 @@ def load(request: LoadRequest) -> Any:
     Raises:
         LoadstoneError: naming the file, tensor or option at fault.
     """
-    return run(with_rank(request), ToModel, honor_from_pretrained=request.weights).model.eval()
+    request = with_rank(request)
+    result = run(request, from_checkpoint, ToModel, honor_from_pretrained=request.weights)
+    return result.model.eval()
 
 
 @takes_options(LoadRequest, PLAN_OPTIONS)
@@ -92,7 +94,7 @@ def plan(request: LoadRequest) -> Plan:
 
     ``world_size=`` and ``rank=`` choose whose plan it is; no process group is needed.
     """
-    return run(dataclasses.replace(request, headers_only=True), None).plan
+    return run(dataclasses.replace(request, headers_only=True), from_checkpoint, None).plan
 
 
 def convert(
@@ -113,7 +115,7 @@ def convert(
     request = dataclasses.replace(request, merge_lora=True)
     if request.strategies:
         raise OptionError("convert runs in one process: it takes no strategy=.")
-    return cast(Report, run(request, partial(ToFolder, output=output)).plan)
+    return cast(Report, run(request, from_checkpoint, partial(ToFolder, output=output)).plan)
 
 
 def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
@@ -127,7 +129,7 @@ def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
     if not isinstance(module, nn.Module):
         raise OptionError(f"load_into needs a torch.nn.Module, not {type(module).__name__}.")
     request = with_rank(keep_device(request, module, leaves=["meta"]))
-    return cast(M, run(request, ToModel, partial(from_checkpoint, prebuilt=module)).model)
+    return cast(M, run(request, partial(from_checkpoint, prebuilt=module), ToModel).model)
 
 
 def distribute(model: M, strategy: object, **options: Any) -> M:
@@ -146,7 +148,7 @@ def distribute(model: M, strategy: object, **options: Any) -> M:
     if not request.strategies:
         raise OptionError("distribute needs a strategy, such as 'fsdp'.")
     request = with_rank(keep_device(request, model, leaves=["meta", "cpu"]))
-    return cast(M, run(request, ToModel, partial(from_model, model=model)).model)
+    return cast(M, run(request, partial(from_model, model=model), ToModel).model)
 
 
 def open_checkpoint(source: str | os.PathLike[str], **options: Any) -> Checkpoint:

@@ -16,7 +16,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SHIPPED = (".py", ".typed", ".template")
+SHIPPED = (".py", ".pyi", ".typed", ".template")
 
 CORE_ALONE = """
 import sys, loadstone

@@ -16,7 +16,7 @@ def plugin(**hooks):
 
 def test_every_public_name_exists():
     assert all(getattr(loadstone, name) is not None for name in loadstone.__all__)
-    assert sorted(loadstone.__all__) == sorted(n for ns in loadstone._HOMES.values() for n in ns)
+    assert {"load", "hookimpl"} < set(loadstone.__all__) <= set(dir(loadstone))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import signal
 import pytest
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure, record
 
-from loadstone.cli.launching import _explained
+from loadstone.cli.torchrun import _explained
 
 
 def failure_of(error, file, monkeypatch):

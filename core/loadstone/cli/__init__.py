@@ -7,7 +7,7 @@ import typer
 
 from loadstone.base.errors import LoadstoneError
 from loadstone.cli import convert, inspect, new_plugin, plan, plugins, run, verify
-from loadstone.cli.output import say, show_warnings_plainly
+from loadstone.cli.output import print_status, show_warnings_plainly
 
 _INTERRUPTED = 130
 
@@ -34,11 +34,11 @@ def main() -> None:
     try:
         app(prog_name="loadstone")
     except LoadstoneError as error:
-        say(f"Error: {error}", "red")
+        print_status(f"Error: {error}", "red")
         sys.exit(1)
     except SystemExit as stop:
         if stop.code != _INTERRUPTED:
             raise
-        say("Interrupted.")
+        print_status("Interrupted.")
         sys.stdout.flush()
         os._exit(_INTERRUPTED)  # An ordinary exit would wait for downloads in other threads.

@@ -13,7 +13,7 @@ from loadstone.cli.options import (
     Source,
     with_options,
 )
-from loadstone.cli.output import say
+from loadstone.cli.output import print_status
 
 
 @with_options(PRECISION_FLAGS, MODEL_FLAGS, SOURCE_FLAGS)
@@ -27,4 +27,4 @@ def convert(
     if max_shard_bytes is not None:
         options["max_shard_bytes"] = max_shard_bytes
     report = loadstone.convert(source, folder, progress=True, **options)
-    say(f"Saved {report.model_class} to {folder} in {report.timings['total']:.1f} s.")
+    print_status(f"Saved {report.model_class} to {folder} in {report.timings['total']:.1f} s.")

@@ -20,7 +20,7 @@ from loadstone.sources.companions import companions_at
 from loadstone.sources.tokenizers import is_preprocessor, is_tokenizer
 
 
-class PromptReader:
+class PromptTokenizer:
     """A plugin that tokenizes the prompt while the plan is made, so that a model that could not
     answer is refused before its weights are downloaded."""
 
@@ -99,12 +99,14 @@ class _Streamer(TextStreamer):
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-def stream(model: Any, reader: PromptReader, limit: int, temperature: float | None) -> str:
+def stream(
+    model: Any, prompt_tokenizer: PromptTokenizer, limit: int, temperature: float | None
+) -> str:
     """Print the answer as it comes, and return a phrase on its speed."""
-    tokenizer = reader.tokenizer
+    tokenizer = prompt_tokenizer.tokenizer
     settings = model.generation_config
     settings.update(num_beams=1, max_length=None)
-    settings.max_new_tokens = min(limit, reader.room or limit)
+    settings.max_new_tokens = min(limit, prompt_tokenizer.room or limit)
     if temperature is not None:
         settings.do_sample = temperature > 0
         settings.temperature = temperature or None
@@ -112,7 +114,7 @@ def stream(model: Any, reader: PromptReader, limit: int, temperature: float | No
         settings.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id
     streamer = _Streamer(tokenizer)
     with torch.inference_mode():
-        model.generate(**reader.inputs.to(model.device), streamer=streamer)
+        model.generate(**prompt_tokenizer.inputs.to(model.device), streamer=streamer)
 
     # The first moment is the prompt's, and the first token's wait is mostly reading the prompt.
     count = len(streamer.moments) - 1

@@ -9,7 +9,7 @@ from loadstone.base.display import facts, table
 from loadstone.base.request import make_request
 from loadstone.base.units import format_bytes
 from loadstone.cli.options import MODEL_FLAGS, SOURCE_FLAGS, Json, Options, Source, with_options
-from loadstone.cli.output import conclude, show, show_json
+from loadstone.cli.output import exit_with_findings, show, show_json
 
 
 @with_options(MODEL_FLAGS, SOURCE_FLAGS)
@@ -46,4 +46,4 @@ def inspect(
     if tensors:
         rows = ((name, str(each["shape"]), each["dtype"]) for name, each in found.tensors.items())
         show(table(("Tensor", "Shape", "Dtype"), rows))
-    conclude(found.problems, found.notes)
+    exit_with_findings(found.problems, found.notes)

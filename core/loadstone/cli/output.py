@@ -14,7 +14,7 @@ from loadstone.base.errors import LoadstoneWarning
 _PIPE_WIDTH = 200
 
 
-def say(message: str, style: str = "") -> None:
+def print_status(message: str, style: str = "") -> None:
     Console(stderr=True, soft_wrap=True).print(Text(printable(message), style))
 
 
@@ -23,7 +23,7 @@ def show_warnings_plainly() -> None:
 
     def show_one(message: Warning | str, category: type[Warning], *args: object) -> None:
         if issubclass(category, LoadstoneWarning):
-            say(f"Warning: {message}", "yellow")
+            print_status(f"Warning: {message}", "yellow")
         else:
             show_others(message, category, *args)  # type: ignore[arg-type]
 
@@ -41,7 +41,7 @@ def show_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
-def conclude(problems: Sequence[str], notes: Sequence[str]) -> None:
+def exit_with_findings(problems: Sequence[str], notes: Sequence[str]) -> None:
     """End a command that looks for problems, with the status 1 if it found any."""
     lines = [Text(f"Note: {printable(note)}", "yellow") for note in notes]
     lines += [Text(f"Problem: {printable(problem)}", "red") for problem in problems]

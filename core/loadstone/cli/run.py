@@ -23,7 +23,7 @@ from loadstone.cli.options import (
     Tp,
     with_options,
 )
-from loadstone.cli.output import say
+from loadstone.cli.output import print_status
 
 
 @with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
@@ -49,7 +49,7 @@ def run(
     if tp and launched not in (1, tp):
         raise OptionError(f"--tp is {tp}, but the launcher started {launched} ranks.")
     if tp and launched < tp:
-        from loadstone.cli.launching import launch
+        from loadstone.cli.torchrun import launch
 
         launch(tp, work)
     else:
@@ -61,17 +61,20 @@ def _answer(
 ) -> None:
     from loadstone.cli import generation
 
-    reader = generation.PromptReader(prompt, chat)
-    model = loadstone.load(source, progress=True, plugins=[reader], **options)
+    prompt_tokenizer = generation.PromptTokenizer(prompt, chat)
+    model = loadstone.load(source, progress=True, plugins=[prompt_tokenizer], **options)
     ranks = launch_info().world_size if "strategy" in options else 1
     if ranks > 1 and launch_info().rank:
         with contextlib.redirect_stdout(io.StringIO()):
-            generation.stream(model, reader, limit, temperature)
+            generation.stream(model, prompt_tokenizer, limit, temperature)
         return
-    speed = generation.stream(model, reader, limit, temperature)
+    speed = generation.stream(model, prompt_tokenizer, limit, temperature)
 
     report = loadstone.report(model)
-    seconds, download = report.timings["total"] - reader.seconds, report.timings["download"]
+    seconds, download = (
+        report.timings["total"] - prompt_tokenizer.seconds,
+        report.timings["download"],
+    )
     loaded = f"Loaded in {seconds - download:.1f} s"
     loaded += f" after a download of {download:.1f} s" if download >= 0.1 else ""
     peak, weights = format_bytes(_peak_memory()), format_bytes(report.weight_bytes)
@@ -80,7 +83,7 @@ def _answer(
         speed += f" with {', '.join(report.changes) or report.device}"
     elif report.device != "cpu":
         speed += f" on {report.device}"
-    say(f"{loaded}; peak memory {peak} ({weights} of weights){where}; {speed}.")
+    print_status(f"{loaded}; peak memory {peak} ({weights} of weights){where}; {speed}.")
 
 
 def _peak_memory() -> int:

@@ -9,7 +9,7 @@ from loadstone.base.display import facts, table
 from loadstone.base.request import make_request
 from loadstone.base.units import format_bytes
 from loadstone.cli.options import SOURCE_FLAGS, Json, Options, Source, with_options
-from loadstone.cli.output import conclude, show, show_json
+from loadstone.cli.output import exit_with_findings, show, show_json
 
 _VERDICTS = {True: "matches", False: "DIFFERS", None: "none known"}
 
@@ -29,4 +29,4 @@ def verify(source: Source, options: Options, as_json: Json = False) -> None:
         facts([("Source", result.source), ("Tensors", f"{result.tensors:,}")]),
         table(("File", "Size", "Hash"), rows, right=["Size"]),
     )
-    conclude(result.problems, result.notes)
+    exit_with_findings(result.problems, result.notes)

@@ -12,7 +12,6 @@ from loadstone.model.from_pretrained import overrides_from_pretrained
 from loadstone.pipeline.context import LoadContext, start_load
 from loadstone.pipeline.destination import Destination, Result
 from loadstone.pipeline.downloads import Downloads
-from loadstone.pipeline.from_checkpoint import from_checkpoint
 from loadstone.pipeline.from_pretrained import through_from_pretrained
 from loadstone.pipeline.rank_checks import plan_facts, sample_values
 from loadstone.pipeline.seed import advance_generator
@@ -28,8 +27,8 @@ MakeDestination = Callable[[LoadContext, LoadInputs], Destination]
 
 def run(
     request: LoadRequest,
+    open_inputs: OpenInputs,
     make_destination: MakeDestination | None,
-    open_inputs: OpenInputs = from_checkpoint,
     *,
     honor_from_pretrained: bool = False,
 ) -> Result:
@@ -37,7 +36,8 @@ def run(
     with start_load(request) as context, open_inputs(context) as inputs:
         if honor_from_pretrained and overrides_from_pretrained(inputs.model):
             return through_from_pretrained(
-                inputs, lambda changes: run(replace(request, **changes), make_destination)
+                inputs,
+                lambda changes: run(replace(request, **changes), open_inputs, make_destination),
             )
 
         # Plan from headers alone, and refuse what cannot work.

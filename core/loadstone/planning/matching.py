@@ -1,4 +1,4 @@
-"""Giving every slot of the model a source, or an error that names it."""
+"""Matching each of the model's tensors with its source, or raising an error that names it."""
 
 from __future__ import annotations
 
@@ -48,29 +48,35 @@ def match(inputs: LoadInputs) -> Matching:
     groups = group_tied(inputs.slots)
     known = {slot.name for slots in groups for slot in slots}
     computed = {slot.name for slots in tied_slots(model, saved=False) for slot in slots}
-    harmless = bridge.harmless_if_unused(model)
-    unused = [n for n in tensors if n not in known and n not in computed and not harmless(n)]
+    is_ignored = bridge.harmless_if_unused(model)
+    unused = [n for n in tensors if n not in known and n not in computed and not is_ignored(n)]
 
     copies: dict[str, dict[str, Node]] = {}
-    absent, replaced, problems = [], [], []
+    missing_slots, replaced, problems = [], [], []
     for slots in groups:
         found = {slot.name: node_of(tensors[slot.name]) for slot in slots if slot.name in tensors}
-        faults = [fault for name in found if (fault := _fault(name, found[name], slots[0], unused))]
-        if found and not faults:
+        mismatches = [
+            mismatch
+            for name in found
+            if (mismatch := _mismatch(name, found[name], slots[0], unused))
+        ]
+        if found and not mismatches:
             copies[slots[0].name] = found
         elif any(matches_glob(slot.name, request.allow_missing) for slot in slots):
-            replaced += [slots[0].name] if faults else []
-        elif faults:
-            problems += faults
+            replaced += [slots[0].name] if mismatches else []
+        elif mismatches:
+            problems += mismatches
         elif request.weights:
-            absent.append(slots)
+            missing_slots.append(slots)
 
-    optional = bridge.optional_in_checkpoints(model)
-    required = [slots for slots in absent if not any(optional(slot.name) for slot in slots)]
+    is_optional = bridge.optional_in_checkpoints(model)
+    required = [
+        slots for slots in missing_slots if not any(is_optional(slot.name) for slot in slots)
+    ]
     new = _added_by_task_class(inputs, required, unused)
     if problems or len(new) < len(required):
         missing = [slots[0].name for slots in required if slots[0].name not in new]
-        raise _misfit(inputs, missing, problems, unused)
+        raise _mismatch_error(inputs, missing, problems, unused)
 
     fresh = [slots[0] for slots in groups if slots[0].name not in copies]
     values = inputs.initial_values(fresh)
@@ -82,7 +88,7 @@ def match(inputs: LoadInputs) -> Matching:
             results.append(Match(slots, values[slots[0].name], "initialised", {}))
 
     # What the class computes for itself, such as fixed position tables, needs no warning.
-    learned = [slots[0].name for slots in absent if slots[0].get().requires_grad]
+    learned = [slots[0].name for slots in missing_slots if slots[0].get().requires_grad]
     warnings = []
     if initialised := [*learned, *replaced]:
         warnings.append(
@@ -108,7 +114,7 @@ def check_nothing_is_left_empty(model: nn.Module, filled: Iterable[Slot]) -> Non
         )
 
 
-def _fault(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None:
+def _mismatch(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None:
     wanted = slot.get()
     origins = source.leaf_names()
     label = name if origins in ((), (name,)) else f"{name} (from {join_names(origins, 3)})"
@@ -127,41 +133,41 @@ def _fault(name: str, source: Node, slot: Slot, unused: list[str]) -> str | None
 
 
 def _added_by_task_class(
-    inputs: LoadInputs, absent: list[tuple[Slot, ...]], unused: list[str]
+    inputs: LoadInputs, missing_slots: list[tuple[Slot, ...]], unused: list[str]
 ) -> set[str]:
     """The absent parameters that a stock class adds to a checkpoint saved from another class."""
     model, config = inputs.model, inputs.config
-    if not absent or config is None or not isinstance(model, PreTrainedModel):
+    if not missing_slots or config is None or not isinstance(model, PreTrainedModel):
         return set()
     if not type(model).__module__.startswith("transformers.") or inputs.request.model_class is None:
         return set()
     prefix = f"{model.base_model_prefix}."
-    saved, had = classes.saved_class(config), set()
+    saved, saved_names = classes.saved_class(config), set()
     if saved is type(model):
         return set()
     if saved is not None:
-        blueprint = ModelSpec(saved, config_for_class(config, saved), torch.float32)
-        original = blueprint.build(0, budget=SizeLimit.of(inputs.checkpoint, inputs.request)).model
-        had = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
+        spec = ModelSpec(saved, config_for_class(config, saved), torch.float32)
+        original = spec.build(0, budget=SizeLimit.of(inputs.checkpoint, inputs.request)).model
+        saved_names = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
     elif not unused and any(name.startswith(prefix) for name in inputs.converter.tensors):
         return set()  # Saved from a class with a head, and no other head is there.
 
     heads = classes.head_modules(model)
     added = set()
-    for slots in absent:
+    for slots in missing_slots:
         slot = slots[0]
         module = slot.name.rpartition(".")[0]
         siblings = (f"{module}.{each}".lstrip(".") for each in slot.module._parameters)
         if (
             (slot.module in heads or "pooler" in slot.name.split("."))
-            and not any(each.name.removeprefix(prefix) in had for each in slots)
+            and not any(each.name.removeprefix(prefix) in saved_names for each in slots)
             and not any(name in inputs.adapted.tensors for name in siblings)
         ):
             added.add(slot.name)
     return added
 
 
-def _misfit(
+def _mismatch_error(
     inputs: LoadInputs, missing: list[str], problems: list[str], unused: list[str]
 ) -> CheckpointError:
     lines = [f"{inputs.checkpoint.name} does not fit {type(inputs.model).__name__}."]

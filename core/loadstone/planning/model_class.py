@@ -90,28 +90,28 @@ def _best_fit(
         except LoadstoneError as error:
             failure = failure or error
             continue
-        tried.append((_misfit(fitted, converter) if weights else 0, task, fitted))
+        tried.append((_count_mismatches(fitted, converter) if weights else 0, task, fitted))
         if tried[-1][0] == 0 and task in classes.LANGUAGE_TASKS:
             break
-    unnamed = f"The config of {converter.checkpoint.name} names no class that transformers has"
+    no_class = f"The config of {converter.checkpoint.name} names no class that transformers has"
     if not tried:
-        raise failure or OptionError(f"{unnamed}. Pass model_class=.")
+        raise failure or OptionError(f"{no_class}. Pass model_class=.")
     best, task, fitted = min(tried, key=lambda each: each[0])
     if failure is not None and weights and best >= len(fitted.adapted.tensors):
         raise failure  # What did build fits nothing, so that error says more.
-    equals = sorted({each.blueprint.kind.__name__ for misfit, _, each in tried if misfit == best})
-    if len(equals) > 1 and task not in classes.LANGUAGE_TASKS:
-        raise OptionError(f"{unnamed}, and {' and '.join(equals)} fit equally. Pass model_class=.")
+    tied = sorted({each.blueprint.kind.__name__ for count, _, each in tried if count == best})
+    if len(tied) > 1 and task not in classes.LANGUAGE_TASKS:
+        raise OptionError(f"{no_class}, and {' and '.join(tied)} fit equally. Pass model_class=.")
     return fitted
 
 
-def _misfit(fitted: Fitted, converter: LayoutConverter) -> int:
+def _count_mismatches(fitted: Fitted, converter: LayoutConverter) -> int:
     """How many tensors are missing, misshapen or left over."""
     model, tensors = fitted.built.model, fitted.adapted.tensors
     groups = tied_slots(model)
-    optional, harmless = bridge.optional_in_checkpoints(model), bridge.harmless_if_unused(model)
+    optional, is_ignored = bridge.optional_in_checkpoints(model), bridge.harmless_if_unused(model)
     names = {slot.name for slots in groups for slot in slots}
-    count = sum(name not in names and not harmless(name) for name in tensors)
+    count = sum(name not in names and not is_ignored(name) for name in tensors)
     for slots in groups:
         shapes = [tensors[slot.name].shape for slot in slots if slot.name in tensors]
         count += shapes[0] != slots[0].get().shape if shapes else not optional(slots[0].name)

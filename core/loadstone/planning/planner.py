@@ -81,12 +81,12 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
     """Give each parameter a source, an encoding, a region and a device. It reads no weights."""
     request, model = inputs.request, inputs.model
     matching = match(inputs)
-    found, dtype_of = matching.matches, _dtypes(inputs)
-    params = [_param(each.slots, dtype_of(each.slots[0])) for each in found]
+    matches, dtype_of = matching.matches, _dtype_rule(inputs)
+    params = [_describe_param(each.slots, dtype_of(each.slots[0])) for each in matches]
     for pattern in request.freeze:
         if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
-    choices, notes = choose_encodings(inputs, params, [each.source for each in found])
+    choices, notes = choose_encodings(inputs, params, [each.source for each in matches])
     params = [
         dataclasses.replace(param, encoding=choice) if isinstance(choice, Encoding) else param
         for param, choice in zip(params, choices, strict=True)
@@ -94,32 +94,33 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
     wrapped = model
     if inputs.lora.early is not None:
         wrapped = inputs.lora.early.result.model
-        found = _with_adapters(found, inputs.lora.early.result)
-        params += [_param(m.slots, m.slots[0].get().dtype) for m in found[len(params) :]]
-    check_nothing_is_left_empty(wrapped, (slot for each in found for slot in each.slots))
+        matches = _with_adapters(matches, inputs.lora.early.result)
+        params += [_describe_param(m.slots, m.slots[0].get().dtype) for m in matches[len(params) :]]
+    check_nothing_is_left_empty(wrapped, (slot for each in matches for slot in each.slots))
     try:
-        changes = _changes(inputs, wrapped, params)
+        changes = _model_changes(inputs, wrapped, params)
         specs = [
-            shard_spec(inputs, wrapped, p, m.source) for p, m in zip(params, found, strict=True)
+            shard_spec(inputs, wrapped, p, m.source) for p, m in zip(params, matches, strict=True)
         ]
     finally:
-        inputs.plugins._forget(wrapped)
+        inputs.plugins._drop_state(wrapped)
     # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
     low_bit = any(param.encoding for param in params)
     on_cpu = inputs.backend.device.type == "cpu" and not inputs.backend.offloads
-    mapper = MmapPolicy(inputs.request.mmap if on_cpu else False, low_bit)
+    mmap_policy = MmapPolicy(inputs.request.mmap if on_cpu else False, low_bit)
     jobs = [
-        _job(inputs, mapper, *each) for each in itertools.zip_longest(params, found, specs, choices)
+        _make_job(inputs, mmap_policy, *each)
+        for each in itertools.zip_longest(params, matches, specs, choices)
     ]
-    computed = [_computed(slots) for slots in tied_slots(model, saved=False)]
+    computed = [_computed_entry(slots) for slots in tied_slots(model, saved=False)]
     # torch has only a placeholder for a device whose extension is not installed.
-    unnamed = inputs.backend.offloads or inputs.backend.device.type == "privateuseone"
+    use_backend_name = inputs.backend.offloads or inputs.backend.device.type == "privateuseone"
     plan = Plan(
         source=inputs.checkpoint.name,
         format=inputs.checkpoint.format,
         layout=inputs.converter.layout.answer.name,
         model_class=type(model).__name__,
-        device=inputs.backend.name if unnamed else str(inputs.backend.device),
+        device=inputs.backend.name if use_backend_name else str(inputs.backend.device),
         dtype=dtype_name(inputs.dtype),
         rank=request.rank,
         world_size=request.world_size,
@@ -129,15 +130,15 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
         unused=tuple(matching.unused),
         warnings=(*matching.warnings, *notes, *warnings),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
-        mappable_bytes=mapper.declined_bytes,
+        mappable_bytes=mmap_policy.declined_bytes,
     )
     return BoundPlan(plan, jobs, changes)
 
 
-def _with_adapters(found: list[Match], attached: Attached) -> list[Match]:
+def _with_adapters(matches: list[Match], attached: Attached) -> list[Match]:
     base = [
         dataclasses.replace(each, source=attached.replaced.get(each.slots[0].place, each.source))
-        for each in found
+        for each in matches
     ]
     sources = {slot.place: each.source for each in base for slot in each.slots}
     return base + [
@@ -146,7 +147,9 @@ def _with_adapters(found: list[Match], attached: Attached) -> list[Match]:
     ]
 
 
-def _changes(inputs: LoadInputs, model: nn.Module, params: list[Param]) -> list[Claim[ModelChange]]:
+def _model_changes(
+    inputs: LoadInputs, model: nn.Module, params: list[Param]
+) -> list[Claim[ModelChange]]:
     changes = [Claim("'lora'", inputs.lora.change)] if inputs.lora.change else []
     changes += inputs.plugins.wrap_model(model, inputs.backend, inputs.request, params)
     for strategy in inputs.request.strategies:
@@ -168,7 +171,7 @@ def _how_to_get(strategy: object) -> str:
     return f" In a clone of Loadstone, run `pip install ./plugins/{_FIRST_PARTY[str(strategy)]}`."
 
 
-def _dtypes(inputs: LoadInputs) -> Callable[[Slot], torch.dtype]:
+def _dtype_rule(inputs: LoadInputs) -> Callable[[Slot], torch.dtype]:
     """Each slot keeps the dtype that it was built in, unless an option or the class says not."""
     keeps_its_own = inputs.prebuilt and inputs.request.dtype == "auto"
     in_fp32 = bridge.kept_in_fp32(inputs.model, inputs.dtype)
@@ -184,7 +187,7 @@ def _dtypes(inputs: LoadInputs) -> Callable[[Slot], torch.dtype]:
     return dtype_of
 
 
-def _param(slots: tuple[Slot, ...], dtype: torch.dtype) -> Param:
+def _describe_param(slots: tuple[Slot, ...], dtype: torch.dtype) -> Param:
     slot, tensor = slots[0], slots[0].get()
     return Param(
         name=slot.name,
@@ -228,9 +231,9 @@ def _device(inputs: LoadInputs, spec: ShardSpec) -> torch.device:
     return torch.device("cpu") if spec.offloaded and device.type != "cpu" else device
 
 
-def _job(
+def _make_job(
     inputs: LoadInputs,
-    mapper: MmapPolicy,
+    mmap_policy: MmapPolicy,
     param: Param,
     match: Match,
     spec: ShardSpec,
@@ -272,7 +275,7 @@ def _job(
         kernel=(packing.kernel or "dequantize") if packing else None,
         compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
         dense_reason=choice.reason if isinstance(choice, Dense) else None,
-        mapped=unchanged and mapper.claim(stored_as_held(source, packing)),
+        mapped=unchanged and mmap_policy.claim(stored_as_held(source, packing)),
         read_bytes=whole.cost(read).needed,
         memory_bytes=memory,
         unsplit_bytes=whole.unsplit_bytes(),
@@ -280,7 +283,7 @@ def _job(
     return Job(entry, param, match, spec, source, device, packing, first_column, held, target)
 
 
-def _computed(slots: tuple[Slot, ...]) -> PlanEntry:
+def _computed_entry(slots: tuple[Slot, ...]) -> PlanEntry:
     tensor = slots[0].get()
     return PlanEntry(
         name=slots[0].name,

@@ -30,7 +30,7 @@ def choose_encodings(
     """For each parameter its encoding, or why it stays dense, or None if nothing was asked of it;
     and any warning. What is stored low-bit stays as it is unless the options say otherwise."""
     options = inputs.request.quantization
-    choices = _asked(inputs, params)
+    choices = _requested_encodings(inputs, params)
     changed = []
     for index, (param, source, asked) in enumerate(zip(params, sources, choices, strict=True)):
         if param.name in inputs.lora.dense and (
@@ -71,7 +71,7 @@ def _satisfies(stored: Encoding, asked: Encoding, options: Quantization | None) 
     return stored.name.partition("/")[0] == asked.name.partition("/")[0]
 
 
-def _asked(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
+def _requested_encodings(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
     options, claim = inputs.request.quantization, inputs.quantizer
     if options is None or claim is None:
         return [None] * len(params)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from loadstone.base.errors import LoadstoneError
 from loadstone.devices.backend import Backend
 from loadstone.plugins.claims import blame_plugin
-from loadstone.plugins.device_selection import Offer, in_force, visible_devices
+from loadstone.plugins.device_selection import Offer, ranked_offers, visible_devices
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class BackendStatus:
     problem: str | None = None
 
 
-def listed(offers: Sequence[Offer]) -> Iterator[BackendStatus]:
+def backend_statuses(offers: Sequence[Offer]) -> Iterator[BackendStatus]:
     """Every backend, in the order in which ``"auto"`` tries them."""
-    for offer in in_force(offers):
+    for offer in ranked_offers(offers):
         answer = offer.answer
         if isinstance(answer, Backend):
             yield BackendStatus(offer.plugin, answer.name, (str(answer.device),))

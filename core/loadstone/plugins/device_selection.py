@@ -32,17 +32,17 @@ class DeviceRequest:
     @classmethod
     def of(cls, device: object) -> DeviceRequest:
         """The option, with the environment filling in what it leaves open."""
-        given = cls._parsed(str(device), f"device={str(device)!r}")
+        given = cls._parse(str(device), f"device={str(device)!r}")
         default = os.environ.get(_VARIABLE, "").strip()
         if given.name is not None or not default:
             return given
-        ambient = cls._parsed(default, f"{_VARIABLE}={default}")
+        from_variable = cls._parse(default, f"{_VARIABLE}={default}")
         if given.index is None:
-            return ambient
-        return cls(ambient.name, given.index, f"{given.origin} with {ambient.origin}")
+            return from_variable
+        return cls(from_variable.name, given.index, f"{given.origin} with {from_variable.origin}")
 
     @classmethod
-    def _parsed(cls, text: str, origin: str) -> DeviceRequest:
+    def _parse(cls, text: str, origin: str) -> DeviceRequest:
         match = _FORM.fullmatch(text)
         if match is None:
             raise OptionError(
@@ -69,7 +69,7 @@ class _Refusal:
     present: bool
 
 
-def in_force(offers: Sequence[Offer]) -> list[Offer]:
+def ranked_offers(offers: Sequence[Offer]) -> list[Offer]:
     """The offers, best first, less the kinds that a stronger one of the same name replaces."""
     best: dict[str, int] = {}
     ranked = sorted(offers, key=lambda offer: -offer.answer.priority)
@@ -92,60 +92,60 @@ def visible_devices(plugin: str, kind: DeviceKind) -> Sequence[str]:
     return found
 
 
-def choose(
-    offers: Sequence[Offer], wish: DeviceRequest, request: LoadRequest, idle: str
+def choose_backend(
+    offers: Sequence[Offer], wanted: DeviceRequest, request: LoadRequest, inactive: str
 ) -> Backend:
-    """The best backend that meets a wish. `idle` tells of the plugins that are not active."""
-    running = [offer for offer in in_force(offers) if _answers_to(offer.answer, wish)]
-    if not running:
-        raise _unknown(offers, wish, idle)
+    """The best backend for a device. `inactive` is a sentence on plugins that are not active."""
+    candidates = [offer for offer in ranked_offers(offers) if _matches_name(offer.answer, wanted)]
+    if not candidates:
+        raise _unknown_device(offers, wanted, inactive)
     refusals: list[_Refusal] = []
-    for _, equals in itertools.groupby(running, lambda offer: offer.answer.priority):
-        able: dict[str, Claim[Backend]] = {}
+    for _, equals in itertools.groupby(candidates, lambda offer: offer.answer.priority):
+        usable: dict[str, Claim[Backend]] = {}
         for offer in equals:
-            if offer.plugin not in able:
-                outcome = _attempt(offer, wish, request)
+            if offer.plugin not in usable:
+                outcome = _open_backend(offer, wanted, request)
                 if isinstance(outcome, Backend):
-                    able[offer.plugin] = Claim(offer.plugin, outcome)
+                    usable[offer.plugin] = Claim(offer.plugin, outcome)
                 else:
                     refusals.append(outcome)
-        if able:
+        if usable:
             backend = highest_priority(
-                [*able.values()], lambda _: 0, f"device {str(wish)!r}"
+                [*usable.values()], lambda _: 0, f"device {str(wanted)!r}"
             ).answer
-            if wish.name is None:
-                _account_for(refusals, backend, wish, idle)
+            if wanted.name is None:
+                _report_skipped(refusals, backend, wanted, inactive)
             return backend
-    if request.headers_only and wish.name is not None and not any(r.present for r in refusals):
-        for offer in running:
+    if request.headers_only and wanted.name is not None and not any(r.present for r in refusals):
+        for offer in candidates:
             if isinstance(offer.answer, DeviceKind) and offer.answer.planned is not None:
                 with blame_plugin(offer.plugin, f"planning for {offer.answer.name}"):
                     backend = offer.answer.planned()
-                warn(f"This plan assumes a recent {offer.answer.name} device. {_told(refusals)}")
+                warn(f"This plan assumes a recent {offer.answer.name} device. {_reasons(refusals)}")
                 return backend
-    raise OptionError(f"{wish.origin} is not available. {_told(refusals)}{idle}")
+    raise OptionError(f"{wanted.origin} is not available. {_reasons(refusals)}{inactive}")
 
 
-def _answers_to(answer: Backend | DeviceKind, wish: DeviceRequest) -> bool:
+def _matches_name(answer: Backend | DeviceKind, wanted: DeviceRequest) -> bool:
     # A plugin that answers with a backend has looked at the name itself.
-    return isinstance(answer, Backend) or wish.name in (None, answer.name, *answer.aliases)
+    return isinstance(answer, Backend) or wanted.name in (None, answer.name, *answer.aliases)
 
 
-def _unknown(offers: Sequence[Offer], wish: DeviceRequest, idle: str) -> OptionError:
+def _unknown_device(offers: Sequence[Offer], wanted: DeviceRequest, inactive: str) -> OptionError:
     kinds = [offer.answer for offer in offers if isinstance(offer.answer, DeviceKind)]
     names = {name for kind in kinds for name in (kind.name, *kind.aliases)}
-    source = f" ({wish.origin})" if _VARIABLE in wish.origin else ""
-    name = (wish.name or "").lower()
+    source = f" ({wanted.origin})" if _VARIABLE in wanted.origin else ""
+    name = (wanted.name or "").lower()
     # Its nearest names, "cpu", "npu" and "xpu", would all mislead.
     hint = " A GPU is 'cuda', 'xpu' or 'mps'." if name == "gpu" else did_you_mean(name, names)
     return OptionError(
-        f"No installed plugin provides device {str(wish)!r}{source}.{hint} "
-        f"`loadstone plugins` lists those that are installed.{idle}"
+        f"No installed plugin provides device {str(wanted)!r}{source}.{hint} "
+        f"`loadstone plugins` lists those that are installed.{inactive}"
     )
 
 
-def _attempt(offer: Offer, wish: DeviceRequest, request: LoadRequest) -> Backend | _Refusal:
-    answer, count, asked = offer.answer, 0, wish.index
+def _open_backend(offer: Offer, wanted: DeviceRequest, request: LoadRequest) -> Backend | _Refusal:
+    answer, count, asked = offer.answer, 0, wanted.index
     try:
         if isinstance(answer, Backend):
             backend = answer
@@ -159,11 +159,11 @@ def _attempt(offer: Offer, wish: DeviceRequest, request: LoadRequest) -> Backend
         return _Refusal(answer.name, str(error), present=count > 0)
     except PluginError as error:
         # A faulty driver must not keep a machine from using its CPU.
-        if not wish.is_auto:
+        if not wanted.is_auto:
             raise
         return _Refusal(answer.name, f"{error}.", present=True)
     lacks = backend.dtypes is not None and request.dtype not in ("auto", *backend.dtypes)
-    if lacks and wish.is_auto:
+    if lacks and wanted.is_auto:
         dtype = str(request.dtype).removeprefix("torch.")
         return _Refusal(backend.name, f"{backend.name} has no {dtype}.", present=True)
     # This is no refusal that "auto" passes over: the ranks would all train on the CPU.
@@ -185,22 +185,22 @@ def _index(kind: DeviceKind, count: int, asked: int | None, local_rank: int) -> 
     return asked
 
 
-def _account_for(
-    refusals: list[_Refusal], backend: Backend, wish: DeviceRequest, idle: str
+def _report_skipped(
+    refusals: list[_Refusal], backend: Backend, wanted: DeviceRequest, inactive: str
 ) -> None:
     """Say which devices were passed over. An index is meant for the best, so it never moves on."""
-    passed = [r for r in refusals if r.present and r.name != backend.device.type]
-    if passed and wish.index is not None:
-        raise OptionError(f"{wish.origin} is not available. {_told(passed)}{idle}")
-    for refusal in passed:
+    skipped = [r for r in refusals if r.present and r.name != backend.device.type]
+    if skipped and wanted.index is not None:
+        raise OptionError(f"{wanted.origin} is not available. {_reasons(skipped)}{inactive}")
+    for refusal in skipped:
         warn(
             f"device='auto' passes over {refusal.name} and uses {backend.name}. {refusal.reason}"
-            f"{idle} To choose it without this warning, pass device={backend.name!r} or set "
+            f"{inactive} To choose it without this warning, pass device={backend.name!r} or set "
             f"{_VARIABLE}."
         )
 
 
-def _told(refusals: list[_Refusal]) -> str:
+def _reasons(refusals: list[_Refusal]) -> str:
     """The reasons that matter: those of devices that are there, if any is."""
     relevant = [refusal for refusal in refusals if refusal.present] or refusals
     if len({refusal.reason for refusal in relevant}) == 1:

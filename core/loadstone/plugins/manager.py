@@ -19,12 +19,11 @@ from loadstone.base.errors import (
     LoadstoneError,
     OptionError,
     PluginError,
-    did_you_mean,
     warn,
 )
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint, FileFormat
-from loadstone.devices.backend import Backend, DeviceKind
+from loadstone.devices.backend import Backend
 from loadstone.files.folder import Folder
 from loadstone.plugins import device_listing, device_selection, hookspecs
 from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
@@ -32,6 +31,7 @@ from loadstone.plugins.installed import DISABLING, installed_plugins
 from loadstone.plugins.layout import Layout, Step
 from loadstone.plugins.quantizer import Quantizer
 from loadstone.plugins.strategy import ModelChange, Shard
+from loadstone.plugins.validation import ANSWER_TYPES, checked_hooks
 
 if TYPE_CHECKING:
     import torch
@@ -41,15 +41,6 @@ if TYPE_CHECKING:
 
 #: The hooks' argument ``state``, by plugin.
 _States = defaultdict[str, dict[str, Any]]
-
-_ANSWERS: dict[str, tuple[type, ...]] = {
-    "select_device": (DeviceKind, Backend),
-    "resolve_checkpoint": (Checkpoint, Folder, FileFormat),
-    "adapt_state_dict": (Layout, Step),
-    "quantize": (Quantizer,),
-    "shard_param": (Shard,),
-    "wrap_model": (ModelChange,),
-}
 
 
 @dataclass(frozen=True)
@@ -100,9 +91,9 @@ class PluginManager:
         for found in installed_plugins():
             info = PluginInfo(found.entry.name, found.package, found.version)
             if found.disabled:
-                self._set_aside(info, "disabled", f"named in {DISABLING}")
+                self._record_inactive(info, "disabled", f"named in {DISABLING}")
                 continue
-            reason, cause = found.misfit, None
+            reason, cause = found.incompatibility, None
             if reason is None:
                 try:
                     self._register(found.entry.load(), info)
@@ -115,13 +106,13 @@ class PluginManager:
             reason = reason.rstrip(".")
             if strict:
                 raise PluginError(f"Plugin {info} cannot be used: {reason}.") from cause
-            self._set_aside(info, "failed", reason)
+            self._record_inactive(info, "failed", reason)
             warn(
                 f"Plugin {info} was skipped: {reason}. To leave it out without this warning, set "
                 f"{DISABLING}={info.name}."
             )
 
-    def _set_aside(
+    def _record_inactive(
         self, info: PluginInfo, status: Literal["disabled", "failed"], reason: str
     ) -> None:
         self._known[str(info)] = dataclasses.replace(info, status=status, reason=reason)
@@ -139,7 +130,7 @@ class PluginManager:
             raise PluginError(f"Plugin {label} is registered already. Give this one another name.")
         if earlier := self._pluggy.get_name(plugin):
             raise PluginError(f"Plugin {label} is registered already, as {earlier}.")
-        hooks = self._checked_hooks(plugin, label)
+        hooks = checked_hooks(self._pluggy, plugin, label)
         try:
             self._pluggy.register(plugin, label)
         except pluggy.PluginValidationError as error:
@@ -147,36 +138,8 @@ class PluginManager:
             raise PluginError(f"Plugin {label} does not fit the hooks: {error}") from error
         self._known[label] = PluginInfo(info.name, info.package, info.version, hooks)
 
-    def _checked_hooks(self, plugin: object, label: str) -> tuple[str, ...]:
-        """Refuse what pluggy would accept and then never call, or call wrongly."""
-        hooks = []
-        for attribute in dir(plugin):
-            options = self._pluggy.parse_hookimpl_opts(plugin, attribute)
-            if options is None:
-                continue
-            hook = options.get("specname") or attribute
-            if hook not in _ANSWERS:
-                if options.get("optionalhook"):
-                    continue
-                raise PluginError(
-                    f"Plugin {label}: there is no hook {hook!r}.{did_you_mean(hook, _ANSWERS)}"
-                )
-            if options.get("wrapper") or options.get("hookwrapper"):
-                raise PluginError(f"Plugin {label}: {hook} cannot be a wrapper.")
-            for argument in inspect.signature(getattr(plugin, attribute)).parameters.values():
-                plain = argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.POSITIONAL_ONLY)
-                if not plain or argument.default is not argument.empty:
-                    raise PluginError(
-                        f"Plugin {label}: {hook} would never receive {argument.name!r}. "
-                        "Make it a plain argument with no default."
-                    )
-            hooks.append(hook)
-        if not hooks:
-            raise PluginError(f"Plugin {label} has no function marked with @loadstone.hookimpl.")
-        return tuple(hooks)
-
     def _call(self, hook: str, only: str | None = None, /, **arguments: Any) -> list[Claim[Any]]:
-        kinds, claims = _ANSWERS[hook], []
+        kinds, claims = ANSWER_TYPES[hook], []
         implementations = getattr(self._pluggy.hook, hook).get_hookimpls()
         for implementation in sorted(implementations, key=lambda each: each.plugin_name):
             plugin = implementation.plugin_name
@@ -200,8 +163,8 @@ class PluginManager:
 
     def failures(self) -> str:
         """A sentence on the plugins that are not active, for when something asked for is absent."""
-        idle = [info for info in self._known.values() if info.status != "active"]
-        return "".join(f" Plugin {info} is not active: {info.reason}." for info in idle)
+        inactive = [info for info in self._known.values() if info.status != "active"]
+        return "".join(f" Plugin {info} is not active: {info.reason}." for info in inactive)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -215,11 +178,11 @@ class PluginManager:
 
     def select_device(self, request: LoadRequest) -> Backend:
         """The backend for ``request.device``, or for ``LOADSTONE_DEVICE`` if that is "auto"."""
-        wish = device_selection.DeviceRequest.of(request.device)
-        if str(wish) != str(request.device):
-            request = dataclasses.replace(request, device=str(wish))
-        offers = self._call("select_device", device=str(wish), request=request)
-        backend = device_selection.choose(offers, wish, request, self.failures())
+        wanted = device_selection.DeviceRequest.of(request.device)
+        if str(wanted) != str(request.device):
+            request = dataclasses.replace(request, device=str(wanted))
+        offers = self._call("select_device", device=str(wanted), request=request)
+        backend = device_selection.choose_backend(offers, wanted, request, self.failures())
         if request.headers_only:
             return backend
         from loadstone.devices.probes import with_checked_kernels
@@ -234,7 +197,7 @@ class PluginManager:
                 offers += self._call("select_device", plugin, device="auto", request=request)
             except LoadstoneError as error:
                 failed.append(device_listing.BackendStatus(plugin, info.name, (), str(error)))
-        return [*device_listing.listed(offers), *failed]
+        return [*device_listing.backend_statuses(offers), *failed]
 
     def resolve_checkpoint(
         self, request: LoadRequest
@@ -274,8 +237,8 @@ class PluginManager:
 
         A gathered shard is returned only if there is no other, or if `gathered` asks for it.
         """
-        split, gathering = self._shards(param, encoding, model, request)
-        return gathering if gathered else split or gathering
+        split, for_gathering = self._shards(param, encoding, model, request)
+        return for_gathering if gathered else split or for_gathering
 
     def _shards(
         self,
@@ -308,12 +271,12 @@ class PluginManager:
         params: Sequence[Param] = (),
     ) -> list[Claim[ModelChange]]:
         """Every change to the module tree. Call it before `shard_param`."""
-        self._forget(model)
+        self._drop_state(model)
         return self._call(
             "wrap_model", model=model, params=params, backend=backend, request=request
         )
 
-    def _forget(self, model: torch.nn.Module) -> None:
+    def _drop_state(self, model: torch.nn.Module) -> None:
         """Drop the plugins' state for a model. It may refer to the model, and so keep it alive."""
         self._states.pop(model, None)
 

@@ -17,7 +17,7 @@ from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.plugins.device_selection import DeviceRequest, visible_devices
 from loadstone.plugins.manager import PluginManager
-from loadstone.testing.comparing import (
+from loadstone.testing.comparisons import (
     HALF,
     inputs_for,
     logits,

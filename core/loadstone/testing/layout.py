@@ -17,14 +17,14 @@ from loadstone.base.request import SOURCE_OPTIONS, LoadRequest
 from loadstone.checkpoint import Checkpoint
 from loadstone.planning.plan import Plan
 from loadstone.plugins.manager import PluginManager
-from loadstone.testing.comparing import require, require_equal, require_same_model, weights_of
+from loadstone.testing.comparisons import require, require_equal, require_same_model, weights_of
+from loadstone.testing.fake_sources import FakeSource, edited_checkpoint
 from loadstone.testing.suite import Suite
-from loadstone.testing.watching import Serving, remade
 
 Options = Mapping[str, Any]
 
 
-class WrittenSuite(Suite):
+class CustomSourceSuite(Suite):
     """The base of the suites whose subclass writes the model in a way of its own."""
 
     @pytest.fixture
@@ -42,9 +42,9 @@ class WrittenSuite(Suite):
         return loadstone.open_checkpoint(source, **finding)
 
     @pytest.fixture
-    def _serving(self, _manager: PluginManager) -> Serving:
-        _manager.register(serving := Serving())
-        return serving
+    def _fake_source(self, _manager: PluginManager) -> FakeSource:
+        _manager.register(fake := FakeSource())
+        return fake
 
     def test_the_loaded_model_is_the_one_written(
         self, model: Any, source: str, _options: Options
@@ -59,7 +59,7 @@ class WrittenSuite(Suite):
         require_equal(weights_of(loaded, model), weights_of(plain, model), "The int4 weights")
 
 
-class LayoutSuite(WrittenSuite):
+class LayoutSuite(CustomSourceSuite):
     """Set `plugin` and `layout`, and define the fixture `source`.
 
     Write the files without the plugin's own code, so that a mistake cannot cancel out.
@@ -85,11 +85,11 @@ class LayoutSuite(WrittenSuite):
         require(named.entries == detected.entries, f"layout={self.layout!r} gives another plan.")
 
     def test_steps_read_no_weights(
-        self, _checkpoint: Checkpoint, _serving: Serving, _options: Options
+        self, _checkpoint: Checkpoint, _fake_source: FakeSource, _options: Options
     ) -> None:
         reads: list[str] = []
-        _serving.answer = remade(_checkpoint, reads)
-        loadstone.plan(_serving.source, **_options)
+        _fake_source.answer = edited_checkpoint(_checkpoint, reads)
+        loadstone.plan(_fake_source.source, **_options)
         # A vector may stand for a part of the config, such as a shape or rotary frequencies.
         weights = [name for name in dict.fromkeys(reads) if _checkpoint[name].ndim > 1]
         require(
@@ -99,27 +99,29 @@ class LayoutSuite(WrittenSuite):
         )
 
     def test_a_missing_tensor_is_an_error(
-        self, source: str, _checkpoint: Checkpoint, _serving: Serving, _options: Options
+        self, source: str, _checkpoint: Checkpoint, _fake_source: FakeSource, _options: Options
     ) -> None:
         lost = _sources_of_a_layer(loadstone.plan(source, **_options))
-        _serving.answer = remade(_checkpoint, [], without=lost)
+        _fake_source.answer = edited_checkpoint(_checkpoint, [], without=lost)
         try:
-            loadstone.plan(_serving.source, **_options)
+            loadstone.plan(_fake_source.source, **_options)
         except LoadstoneError:
             return
         pytest.fail(f"The checkpoint is accepted without {', '.join(lost)}.")
 
     def test_an_unknown_tensor_is_not_dropped_silently(
-        self, _checkpoint: Checkpoint, _serving: Serving, _options: Options
+        self, _checkpoint: Checkpoint, _fake_source: FakeSource, _options: Options
     ) -> None:
-        _serving.answer = remade(_checkpoint, [], extra={"stranger.weight": torch.ones(3)})
+        _fake_source.answer = edited_checkpoint(
+            _checkpoint, [], extra={"stranger.weight": torch.ones(3)}
+        )
         try:
             with warnings.catch_warnings(action="ignore", category=LoadstoneWarning):
-                told = " ".join(loadstone.plan(_serving.source, **_options).unused)
+                reported = " ".join(loadstone.plan(_fake_source.source, **_options).unused)
         except CheckpointError as error:
-            told = str(error)
+            reported = str(error)
         require(
-            "stranger" in told,
+            "stranger" in reported,
             "A tensor that the layout does not know vanished. Have each step pass on the names "
             "that it does not know, so that they are reported as unused.",
         )

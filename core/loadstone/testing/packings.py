@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from loadstone.lowbit.encoding import Packing
-from loadstone.testing.comparing import HALF, require, require_close, require_equal
+from loadstone.testing.comparisons import HALF, require, require_close, require_equal
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 

@@ -19,7 +19,7 @@ from loadstone.lowbit.encoding import Encoding
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import PluginManager
 from loadstone.plugins.param import Param
-from loadstone.testing.comparing import (
+from loadstone.testing.comparisons import (
     HALF,
     logits,
     require,
@@ -136,8 +136,8 @@ class QuantizerSuite(Suite):
             encoding.encode_canonical(weight, direct)
             read = packing.read(direct, 0, rows)
             require_equal(read, encoding.encode(weight), "encode_canonical, against encode")
-            twin = pickle.loads(pickle.dumps(encoding))
-            alike = twin == encoding and hash(twin) == hash(encoding)
+            copy = pickle.loads(pickle.dumps(encoding))
+            alike = copy == encoding and hash(copy) == hash(encoding)
             require(alike, f"A copy of {encoding.name} differs from it. Use a frozen dataclass.")
 
     def test_every_rank_chooses_the_same_encodings(self, _folder: Path, _options: Options) -> None:

@@ -17,17 +17,17 @@ from loadstone.files.folder import Folder
 from loadstone.lazy.region import Region
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources.resolve import locate
-from loadstone.testing.comparing import require, require_equal, require_same_model
-from loadstone.testing.layout import WrittenSuite
+from loadstone.testing.comparisons import require, require_equal, require_same_model
+from loadstone.testing.fake_sources import FakeSource, WatchedFolder
+from loadstone.testing.layout import CustomSourceSuite
 from loadstone.testing.models import tiny_model
-from loadstone.testing.watching import Serving, WatchedFolder
 
 Options = Mapping[str, Any]
 
 _THREADS = 4
 
 
-class SourceSuite(WrittenSuite):
+class SourceSuite(CustomSourceSuite):
     """Set `plugin`, and define the fixture `source`."""
 
     @pytest.fixture
@@ -63,7 +63,7 @@ class SourceSuite(WrittenSuite):
             answers = self._answers(_manager, "resolve_checkpoint", source=text, request=request)
             return {answer.name for answer in answers if isinstance(answer, FileFormat)}
 
-        lost = formats(str(source)) - formats(Serving.source)
+        lost = formats(str(source)) - formats(FakeSource.source)
         require(not lost, f"Answer {', '.join(lost)} whatever the source, so it works everywhere.")
 
     def test_an_absent_source_is_a_checkpoint_error(self, absent: str, _options: Options) -> None:
@@ -103,20 +103,20 @@ class SourceSuite(WrittenSuite):
         pytest.fail("read_into must raise CheckpointError if it cannot fill a buffer.")
 
     def test_a_plan_reads_headers_and_a_load_needs_no_local_file(
-        self, model: Any, _files: tuple[Folder, str], _serving: Serving, _options: Options
+        self, model: Any, _files: tuple[Folder, str], _fake_source: FakeSource, _options: Options
     ) -> None:
-        _serving.answer = watched = WatchedFolder(_files[0])
-        loadstone.plan(_serving.source, **_options)
+        _fake_source.answer = watched = WatchedFolder(_files[0])
+        loadstone.plan(_fake_source.source, **_options)
         file = watched.file(_files[1])
         require(
             file.read_bytes <= file.size // 2,
             f"Planning read {file.read_bytes:,} of the {file.size:,} bytes of {file.name}.",
         )
-        require_same_model(loadstone.load(_serving.source, **_options), model)
+        require_same_model(loadstone.load(_fake_source.source, **_options), model)
 
     def test_a_file_that_is_cut_off_is_a_checkpoint_error(
-        self, _files: tuple[Folder, str], _serving: Serving, _options: Options
+        self, _files: tuple[Folder, str], _fake_source: FakeSource, _options: Options
     ) -> None:
-        _serving.answer = WatchedFolder(_files[0], cut=_files[1])
+        _fake_source.answer = WatchedFolder(_files[0], cut=_files[1])
         with pytest.raises(CheckpointError):
-            loadstone.load(_serving.source, **_options)
+            loadstone.load(_fake_source.source, **_options)

@@ -16,16 +16,16 @@ import torch
 import loadstone
 from loadstone.planning.plan import PlanEntry
 from loadstone.plugins.manager import PluginManager
-from loadstone.testing.comparing import (
+from loadstone.testing.comparisons import (
     EXACT,
     HALF,
+    forward,
     inputs_for,
     logits,
     require,
     require_close,
     require_equal,
     require_same_model,
-    run,
 )
 from loadstone.testing.ranks import on_ranks
 from loadstone.testing.suite import Suite, manager_with
@@ -52,7 +52,7 @@ class _Job:
 
     def finish(self, model: Any) -> torch.Tensor:
         with torch.no_grad():
-            result = run(model, self.batch)
+            result = forward(model, self.batch)
         loadstone.save(model, self.saved)
         return result
 
@@ -70,7 +70,7 @@ def _step(model: Any, batches: Sequence[Batch]) -> None:
     """One step of plain descent, in eval mode so that dropout is off."""
     optimizer = torch.optim.SGD(model.parameters(), _LEARNING_RATE, foreach=False)
     for batch in batches:
-        scores = run(model, batch).flatten(0, 1)
+        scores = forward(model, batch).flatten(0, 1)
         loss = torch.nn.functional.cross_entropy(scores, batch["input_ids"].flatten().flip(0))
         (loss / len(batches)).backward()
     optimizer.step()

@@ -16,7 +16,7 @@ import torch
 
 import loadstone
 from loadstone.plugins.manager import PluginInfo, PluginManager
-from loadstone.testing.comparing import require, require_same_model
+from loadstone.testing.comparisons import require, require_same_model
 from loadstone.testing.models import tiny_model
 
 _IMPORT_ALONE = (

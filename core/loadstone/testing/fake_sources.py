@@ -16,7 +16,7 @@ from loadstone.lazy.tensor import LazyTensor
 from loadstone.plugins.hookspecs import hookimpl
 
 
-class Serving:
+class FakeSource:
     """A plugin that opens `source` as the folder or checkpoint that it was last given."""
 
     source = "loadstone-testing://stand-in"
@@ -27,7 +27,7 @@ class Serving:
         return self.answer if source == self.source else None
 
 
-def remade(
+def edited_checkpoint(
     checkpoint: Checkpoint,
     reads: list[str],
     without: Sequence[str] = (),

@@ -29,14 +29,14 @@ def inputs_for(model: Any, row: int | None = None) -> dict[str, torch.Tensor]:
     return dict.fromkeys(names, tokens)
 
 
-def run(model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def forward(model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     device = next(model.parameters()).device
     return model(**{name: each.to(device) for name, each in inputs.items()})[0].float().cpu()  # type: ignore[no-any-return]
 
 
 def logits(model: Any) -> torch.Tensor:
     with torch.no_grad():
-        return run(model, inputs_for(model))
+        return forward(model, inputs_for(model))
 
 
 def require_close(
@@ -58,12 +58,12 @@ def require_equal(
     actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], what: str
 ) -> None:
     __tracebackhide__ = True
-    odd = sorted(actual.keys() ^ expected.keys())
-    require(not odd, f"{what}: only one side has {', '.join(odd)}.")
+    unmatched = sorted(actual.keys() ^ expected.keys())
+    require(not unmatched, f"{what}: only one side has {', '.join(unmatched)}.")
     for name, tensor in actual.items():
         wanted = expected[name]
-        found, due = (f"{each.dtype} {list(each.shape)}" for each in (tensor, wanted))
-        require(found == due, f"{what}: {name} is {found}, not {due}.")
+        found, needed = (f"{each.dtype} {list(each.shape)}" for each in (tensor, wanted))
+        require(found == needed, f"{what}: {name} is {found}, not {needed}.")
         require(torch.equal(tensor.cpu(), wanted.cpu()), f"{what}: {name} has other values.")
 
 
@@ -85,8 +85,8 @@ def with_weights_of(loaded: Any, like: Any) -> Any:
 
 def require_same_model(loaded: Any, model: Any) -> None:
     __tracebackhide__ = True
-    found, due = type(loaded).__name__, type(model).__name__
-    require(found == due, f"The model is a {found}, not a {due}.")
+    found, needed = type(loaded).__name__, type(model).__name__
+    require(found == needed, f"The model is a {found}, not a {needed}.")
     require_equal(weights_of(loaded, model), model.state_dict(), "The loaded weights")
     low_bit = any(entry.encoding for entry in loadstone.report(loaded).entries)
     what = "The weights are right, so check the config. The logits"
