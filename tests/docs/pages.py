@@ -19,11 +19,16 @@ from gguf import GGMLQuantizationType as Type
 import loadstone
 from loadstone.testing import tiny_checkpoint, tiny_model
 from tests import llamas
+from tests.docs.reader import ROOT
 from tests.gguf_plugin import writing
-from tests.models import TOKENS, reference, saved, tiny
+from tests.models import TOKENS, reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = {"loadstone": loadstone}
+MANUAL = sorted(
+    page.relative_to(ROOT).as_posix()
+    for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md", "plugins/*/README.md")
+    for page in ROOT.glob(pattern)
+)
 
 
 def _smol():
@@ -32,12 +37,7 @@ def _smol():
         # Any token ends an answer, or the noise would run to the limit.
         brief = transformers.GenerationConfig(eos_token_id=[*range(2, 259)], min_new_tokens=3)
         brief.save_pretrained(name)
-    return {**NAMES, "source": SMOL}
-
-
-def _gpt2():
-    tiny_checkpoint("openai-community/gpt2", "gpt2")
-    return NAMES
+    return {"loadstone": loadstone, "source": SMOL}
 
 
 def _adapter(folder, base):
@@ -56,7 +56,7 @@ def _fms_ranks(folder="fms-ranks", config="llama-config"):
 def _fsdp():
     row = {"input_ids": TOKENS[0].tolist(), "labels": TOKENS[0].tolist()}
     batch = {"input_ids": TOKENS, "labels": TOKENS}
-    return {**_smol(), "built_model": tiny("bart"), "batch": batch, "data": [row] * 2}
+    return {**_smol(), "batch": batch, "data": [row] * 2}
 
 
 def _layouts():
@@ -68,28 +68,37 @@ def _layouts():
     for folder in (large, mistral):
         transformers.GenerationConfig(**llamas.SPECIAL_TOKENS).save_pretrained(folder)
     _fms_ranks("fms-run", "Llama-2-7b-hf")
+
+
+def _plugins():
     halved = tiny_model()
     tensors = halved.state_dict()
     tensors["head.top"], tensors["head.bottom"] = tensors.pop("lm_head.weight").chunk(2)
     llamas.write(Path("my-checkpoint/model.safetensors"), tensors)
     halved.config.save_pretrained("my-checkpoint")
-    return {**NAMES, "drop_probes": lambda tensors, context: tensors}
+    return {"drop_probes": lambda tensors, context: tensors}
+
+
+def _loading():
+    warnings.filterwarnings("ignore", ".*(initialised afresh|does not use)")  # It shows new heads.
+    return _smol()
 
 
 def _lora():
-    base = str(saved(Path("base").absolute()))
-    adapters = {name: _adapter(name, reference(base)) for name in ("adapter", "first", "second")}
-    return {"base": base, **adapters}
+    _smol()
+    for name in ("my-adapter", "other-adapter"):
+        _adapter(name, reference(SMOL))
+    return {}
 
 
 def _migrating():
     _fms_ranks()
-    return _gpt2() | _smol()
+    tiny_checkpoint("openai-community/gpt2", "gpt2")
+    return _smol()
 
 
 def _saving():
     _fms_ranks()
-    loadstone.convert(saved(Path("t5"), "t5"), "t5-int4", quantize="int4")
     return _smol()
 
 
@@ -102,7 +111,12 @@ def _torch_files():
     torch.save(torch.nn.Linear(2, 2), "model.pt")
     with warnings.catch_warnings(action="ignore"):  # That there is only one process.
         dcp.save({"model": model.state_dict()}, checkpoint_id="run/step-1000", no_dist=True)
-    return {**NAMES, "torch": torch}
+
+
+def _formats():
+    _torch_files()
+    _layouts()
+    return {}
 
 
 def _gguf():
@@ -113,7 +127,7 @@ def _gguf():
     writing.write(Path("model-Q4_0.gguf"), model, Type.Q4_0, keys)
     writing.write(Path("org/model-GGUF/model-Q8_0.gguf"), model, Type.Q8_0, keys)
     _adapter("my-adapter", model)
-    return NAMES
+    return {}
 
 
 def _npu():
@@ -125,20 +139,22 @@ def _npu():
 
 PAGES = {
     "README.md": _smol,
-    "docs/architectures.md": dict,
     "docs/benchmarks.md": dict,
-    "docs/devices.md": dict,
+    "docs/commands.md": _smol,
+    "docs/devices.md": _smol,
+    "docs/distributed.md": _smol,
+    "docs/formats.md": _formats,
     "docs/fsdp.md": _fsdp,
-    "docs/layouts.md": _layouts,
-    "docs/loading.md": _gpt2,
+    "docs/loading.md": _loading,
     "docs/lora.md": _lora,
     "docs/migrating.md": _migrating,
-    "docs/plugins.md": dict,
-    "docs/quantization.md": _gpt2,
+    "docs/plugins.md": _plugins,
+    "docs/quantization.md": _smol,
+    "docs/quickstart.md": _smol,
     "docs/saving.md": _saving,
     "docs/sources.md": dict,
+    "docs/supported-models.md": dict,
     "docs/tensor-parallel.md": _smol,
-    "docs/torch-files.md": _torch_files,
     "docs/tutorial.md": dict,
     "plugins/cuda/README.md": _smol,
     "plugins/fsdp/README.md": dict,

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from tests.docs.pages import PAGES
+from tests.docs.pages import MANUAL, PAGES
 from tests.docs.reader import ROOT, Reader, Unsupported
 from tests.docs.samples import samples_of
 
@@ -29,8 +29,7 @@ def test_the_samples_of_a_page_run(follow, page):
 
 
 def test_no_page_with_samples_is_left_out():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("plugins/*/README.md")]
-    assert {page.relative_to(ROOT).as_posix() for page in pages if samples_of(page)} == {*PAGES}
+    assert {page for page in MANUAL if samples_of(ROOT / page)} == {*PAGES}
 
 
 if ON_THE_HUB := [p for p in PAGES if any("hub" in each.marks for each in samples_of(ROOT / p))]:
