@@ -1,13 +1,16 @@
-"""Tensor parallel: ``loadstone.load(source, strategy="tp")`` splits a model over the ranks."""
+"""Tensor parallel: ``loadstone.load(source, strategy="tp")`` shards a model over the ranks.
+
+`planner` makes a `plan.TPPlan` with the help of `tracing`, `runtime` applies it to the model, and
+`strategy` connects the two to the hooks below.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from loadstone import hookimpl
-from loadstone_tp.options import TensorParallel, asked_for
+from loadstone_tp.options import TensorParallel, find_options
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,25 +19,24 @@ if TYPE_CHECKING:
 
 __all__ = ["TensorParallel"]
 
-# What `wrap_model` worked out for `shard_param`, by the module's id and the parameter's name in it.
-_SHARDS: weakref.WeakKeyDictionary[nn.Module, Mapping[tuple[int, str], Shard]]
-_SHARDS = weakref.WeakKeyDictionary()
-
 
 @hookimpl
 def wrap_model(
-    model: nn.Module, params: Sequence[Param], backend: Backend, request: LoadRequest
+    model: nn.Module,
+    params: Sequence[Param],
+    backend: Backend,
+    request: LoadRequest,
+    state: dict[str, Any],
 ) -> Sequence[ModelChange]:
-    if (options := asked_for(request)) is None:
+    if (options := find_options(request)) is None:
         return ()
-    from loadstone_tp.answers import answers
+    from loadstone_tp.strategy import plan_changes_and_shards
 
-    changes, _SHARDS[model] = answers(model, params, backend, request, options)
+    changes, state["shards"] = plan_changes_and_shards(model, params, backend, request, options)
     return changes
 
 
 @hookimpl
-def shard_param(param: Param, model: nn.Module, request: LoadRequest) -> Shard | None:
-    if asked_for(request) is None:
-        return None
-    return _SHARDS.get(model, {}).get((id(param.module), param.attribute))
+def shard_param(param: Param, state: dict[str, Any]) -> Shard | None:
+    shard: Shard | None = state.get("shards", {}).get((id(param.module), param.attribute))
+    return shard

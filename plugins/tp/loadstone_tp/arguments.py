@@ -1,4 +1,4 @@
-"""A module's arguments by name, whether they are passed by place or by keyword."""
+"""A module's arguments by name, whether they are passed by position or by keyword."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _MAX_POSITIONAL = 32
 
 
 def argument_names(module: nn.Module) -> tuple[str, ...]:
-    """The name of each positional argument, or its place if the code gives it none."""
-    return _names_in(type(module).forward)
+    """The name of each positional argument. One that ``*args`` takes is named by its position."""
+    return _positional_names(type(module).forward)
 
 
 @functools.cache
-def _names_in(forward: Callable[..., Any]) -> tuple[str, ...]:
+def _positional_names(forward: Callable[..., Any]) -> tuple[str, ...]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return *named, *map(str, range(len(named), _MAX_POSITIONAL))
@@ -28,14 +28,14 @@ def _names_in(forward: Callable[..., Any]) -> tuple[str, ...]:
 def map_arguments(
     module: nn.Module, functions: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 ) -> None:
-    """Have the module get each of these tensors through its function."""
+    """Add a hook that passes each of the named tensor arguments through its function."""
     names = argument_names(module)
 
     def mapped(name: str, value: Any) -> Any:
         return functions[name](value) if name in functions and torch.is_tensor(value) else value
 
     def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        args = tuple(mapped(names[at], each) for at, each in enumerate(args))
+        args = tuple(mapped(names[index], value) for index, value in enumerate(args))
         return args, {name: mapped(name, value) for name, value in kwargs.items()}
 
     module.register_forward_pre_hook(hook, with_kwargs=True)

@@ -1,8 +1,9 @@
-"""The strategy's options. Imports no torch."""
+"""The strategy's options. Plugin discovery imports this module, so it must not import torch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-#: What each of transformers' names for a style means here.
+    from loadstone import Param
+
+#: The planner's style for each of transformers' styles.
 STYLES = {
     "colwise": "column",
     "packed_colwise": "column",
@@ -21,8 +24,8 @@ STYLES = {
     "colwise_gather_output": "gather",
     "rowwise_split_input": "scatter",
     "embedding_rowwise": "embedding",
-    "replicate": "whole",
-    "replicated_with_grad_allreduce": "whole",
+    "replicate": "replicate",
+    "replicated_with_grad_allreduce": "replicate",
 }
 
 
@@ -66,10 +69,10 @@ class TensorParallel:
                     f"The plan gives {pattern!r} the style {style!r}. The styles: "
                     f"{', '.join(STYLES)}."
                 )
-        if (group := self.own_group()) is not None and self.size not in (None, group.size()):
+        if (group := self.process_group()) is not None and self.size not in (None, group.size()):
             raise OptionError(f"size is {self.size}, but the mesh has {group.size()} such ranks.")
 
-    def own_group(self) -> ProcessGroup | None:
+    def process_group(self) -> ProcessGroup | None:
         """The process group that `mesh` stands for."""
         if self.mesh is None:
             return None
@@ -88,9 +91,9 @@ class TensorParallel:
             "with an axis named 'tp'."
         )
 
-    def place(self, request: LoadRequest) -> tuple[int, int]:
-        """This rank's index among those that share the model, and their number."""
-        if (group := self.own_group()) is not None:
+    def rank_and_size(self, request: LoadRequest) -> tuple[int, int]:
+        """This rank's index in its tensor-parallel group, and the size of that group."""
+        if (group := self.process_group()) is not None:
             return group.rank(), group.size()
         size = self.size or request.world_size
         if request.world_size % size:
@@ -101,10 +104,31 @@ class TensorParallel:
         return request.rank % size, size
 
 
-def asked_for(request: LoadRequest) -> TensorParallel | None:
+def find_options(request: LoadRequest) -> TensorParallel | None:
     asked = [s for s in request.strategies if s == "tp" or isinstance(s, TensorParallel)]
     if len(asked) > 1:
         raise OptionError("strategy= names tensor parallel more than once.")
     if not asked:
         return None
     return asked[0] if isinstance(asked[0], TensorParallel) else TensorParallel()
+
+
+def match_styles(plan: Mapping[str, str], params: Mapping[str, Param]) -> dict[str, str]:
+    """The style of each matrix that a plan names, or whose module it names. The last match wins."""
+    return {
+        name: STYLES[style]
+        for pattern, style in plan.items()
+        if style in STYLES
+        for name, param in params.items()
+        if len(param.shape) >= 2 and _matches(pattern, name, *param.tied)
+    }
+
+
+def check_patterns(patterns: Iterable[str], params: Mapping[str, Param]) -> None:
+    for pattern in patterns:
+        if not any(_matches(pattern, name, *param.tied) for name, param in params.items()):
+            raise OptionError(f"The tensor-parallel plan has {pattern!r}, which matches no module.")
+
+
+def _matches(pattern: str, *names: str) -> bool:
+    return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)

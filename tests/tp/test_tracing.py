@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from loadstone_tp import TensorParallel
-from loadstone_tp.inference.examples import examples_for
-from loadstone_tp.inference.recording import record
+from loadstone_tp.tracing.example_inputs import make_examples
+from loadstone_tp.tracing.trace import record
 from safetensors.torch import save_file
 from torch import nn
 
@@ -194,7 +194,7 @@ def test_a_trace_neither_draws_from_nor_rewinds_the_processs_generator():
 
     model, inputs = Noisy(torch.nn.Linear(4, 4)), torch.ones(1, 4)
     with mock.patch.object(torch, "set_rng_state", side_effect=AssertionError):
-        assert record(model, examples_for(model, inputs), eager=False).examples
+        assert record(model, make_examples(model, inputs), eager=False).examples
     assert all(torch.equal(state, drawn[0]) for state in drawn)
 
 

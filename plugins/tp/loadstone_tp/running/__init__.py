@@ -1,1 +1,0 @@
-"""What makes a split model compute as the whole one: hooks around its own modules."""
