@@ -1,5 +1,7 @@
 """What is split and what stays whole, for code that no table could know."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -196,6 +198,13 @@ def test_a_trace_neither_draws_from_nor_rewinds_the_processs_generator():
     with mock.patch.object(torch, "set_rng_state", side_effect=AssertionError):
         assert record(model, make_examples(model, inputs), eager=False).examples
     assert all(torch.equal(state, drawn[0]) for state in drawn)
+
+
+def test_a_trace_is_freed():
+    model = Net()
+    trace = weakref.ref(record(model, make_examples(model, INPUTS), eager=False))
+    gc.collect()
+    assert trace() is None
 
 
 def test_one_process_gets_the_whole_model_and_a_size_that_does_not_fit_is_refused(llama):

@@ -7,6 +7,7 @@ they nor writes in place need rules of their own.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -145,7 +146,7 @@ class Trace:
 
 class _Recorder(Interpreter):
     def __init__(self, model: nn.Module, eager: bool, materialized: Collection[str]):
-        self.trace, self._storage_count = Trace(eager, materialized), 0
+        self.trace, self._numbering = Trace(eager, materialized), itertools.count(1)
         self._weight_storages: dict[str, int] = {}
         super().__init__(model, eager, materialized)
         self._call = self._root = Call("", None, 0, {})
@@ -175,11 +176,11 @@ class _Recorder(Interpreter):
             if tensor.spec and tensor.spec.name in self._weight_storages:
                 return self._weight_storages[tensor.spec.name]
             tensor = tensor.meta
-        # torch keeps a storage's Python object, and so this mark, for as long as the storage.
+        # torch keeps a storage's Python object, and so this mark, for as long as the storage. The
+        # garbage collector cannot see that link, so the mark must not refer to the recorder.
         marks = vars(tensor.untyped_storage())
-        if marks.get("trace") is not self:
-            self._storage_count += 1
-            marks.update(trace=self, number=self._storage_count)
+        if marks.get("numbering") is not self._numbering:
+            marks.update(numbering=self._numbering, number=next(self._numbering))
         return int(marks["number"])
 
     def _ref(self, tensor: torch.Tensor) -> TensorRef:
