@@ -621,7 +621,7 @@ def test_a_download_that_was_interrupted_before_its_check_is_checked_later(
 
     hub.cdn.meddle = spoiling(WEIGHTS, 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("loadstone.builtin.hub.downloads._has_digest", interrupt)
+        patch.setattr("loadstone.builtin.hub.download._has_digest", interrupt)
         loadstone.load(REPO)
     assert cached_weights(hub)
     if offline:

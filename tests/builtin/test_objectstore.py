@@ -72,7 +72,7 @@ def only_dummy_credentials(tmp_path_factory):
         }.items():
             patch.setenv(name, value)
         bypass_proxies(patch)
-        patch.setattr("loadstone.builtin.objectstore.retrying.PAUSES", (0,) * (TRIES - 1))
+        patch.setattr("loadstone.builtin.objectstore.connection.PAUSES", (0,) * (TRIES - 1))
         yield
 
 

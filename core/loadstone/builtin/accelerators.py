@@ -1,7 +1,7 @@
 """Accelerators that have no plugin installed.
 
-One that needs none, such as MPS or XLA, gets a plain backend: weights are converted on the CPU and
-copied whole, and low-bit layers dequantize. For the others there is a stand-in just below the
+One that needs none, such as MPS or XLA, gets a generic backend: weights are converted on the CPU
+and copied whole, and low-bit layers dequantize. The others get a placeholder just below their
 plugin's priority, which says what to install.
 """
 
@@ -14,37 +14,39 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from loadstone import Backend, DeviceKind, OptionError, hookimpl
 
-# Device types that are another kind's to answer for, or that hold no values.
-_NOT_PLAIN = ("cpu", "meta", "cuda", "xpu", "npu", "mps", "xla")
-# Where Windows lists the drivers of its "compute accelerators".
+# These device types belong to another `DeviceKind`, or hold no values.
+_NOT_GENERIC = ("cpu", "meta", "cuda", "xpu", "npu", "mps", "xla")
+# This is where Windows lists the drivers of its "compute accelerators".
 _DRIVERS = r"SYSTEM\CurrentControlSet\Control\Class\{f01a9d53-3ff6-48d2-9f97-c8a7004be10c}"
 
 
 @hookimpl
 def select_device(device: str) -> Iterator[DeviceKind]:
-    yield _stand_in("cuda", "cuda", 39, lambda: _visible("cuda"))
-    yield _stand_in("xpu", "xpu", 29, lambda: _visible("xpu"))
-    yield _stand_in("intel-npu", "npu", 19, _intel_npus)
-    yield _stand_in("ascend", "npu", 19, lambda: _visible("npu"))
-    yield DeviceKind("mps", _find_mps, _mps)
-    yield DeviceKind("xla", functools.partial(_find_xla, device.startswith("xla")), _xla)
-    if other := _other_accelerator():
-        find, backend = functools.partial(_find, other), functools.partial(_plain, other)
-        yield DeviceKind(other, find, backend, current=_current_accelerator)
+    yield _placeholder("cuda", "cuda", 39, lambda: _list_devices("cuda"))
+    yield _placeholder("xpu", "xpu", 29, lambda: _list_devices("xpu"))
+    yield _placeholder("intel-npu", "npu", 19, _intel_npus)
+    yield _placeholder("ascend", "npu", 19, lambda: _list_devices("npu"))
+    yield DeviceKind("mps", _find_mps, _mps_backend)
+    yield DeviceKind("xla", functools.partial(_find_xla, device.startswith("xla")), _xla_backend)
+    if other := _find_other_type():
+        find = functools.partial(_find_generic, other)
+        backend = functools.partial(_generic_backend, other)
+        yield DeviceKind(other, find, backend, current=_current_index)
 
 
-def _stand_in(name: str, plugin: str, priority: int, look: Callable[[], list[str]]) -> DeviceKind:
+def _placeholder(
+    name: str, plugin: str, priority: int, probe: Callable[[], list[str]]
+) -> DeviceKind:
     advice = (
         f"It needs the plugin loadstone-{plugin}: run `pip install ./plugins/{plugin}` in a clone "
         "of Loadstone."
     )
 
     def find() -> list[str]:
-        if found := look():
+        if found := probe():
             return found
         raise OptionError(f"{advice} The plugin will say if anything else is missing.")
 
@@ -55,14 +57,10 @@ def _stand_in(name: str, plugin: str, priority: int, look: Callable[[], list[str
     return DeviceKind(name, find, refuse, priority=priority, aliases=aliases)
 
 
-def _module(name: str) -> Any:
+def _list_devices(name: str) -> list[str]:
     import torch
 
-    return getattr(torch, name, None)
-
-
-def _visible(name: str) -> list[str]:
-    module = _module(name)
+    module = getattr(torch, name, None)
     if module is None or not module.is_available():
         return []
     return [f"{name}:{index}" for index in range(module.device_count())]
@@ -71,7 +69,7 @@ def _visible(name: str) -> list[str]:
 def _intel_npus(
     nodes: Path = Path("/sys/class/accel"), dev: Path = Path("/dev/accel")
 ) -> list[str]:
-    """Those that have a driver. A container sees its host's in sysfs, but not in /dev."""
+    """The Intel NPUs that have a driver. A container sees its host's in sysfs, but not in /dev."""
     if sys.platform == "win32":
         import winreg
 
@@ -90,36 +88,36 @@ def _intel_npus(
     ]
 
 
-def _other_accelerator() -> str | None:
-    """The one that this torch was built for, or that an extension has registered."""
+def _find_other_type() -> str | None:
+    """The accelerator that torch was built for or an extension registered, if it is another."""
     import torch
 
     device = torch.accelerator.current_accelerator()
-    return None if device is None or device.type in _NOT_PLAIN else device.type
+    return None if device is None or device.type in _NOT_GENERIC else device.type
 
 
-def _current_accelerator() -> int:
+def _current_index() -> int:
     import torch
 
     return torch.accelerator.current_device_index()
 
 
-def _find(name: str) -> list[str]:
-    if found := _visible(name):
+def _find_generic(name: str) -> list[str]:
+    if found := _list_devices(name):
         return found
     raise OptionError(f"torch supports {name}, but finds no such device or no driver for it.")
 
 
-def _plain(name: str, index: int) -> Backend:
+def _generic_backend(name: str, index: int) -> Backend:
     import torch
 
-    device = torch.device(name, index)
+    device, collective = torch.device(name, index), "gloo"
+    if torch.distributed.is_available():
+        collective = torch.distributed.Backend.default_device_backend_map.get(name, collective)
     return Backend(
         name,
         device,
-        collective=torch.distributed.Backend.default_device_backend_map.get(name, "gloo")
-        if torch.distributed.is_available()
-        else "gloo",
+        collective=collective,
         synchronize=lambda: torch.accelerator.synchronize(device),
         activate=lambda: torch.accelerator.set_device_index(index),
         whole_tensors=True,
@@ -138,7 +136,7 @@ def _find_mps() -> list[str]:
     return ["Apple GPU"]
 
 
-def _mps(index: int) -> Backend:
+def _mps_backend(index: int) -> Backend:
     import torch
 
     return Backend(
@@ -150,17 +148,17 @@ def _mps(index: int) -> Backend:
     )
 
 
-def _find_xla(named: bool) -> list[str]:
+def _find_xla(is_requested: bool) -> list[str]:
     if importlib.util.find_spec("torch_xla") is None:
         raise OptionError("It needs the package torch_xla, of the same version as torch.")
     torch_xla = importlib.import_module("torch_xla")
     hardware = importlib.import_module("torch_xla.runtime").device_type()
-    if hardware in (None, "CPU") and not named:
+    if hardware in (None, "CPU") and not is_requested:
         raise OptionError("XLA has only the CPU here. To use it all the same, pass device='xla'.")
     return [f"{device} ({hardware})" for device in torch_xla.devices()]
 
 
-def _xla(index: int) -> Backend:
+def _xla_backend(index: int) -> Backend:
     torch_xla = importlib.import_module("torch_xla")
     return Backend(
         "xla",

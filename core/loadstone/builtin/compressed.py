@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     Tensors = Mapping[str, torch.Tensor]
 
 _FORMAT_VERSION = 1
-_PARTS = ("_packed", "_scale", "_shape")
-_READERS = 16
+_SUFFIXES = ("_packed", "_scale", "_shape")
+_MAX_WORKERS = 16
+_NO_SCHEME = "no scheme for its weights in config_groups"
 
 
 @hookimpl
@@ -32,49 +33,51 @@ class _Scheme:
     group_size: int | None
 
 
-def _unreadable(where: str, what: str) -> CheckpointError:
+def _unsupported(where: str, what: str) -> CheckpointError:
     return CheckpointError(
         f"{where} is a compressed-tensors checkpoint with {what}. Only symmetric int4 and int8 "
         "weights in the pack-quantized format can be read: load the original with quantize=."
     )
 
 
-def _schemes(config: Mapping[str, Any], where: str) -> dict[_Scheme, list[Any]]:
+def _parse_schemes(config: Mapping[str, Any], where: str) -> dict[_Scheme, list[Any]]:
     """Each scheme in the config, with its targets."""
     if config.get("format") != "pack-quantized":
-        raise _unreadable(where, f"the format {config.get('format')!r}")
+        raise _unsupported(where, f"the format {config.get('format')!r}")
     for key in ("kv_cache_scheme", "transform_config"):
         if config.get(key):
-            raise _unreadable(where, f"a {key}")
+            raise _unsupported(where, f"a {key}")
     sparsity = config.get("sparsity_config")
     if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
-        raise _unreadable(where, "sparse compression")
-    groups, schemes = config.get("config_groups"), dict[_Scheme, list[Any]]()
-    for group in groups.values() if isinstance(groups, dict) and groups else [None]:
-        weights = group.get("weights") if isinstance(group, dict) else None
-        if not isinstance(group, dict) or not isinstance(weights, dict):
-            raise _unreadable(where, "no scheme for its weights in config_groups")
+        raise _unsupported(where, "sparse compression")
+    groups = config.get("config_groups")
+    if not isinstance(groups, dict) or not groups:
+        raise _unsupported(where, _NO_SCHEME)
+    schemes: dict[_Scheme, list[Any]] = {}
+    for group in groups.values():
+        if not isinstance(group, dict) or not isinstance(weights := group.get("weights"), dict):
+            raise _unsupported(where, _NO_SCHEME)
         if group.get("input_activations") or group.get("output_activations"):
-            raise _unreadable(where, "quantized activations")
+            raise _unsupported(where, "quantized activations")
         if weights.get("symmetric", True) is not True:
-            raise _unreadable(where, "asymmetric weights")
+            raise _unsupported(where, "asymmetric weights")
         if weights.get("actorder") in ("group", "dynamic", True):
-            raise _unreadable(where, "columns reordered by activation")
+            raise _unsupported(where, "columns reordered by activation")
         bits, size = weights.get("num_bits", 8), weights.get("group_size")
         if weights.get("type", "int") != "int" or type(bits) is not int or bits not in (4, 8):
-            raise _unreadable(where, f"{weights.get('type', 'int')}{bits} weights")
+            raise _unsupported(where, f"{weights.get('type', 'int')}{bits} weights")
         implied = "tensor" if size is None else "channel" if size == -1 else "group"
         strategy = weights.get("strategy") or implied
         if strategy != "channel" and (strategy != "group" or type(size) is not int or size < 1):
-            raise _unreadable(where, f"scales by {strategy} and the group size {size!r}")
+            raise _unsupported(where, f"scales by {strategy} and the group size {size!r}")
         targets = group.get("targets")
         scheme = _Scheme(bits, size if strategy == "group" else None)
         schemes.setdefault(scheme, []).extend(targets if isinstance(targets, list) else [])
     return schemes
 
 
-def _transposed(config: Mapping[str, Any], where: str) -> list[Any]:
-    """The weights that Loadstone turned, to store one row for each output."""
+def _parse_transposed(config: Mapping[str, Any], where: str) -> list[Any]:
+    """The weights that Loadstone transposed, to store one row for each output."""
     match config.get("loadstone"):
         case None:
             return []
@@ -90,7 +93,7 @@ def _transposed(config: Mapping[str, Any], where: str) -> list[Any]:
 
 def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
     where, config = context.checkpoint.name, context.quantization_config
-    transposed, schemes = _transposed(config, where), _schemes(config, where)
+    transposed, schemes = _parse_transposed(config, where), _parse_schemes(config, where)
     weights = [name.removesuffix("_packed") for name in tensors if name.endswith("_packed")]
     weights += [
         name.removesuffix("_shape")
@@ -101,22 +104,22 @@ def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
     for name in weights:
         _check_parts(name, tensors, where)
     for name in transposed:
-        # Were its name to go unnoticed, a square weight would load the wrong way round.
+        # If a wrong name were ignored, a square weight would load transposed with no error.
         if name not in weights:
             raise CheckpointError(f"{where} lacks {name}, which its config lists as transposed.")
     # Each true shape is a tiny tensor of its own, and on the Hub a request of its own.
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(_MAX_WORKERS) as pool:
         shapes = list(pool.map(lambda name: tensors[f"{name}_shape"].tolist(), weights))
 
     result = dict(tensors)
     for name, shape in zip(weights, shapes, strict=True):
-        packed, scale, _ = (result.pop(name + part) for part in _PARTS)
-        weight = _weight(name, shape, packed, _narrowed(scale, config), schemes, where)
+        packed, scale, _ = (result.pop(name + suffix) for suffix in _SUFFIXES)
+        weight = _make_weight(name, shape, packed, _restore_dtype(scale, config), schemes, where)
         result[name] = weight.mT if name in transposed else weight
     return result
 
 
-def _narrowed(scale: torch.Tensor, config: Mapping[str, Any]) -> torch.Tensor:
+def _restore_dtype(scale: torch.Tensor, config: Mapping[str, Any]) -> torch.Tensor:
     """The scales as the model had them, if Loadstone widened them for the sake of transformers."""
     match config.get("loadstone"):
         case {"scale_dtype": "bfloat16"}:
@@ -127,20 +130,20 @@ def _narrowed(scale: torch.Tensor, config: Mapping[str, Any]) -> torch.Tensor:
 
 
 def _check_parts(name: str, tensors: Tensors, where: str) -> None:
-    for part in _PARTS:
-        if name + part not in tensors:
-            raise CheckpointError(f"{where} lacks {name}{part}, a part of a low-bit weight.")
+    for suffix in _SUFFIXES:
+        if name + suffix not in tensors:
+            raise CheckpointError(f"{where} lacks {name}{suffix}, a part of a low-bit weight.")
     if name in tensors:
         raise CheckpointError(f"{where} has both {name} and {name}_packed. Keep only one.")
-    for part in ("_g_idx", "_zero_point", "_global_scale"):
-        if name + part in tensors:
-            raise _unreadable(where, name + part)
+    for suffix in ("_g_idx", "_zero_point", "_global_scale"):
+        if name + suffix in tensors:
+            raise _unsupported(where, name + suffix)
     shape = tensors[f"{name}_shape"]
     if shape.shape not in ((2,), (3,)) or shape.is_floating_point() or shape.is_complex():
         raise CheckpointError(f"{where}: {name}_shape is not the shape of a weight.")
 
 
-def _weight(
+def _make_weight(
     name: str,
     shape: list[int],
     packed: torch.Tensor,
@@ -151,26 +154,25 @@ def _weight(
     import torch
 
     *rows, columns = shape
-    fitting = [
+    matches = [
         scheme
         for scheme in schemes
         if min(shape) > 0
         and packed.shape == (*rows, math.ceil(columns * scheme.bits / 32))
         and scale.shape == (*rows, math.ceil(columns / (scheme.group_size or columns)))
     ]
-    if len(fitting) > 1:
-        fitting = [
-            each for each in fitting if name.removesuffix(".weight") in schemes[each]
-        ] or fitting
+    if len(matches) > 1:
+        module = name.removesuffix(".weight")
+        matches = [scheme for scheme in matches if module in schemes[scheme]] or matches
     floats = (torch.bfloat16, torch.float16, torch.float32)
-    if not fitting or packed.dtype != torch.int32 or scale.dtype not in floats:
+    if not matches or packed.dtype != torch.int32 or scale.dtype not in floats:
         raise CheckpointError(
             f"{where}: {name} of shape {shape} is stored as {packed.dtype} {list(packed.shape)} "
             f"with {scale.dtype} scales {list(scale.shape)}, which fits no scheme in the config."
         )
-    if len({(each.bits, min(each.group_size or columns, columns)) for each in fitting}) > 1:
+    if len({(each.bits, min(each.group_size or columns, columns)) for each in matches}) > 1:
         raise CheckpointError(f"{where}: {name} fits several schemes. Name it in one's targets.")
-    encoding = loadstone.SymmetricInt(fitting[0].bits, fitting[0].group_size, scale.dtype)
+    encoding = loadstone.SymmetricInt(matches[0].bits, matches[0].group_size, scale.dtype)
     packing = encoding.canonical(rows[-1], columns)
     stored = packing.imported({"packed": packed, "scale": scale})
     return loadstone.LazyTensor.from_canonical(encoding, stored, shape, torch.float32)

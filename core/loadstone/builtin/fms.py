@@ -39,7 +39,7 @@ _MLP_OUTPUT = re.compile(r"(base_model\.)?layers\.\d+\.ff_sub_layer\.w2\.weight"
 @hookimpl
 def adapt_state_dict() -> Layout:
     steps = [
-        # Each rank fused its own rows, so they are parted before the ranks are joined.
+        # Each rank fused its own rows, so they are split before the shards are merged.
         Step("fms-unfuse", _unfuse, stage="rank", architectures="llama"),
         Step("fms-names", _rename, stage="rank", architectures="llama"),
     ]
@@ -63,7 +63,7 @@ def _unfuse(tensors: Tensors, context: StepContext) -> Tensors:
     for name, tensor in tensors.items():
         rows = len(tensor) if tensor.ndim else 0
         if ".qkv_fused." in name:
-            fused, sizes = "qkv_fused", _attention_rows(name, rows, context)
+            fused, sizes = "qkv_fused", _find_qkv_sizes(name, rows, context)
         elif ".wg1_fused." in name:
             fused, sizes = "wg1_fused", {"wg": rows // 2, "w1": rows - rows // 2}
         else:
@@ -77,7 +77,7 @@ def _unfuse(tensors: Tensors, context: StepContext) -> Tensors:
 
 
 def _check_tensor_parallel(tensors: Tensors, context: StepContext) -> None:
-    """Halves of a piece that FSDP cut would have the right shapes, and the wrong rows."""
+    """Unfusing an FSDP shard would give the right shapes, but the wrong rows."""
     assert context.config is not None
     for name, tensor in tensors.items():
         if _MLP_OUTPUT.fullmatch(name) and tensor.shape[:1] != (context.config.hidden_size,):
@@ -88,22 +88,23 @@ def _check_tensor_parallel(tensors: Tensors, context: StepContext) -> None:
             )
 
 
-def _attention_rows(name: str, rows: int, context: StepContext) -> dict[str, int]:
+def _find_qkv_sizes(name: str, rows: int, context: StepContext) -> dict[str, int]:
     config = context.config
     assert config is not None
-    heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    head_dim = config.head_dim
     for ranks in (1, context.ranks):
-        query, key = heads // ranks * size, max(kv_heads // ranks, 1) * size
+        query, key = heads // ranks * head_dim, max(kv_heads // ranks, 1) * head_dim
         if rows == query + 2 * key and heads % ranks == 0:
             return {"query": query, "key": key, "value": key}
     raise CheckpointError(
         f"{name} of {context.checkpoint.name} has {rows} rows, which does not fit {heads} heads "
-        f"and {kv_heads} KV heads of size {size} in {context.ranks} file(s). "
+        f"and {kv_heads} KV heads of size {head_dim} in {context.ranks} file(s). "
         "Check the config, and that no rank's file is missing."
     )
 
 
-def _new_name(name: str) -> str:
+def _convert_name(name: str) -> str:
     module, _, leaf = name.removeprefix("base_model.").rpartition(".")
     if module in _OUTSIDE_LAYERS:
         return f"{_OUTSIDE_LAYERS[module]}.{leaf}"
@@ -115,10 +116,10 @@ def _new_name(name: str) -> str:
 
 
 def _rename(tensors: Tensors, context: StepContext) -> Tensors:
-    origins: dict[str, str] = {}
+    old_names: dict[str, str] = {}
     for name in tensors:
-        if origins.setdefault(new := _new_name(name), name) != name:
+        if old_names.setdefault(new := _convert_name(name), name) != name:
             raise CheckpointError(
-                f"{context.checkpoint.name} has both {origins[new]} and {name}. Keep only one."
+                f"{context.checkpoint.name} has both {old_names[new]} and {name}. Keep only one."
             )
-    return {new: tensors[old] for new, old in origins.items()}
+    return {new: tensors[old] for new, old in old_names.items()}

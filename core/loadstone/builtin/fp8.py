@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 _DEFAULT_BLOCK = (128, 128)
 _E8M0_BIAS = 127
 
-# What follows a weight's name. Despite its name, `scale_inv` multiplies like the rest.
-_SCALES = ("_scale_inv", "_scale")
-# What replaces `weight` in a name. Models have parameters called `scale` too, so these count
+# These replace `weight` in a name. Models have parameters called `scale` too, so these count
 # only beside a quantized weight.
 _MODULE_SCALES = ("scale", "qscale_weight")
 # Only a kernel that multiplies in FP8 needs these.
@@ -30,14 +28,14 @@ def adapt_state_dict() -> Step:
 
 
 def _dequantize(tensors: Tensors, context: StepContext) -> Tensors:
-    where, block = context.checkpoint.name, _block(context)
-    scales = {name: found for name in tensors if (found := _scales_of(name, tensors))}
-    spent = {scale for found in scales.values() for scale in found}
+    where, block = context.checkpoint.name, _parse_block_size(context)
+    scales = {name: found for name in tensors if (found := _find_scales(name, tensors))}
+    consumed = {scale for found in scales.values() for scale in found}
     for name in scales:
         stem = name.removesuffix("weight") if name.endswith("weight") else f"{name}_"
-        spent.update(stem + ending for ending in _ACTIVATION_SCALES)
+        consumed.update(stem + suffix for suffix in _ACTIVATION_SCALES)
 
-    decoded = {name: tensor for name, tensor in tensors.items() if name not in spent}
+    decoded = {name: tensor for name, tensor in tensors.items() if name not in consumed}
     for name, weight in decoded.items():
         found = scales.get(name, [])
         if not found and not _is_fp8(weight):
@@ -54,27 +52,25 @@ def _dequantize(tensors: Tensors, context: StepContext) -> Tensors:
                 f"{where}: {name} has the scale {found[0]}, but is {weight.dtype} rather than FP8. "
                 "If it is already dequantized, remove the scale. Packed FP4 cannot be read."
             )
-        scale = _as_float(tensors[found[0]], f"{where}: {found[0]}")
-        product = _scaled(weight, scale, block)
+        scale = _decode_scale(tensors[found[0]], f"{where}: {found[0]}")
+        product = _apply_scale(weight, scale, block)
         if product is None:
             raise CheckpointError(
                 f"{where}: {found[0]} has shape {list(scale.shape)}, but {name} of shape "
                 f"{list(weight.shape)} needs one scale in all, one for each row, or "
-                f"{list(_grid(weight, block))} for blocks of {list(block)}. "
+                f"{list(_block_grid(weight, block))} for blocks of {list(block)}. "
                 "Check weight_block_size in the checkpoint's config.json."
             )
         decoded[name] = product
     return decoded
 
 
-def _block(context: StepContext) -> tuple[int, int]:
+def _parse_block_size(context: StepContext) -> tuple[int, int]:
     block = context.quantization_config.get("weight_block_size")
     if block is None:
         return _DEFAULT_BLOCK
-    if (
-        not isinstance(block, list | tuple)
-        or [type(n) is int and n > 0 for n in block] != [True] * 2
-    ):
+    is_pair = isinstance(block, list | tuple) and len(block) == 2
+    if not is_pair or not all(type(size) is int and size > 0 for size in block):
         raise CheckpointError(
             f"The weight_block_size of {context.checkpoint.name} is {block!r}. "
             "It must be two positive integers, such as [128, 128]."
@@ -86,15 +82,18 @@ def _is_fp8(tensor: torch.Tensor) -> bool:
     return str(tensor.dtype).startswith(("torch.float8_e4m3", "torch.float8_e5m2"))
 
 
-def _scales_of(name: str, tensors: Tensors) -> list[str]:
+def _find_scales(name: str, tensors: Tensors) -> list[str]:
     quantized, is_weight = tensors[name].dtype.itemsize == 1, name.endswith("weight")
-    names = [name + ending for ending in (_SCALES if quantized or is_weight else _SCALES[:1])]
+    # Despite its name, `scale_inv` multiplies like the rest.
+    names = [f"{name}_scale_inv"]
+    if quantized or is_weight:
+        names.append(f"{name}_scale")
     if quantized and is_weight:
-        names += [name.removesuffix("weight") + ending for ending in _MODULE_SCALES]
+        names += [name.removesuffix("weight") + suffix for suffix in _MODULE_SCALES]
     return [each for each in names if each in tensors]
 
 
-def _as_float(scale: torch.Tensor, label: str) -> torch.Tensor:
+def _decode_scale(scale: torch.Tensor, label: str) -> torch.Tensor:
     import torch
 
     if scale.dtype == torch.uint8:  # E8M0 exponents, from a writer that lacks that dtype.
@@ -104,7 +103,7 @@ def _as_float(scale: torch.Tensor, label: str) -> torch.Tensor:
     return scale.float()
 
 
-def _grid(weight: torch.Tensor, block: tuple[int, int]) -> tuple[int, ...]:
+def _block_grid(weight: torch.Tensor, block: tuple[int, int]) -> tuple[int, ...]:
     """The shape of a weight's block scales. Blocks at the far edges may be partly filled."""
     if weight.ndim < 2:
         return ()
@@ -112,17 +111,17 @@ def _grid(weight: torch.Tensor, block: tuple[int, int]) -> tuple[int, ...]:
     return (*stack, -(-rows // block[0]), -(-columns // block[1]))
 
 
-def _scaled(
+def _apply_scale(
     weight: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
 ) -> torch.Tensor | None:
     """The weight in float32, or None if the scale's shape does not say what it applies to."""
     if scale.numel() == 1:
         return weight.float() * scale.reshape(())
-    if scale.shape == _grid(weight, block):
+    if scale.shape == _block_grid(weight, block):
         rows, columns = weight.shape[-2:]
-        scale = _repeated(scale, -2, block[0], rows)
+        scale = _repeat_interleave(scale, -2, block[0], rows)
         if columns % block[1]:
-            return weight.float() * _repeated(scale, -1, block[1], columns)
+            return weight.float() * _repeat_interleave(scale, -1, block[1], columns)
         # Broadcasting along each block's columns saves writing a scale for every element.
         grouped = weight.float().reshape(*scale.shape, block[1])
         return (grouped * scale.unsqueeze(-1)).flatten(-2)
@@ -135,7 +134,7 @@ def _scaled(
     return None
 
 
-def _repeated(scale: torch.Tensor, dim: int, times: int, length: int) -> torch.Tensor:
+def _repeat_interleave(scale: torch.Tensor, dim: int, times: int, length: int) -> torch.Tensor:
     """``repeat_interleave`` cut to `length`, as views, so that a region reads only its scales."""
     dim, times = dim % scale.ndim, min(times, length)
     spread = scale.unsqueeze(dim + 1).expand(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     Tensors = Mapping[str, torch.Tensor]
 
-# What torch.compile, FSDP, activation checkpointing and Lightning Fabric add to names.
+# torch.compile, FSDP, activation checkpointing and Lightning Fabric add these to names.
 _WRAPPERS = frozenset(
     {
         "_orig_mod",
@@ -25,7 +25,7 @@ _WRAPPERS = frozenset(
         "_original_module",
     }
 )
-_MAX_OWNERS = 8
+_MAX_PREFIX_DEPTH = 8
 
 
 @hookimpl
@@ -37,64 +37,66 @@ def adapt_state_dict() -> list[Layout | Step]:
     ]
 
 
-def _renamed(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
-    origins: dict[str, str] = {}
+def _rename_all(tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
+    old_names: dict[str, str] = {}
     for name in tensors:
         new = rename(name)
-        if origins.setdefault(new, name) != name:
+        if old_names.setdefault(new, name) != name:
             raise CheckpointError(
-                f"The checkpoint has both {origins[new]} and {name}, which are the same tensor "
+                f"The checkpoint has both {old_names[new]} and {name}, which are the same tensor "
                 "once wrapper names are removed. Keep only one."
             )
-    return {new: tensors[name] for new, name in origins.items()}
+    return {new: tensors[name] for new, name in old_names.items()}
 
 
-def _without(name: str, wrappers: frozenset[str]) -> str:
+def _remove_wrappers(name: str, wrappers: frozenset[str]) -> str:
     *modules, last = name.split(".")
     return ".".join([*(part for part in modules if part not in wrappers), last])
 
 
 def _strip_wrappers(tensors: Tensors, context: StepContext) -> Tensors:
-    tensors = _renamed(tensors, lambda name: _without(name, _WRAPPERS))
+    tensors = _rename_all(tensors, lambda name: _remove_wrappers(name, _WRAPPERS))
     while tensors and all(name.startswith("module.") for name in tensors):
-        tensors = _renamed(tensors, lambda name: name.removeprefix("module."))
+        tensors = _rename_all(tensors, lambda name: name.removeprefix("module."))
     return tensors
 
 
 def _match_wrappers(tensors: Tensors, context: StepContext) -> Tensors:
     """``module`` is DDP's wrapper, but also a name that a model may really have."""
     wrappers = _WRAPPERS | {"module"}
-    own = {} if context.model is None else context.model.state_dict(keep_vars=True)
-    bare = {_without(name, wrappers): name for name in own}
+    expected = {} if context.model is None else context.model.state_dict(keep_vars=True)
+    by_bare_name = {_remove_wrappers(name, wrappers): name for name in expected}
 
     def rename(name: str) -> str:
-        stripped = _without(name, wrappers)
-        return name if name in own else bare.get(stripped, stripped)
+        stripped = _remove_wrappers(name, wrappers)
+        return name if name in expected else by_bare_name.get(stripped, stripped)
 
-    renamed = _renamed(tensors, rename)
-    return renamed if context.model is None else _without_owner(renamed, own, context.model)
+    renamed = _rename_all(tensors, rename)
+    return renamed if context.model is None else _strip_prefix(renamed, expected, context.model)
 
 
-def _without_owner(tensors: Tensors, own: Tensors, model: torch.nn.Module) -> Tensors:
+def _strip_prefix(tensors: Tensors, expected: Tensors, model: torch.nn.Module) -> Tensors:
     """A module that holds the model, such as Lightning's, puts its attribute before every name.
 
-    That is removed only if no tensor has a place with it, and most have one without it.
+    The prefix is removed only if no name matches the model with it, and most match without it.
     """
 
-    def placed(candidate: Tensors) -> float:
+    def match_rate(candidate: Tensors) -> float:
         converted = loadstone.apply_transformers_conversions(candidate, model)
-        return sum(name in own for name in converted) / max(len(converted), 1)
+        return sum(name in expected for name in converted) / max(len(converted), 1)
 
-    if any(name in own for name in tensors):
+    if any(name in expected for name in tensors):
         return tensors
-    paths = (name.split(".")[:-1] for name in tensors)
-    levels = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-    depths = range(1, len(list(islice(levels, _MAX_OWNERS))) + 1)
-    if not depths or placed(tensors):
+    levels = zip(*(name.split(".")[:-1] for name in tensors), strict=False)
+    shared = list(takewhile(lambda names: len(set(names)) == 1, islice(levels, _MAX_PREFIX_DEPTH)))
+    if not shared or match_rate(tensors):
         return tensors
-    tries = [{name.split(".", n)[n]: tensor for name, tensor in tensors.items()} for n in depths]
-    share, best = max(((placed(each), each) for each in tries), key=lambda pair: pair[0])
-    return best if share > 0.5 else tensors
+    candidates = [
+        {name.split(".", depth)[depth]: tensor for name, tensor in tensors.items()}
+        for depth in range(1, len(shared) + 1)
+    ]
+    rates = [match_rate(candidate) for candidate in candidates]
+    return candidates[rates.index(max(rates))] if max(rates) > 0.5 else tensors
 
 
 def _convert(tensors: Tensors, context: StepContext) -> Tensors:

@@ -42,22 +42,21 @@ def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
     prefix = file.read(0, 9)
     length = int.from_bytes(prefix[:8], "little")
     if prefix[8:] not in (b"{", b" "):
-        kind = (
-            " It looks like a zip or a torch file." if prefix.startswith((b"PK", b"\x80")) else ""
-        )
-        raise CheckpointError(f"{file.name} is damaged, or is not a safetensors file.{kind}")
+        is_torch = prefix.startswith((b"PK", b"\x80"))
+        hint = " It looks like a zip or a torch file." if is_torch else ""
+        raise CheckpointError(f"{file.name} is damaged, or is not a safetensors file.{hint}")
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(
             f"{file.name} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
         )
     text = file.read(8, length)
-    # Counted in the text, since making so many tensors first would take long and gigabytes.
+    # Tensors are counted before parsing, which would take gigabytes for so many.
     if text.count(b'"data_offsets"') > MAX_TENSORS:
         raise CheckpointError(f"{file.name} is past the limit of {MAX_TENSORS:,} tensors.")
     header = parse_json(text, f"The header of {file.name}")
     header.pop("__metadata__", None)
     start = 8 + length
-    tensors = {key: _tensor(file, start, key, entry) for key, entry in header.items()}
+    tensors = {key: _parse_tensor(file, start, key, entry) for key, entry in header.items()}
 
     reached, previous = 0, "the header"
     for (low, high), key in sorted((entry["data_offsets"], key) for key, entry in header.items()):
@@ -72,7 +71,7 @@ def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _tensor(file: File, start: int, key: str, entry: Any) -> LazyTensor:
+def _parse_tensor(file: File, start: int, key: str, entry: Any) -> LazyTensor:
     import torch
 
     match entry:

@@ -11,9 +11,9 @@ from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, hf_ra
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from loadstone import CheckpointError, File, LocalFile, ResourceError, format_bytes
-from loadstone.builtin.hub.downloads import Download
-from loadstone.builtin.hub.refusals import Unreachable
-from loadstone.builtin.hub.repo import TIMEOUT_SECONDS, Listed, Repo
+from loadstone.builtin.hub.download import Download
+from loadstone.builtin.hub.errors import UnreachableError
+from loadstone.builtin.hub.repo import TIMEOUT_SECONDS, FileInfo, Repo, read_blob_sha256
 
 # Configs and tokenizers are needed whole, and are worth having in the cache.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
@@ -49,11 +49,11 @@ class HubFile(File):
         return self._repo.path(self._name)
 
     @property
-    def _listed(self) -> Listed:
-        listed = self._repo.snapshot.files.get(self._name)
-        if listed is None:
+    def _info(self) -> FileInfo:
+        info = self._repo.snapshot.files.get(self._name)
+        if info is None:
             raise CheckpointError(f"{self._repo.id} has no file {self._name}.")
-        return listed
+        return info
 
     @property
     def _url(self) -> str:
@@ -65,9 +65,7 @@ class HubFile(File):
 
     @property
     def sha256(self) -> str | None:
-        # The cache names a large file after its hash.
-        blob = self.path.readlink().name if self.path.is_symlink() else ""
-        return self._listed.sha256 or (blob if len(blob) == 64 else None)
+        return self._info.sha256 or read_blob_sha256(self.path)
 
     @functools.cached_property
     def _download(self) -> Download:
@@ -76,50 +74,49 @@ class HubFile(File):
     def is_cached(self) -> bool:
         return self._download.is_done()
 
-    def _local(self) -> LocalFile | None:
-        if self._cached is None and self._listed:
-            is_needed_now = self._name.endswith(_SMALL_FILES) or self._repo.snapshot.offline
-            if is_needed_now:
+    def _open_cached(self) -> LocalFile | None:
+        if self._cached is None and self._info:
+            if self._name.endswith(_SMALL_FILES) or self._repo.snapshot.offline:
                 self.download()
-            if self._download.is_sound():
+            if self._download.verify():
                 self._cached, self.has_arrived = LocalFile(self.path), True
         return self._cached
 
     @functools.cached_property
     def size(self) -> int:
-        if local := self._local():
+        if local := self._open_cached():
             return local.size
-        if self._listed.size is not None:
-            return self._listed.size
+        if self._info.size is not None:
+            return self._info.size
         url, token = self._url, self._repo.token
-        ask = functools.partial(get_hf_file_metadata, url, token=token, timeout=TIMEOUT_SECONDS)
-        size = self._repo.ask(ask).size
-        return self._without_ranges().size if size is None else size
+        head = functools.partial(get_hf_file_metadata, url, token=token, timeout=TIMEOUT_SECONDS)
+        size = self._repo.retry(head).size
+        return self._download_whole().size if size is None else size
 
     def download(self) -> None:
-        self._download.run(self._listed, quietly=self._name.endswith(_SMALL_FILES))
+        self._download.run(self._info, quiet=self._name.endswith(_SMALL_FILES))
         self.has_arrived = True
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
-        if local := self._local():
+        if local := self._open_cached():
             local.read_into(ranges)
             return
         if self._head is None:
-            self._head = self._request(0, min(self.size, _HEAD_BYTES))
+            self._head = self._read_range(0, min(self.size, _HEAD_BYTES))
         for offset, buffer in ranges:
             stop = offset + len(buffer)
-            within = stop <= len(self._head)
-            buffer[:] = self._head[offset:stop] if within else self._request(offset, stop)
+            in_head = stop <= len(self._head)
+            buffer[:] = self._head[offset:stop] if in_head else self._read_range(offset, stop)
 
-    def _request(self, start: int, stop: int) -> bytes:
+    def _read_range(self, start: int, stop: int) -> bytes:
         if start == stop:
             return b""
-        if local := self._local():
+        if local := self._open_cached():
             return local.read(start, stop - start)
-        data = self._repo.ask(lambda: self._get(start, stop), again=Unreachable)
-        return self._without_ranges().read(start, stop - start) if data is None else data
+        data = self._repo.retry(lambda: self._request_range(start, stop), on=UnreachableError)
+        return self._download_whole().read(start, stop - start) if data is None else data
 
-    def _get(self, start: int, stop: int) -> bytes | None:
+    def _request_range(self, start: int, stop: int) -> bytes | None:
         """A range, or None if the server sends only whole files and the range lies far in."""
         headers = build_hf_headers(token=self._repo.token)
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -146,13 +143,13 @@ class HubFile(File):
             raise ConnectionError(f"got {len(data):,} of {stop - first:,} bytes")
         return bytes(data[start - first : stop - first])
 
-    def _without_ranges(self) -> LocalFile:
+    def _download_whole(self) -> LocalFile:
         if self._repo.request.headers_only:
             raise CheckpointError(
                 f"Cannot read the header of {self.name} alone, because the server does not answer "
                 "range requests. Download the model first, or plan with weights=False."
             )
-        if self._listed.size is not None:
+        if self._info.size is not None:
             check_space(self._repo, [self])
         self.download()
         self._cached = LocalFile(self.path)

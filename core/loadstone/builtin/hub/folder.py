@@ -16,28 +16,28 @@ from loadstone import CheckpointError, Folder, LoadRequest
 from loadstone.builtin.hub.file import HubFile, check_space
 from loadstone.builtin.hub.repo import Repo
 
-_DOWNLOADS = 4
+_MAX_WORKERS = 4
 _POLL_SECONDS = 0.1
 
 
 class HubFolder(Folder):
     priority = -10
 
-    def __init__(self, repo_id: str, request: LoadRequest, within: str = ""):
-        self._repo = Repo(repo_id, request, posixpath.join(repo_id, within).rstrip("/"))
-        self._path = PurePosixPath(within, Path(request.subfolder or "").as_posix())
+    def __init__(self, repo_id: str, request: LoadRequest, path_in_repo: str = ""):
+        self._repo = Repo(repo_id, request, posixpath.join(repo_id, path_in_repo).rstrip("/"))
+        self._path = PurePosixPath(path_in_repo, Path(request.subfolder or "").as_posix())
         self._files: dict[str, HubFile] = {}
         self.name = str(repo_id / self._path)
 
     @functools.cached_property
-    def _place(self) -> tuple[PurePosixPath, list[str] | None]:
-        """The subfolder, and the files in it that were singled out."""
+    def _location(self) -> tuple[PurePosixPath, list[str] | None]:
+        """The subfolder, and the files in it that a file name or a glob selects."""
         paths = sorted(map(PurePosixPath, self._repo.snapshot.files))
         if not self._path.parts or any(self._path in path.parents for path in paths):
             return self._path, None
         found = [self._path] if self._path in paths else list(filter(self._matches, paths))
         if not found:
-            others = ", ".join(map(str, paths[:40])) + ", ..." * (len(paths) > 40)
+            others = ", ".join(map(str, paths[:40])) + (", ..." if len(paths) > 40 else "")
             raise CheckpointError(
                 f"{self._repo.id} has no subfolder {self._path}, and no such file. "
                 + (self.explain_absence() or f"It has: {others}.")
@@ -50,21 +50,17 @@ class HubFolder(Folder):
         return len(path.parts) == len(pattern) and all(map(fnmatchcase, path.parts, pattern))
 
     @property
-    def _subfolder(self) -> PurePosixPath:
-        return self._place[0]
-
-    @property
     def selected(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._place[1]
+        return self._location[1]
 
     @functools.cached_property
     def _names(self) -> list[str]:
         return self.names_in("")
 
     def names_in(self, subfolder: str) -> list[str]:
-        root, paths = self._subfolder / subfolder, map(PurePosixPath, self._repo.snapshot.files)
+        root, paths = self._location[0] / subfolder, map(PurePosixPath, self._repo.snapshot.files)
         below = [path.relative_to(root) for path in paths if root in path.parents]
-        return sorted({path.parts[0] + "/" * (len(path.parts) > 1) for path in below})
+        return sorted({f"{path.parts[0]}/" if path.parent.parts else path.name for path in below})
 
     @property
     def revision(self) -> str:
@@ -74,7 +70,7 @@ class HubFolder(Folder):
         return self._names
 
     def file(self, name: str) -> HubFile:
-        return self._files.setdefault(name, HubFile(self._repo, str(self._subfolder / name)))
+        return self._files.setdefault(name, HubFile(self._repo, str(self._location[0] / name)))
 
     def explain_absence(self) -> str:
         if not self._repo.snapshot.offline:
@@ -87,14 +83,16 @@ class HubFolder(Folder):
         if len(absent) == 1:
             absent[0].download()  # On this thread, Ctrl-C also removes the partial file.
         elif absent:
-            _download_together(absent, self._repo.stop)
+            _download_in_parallel(absent, self._repo.stop)
         if names and not self._repo.snapshot.offline:
-            self._repo.point_at(self._repo.snapshot.commit)
+            self._repo.write_ref(self._repo.snapshot.commit)
 
 
-def _download_together(files: Sequence[HubFile], stop: threading.Event) -> None:
-    """Return at the first error or interrupt. The threads are daemons, unlike an executor's, so
-    that one which is stuck on the network does not keep Python from exiting."""
+def _download_in_parallel(files: Sequence[HubFile], stop: threading.Event) -> None:
+    """Download on several threads, and return at the first error or interrupt.
+
+    Unlike an executor's, the threads are daemons, so a stuck one does not keep Python from exiting.
+    """
     waiting = deque(files)
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
@@ -111,7 +109,7 @@ def _download_together(files: Sequence[HubFile], stop: threading.Event) -> None:
                 outcomes.put(error)
 
     try:
-        for _ in files[:_DOWNLOADS]:
+        for _ in files[:_MAX_WORKERS]:
             threading.Thread(target=work, name="loadstone-download", daemon=True).start()
         left = len(files)
         while left:

@@ -17,7 +17,7 @@ from huggingface_hub import HfApi, ModelInfo, constants, is_offline_mode
 from huggingface_hub.file_download import repo_folder_name
 
 from loadstone import CheckpointError, LoadRequest, LoadstoneError, LoadstoneWarning, OptionError
-from loadstone.builtin.hub.refusals import Busy, Unreachable, explained, or_a_path
+from loadstone.builtin.hub.errors import BusyError, UnreachableError, add_path_hint, translate_error
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
-class Listed:
+class FileInfo:
     size: int | None = None
     sha256: str | None = None
     git_id: str | None = None
@@ -40,7 +40,7 @@ class Snapshot:
     """A commit and its files. If `offline`, only the files that are in the cache."""
 
     commit: str
-    files: dict[str, Listed]
+    files: dict[str, FileInfo]
     offline: bool
 
 
@@ -52,54 +52,55 @@ class Repo:
         self.revision = request.revision or "main"
         if ".." in self.revision or self.revision.startswith(("/", "\\")):
             raise OptionError(f"revision={self.revision!r} is not a branch, a tag or a commit.")
-        self.token = _checked(request.token)
+        self.token = _validate_token(request.token)
         self.stop = threading.Event()
         self.cache = Path(request.cache_dir or constants.HF_HUB_CACHE).expanduser()
-        self._home = self.cache / repo_folder_name(repo_id=repo_id, repo_type="model")
-        self.locks = self.cache / ".locks" / self._home.name
+        self._folder = self.cache / repo_folder_name(repo_id=repo_id, repo_type="model")
+        self._ref = self._folder / "refs" / self.revision
+        self.locks = self.cache / ".locks" / self._folder.name
 
     def path(self, name: str) -> Path:
         """Where a file is in the cache, or will be."""
-        return self._home / "snapshots" / self.snapshot.commit / name
+        return self._folder / "snapshots" / self.snapshot.commit / name
 
     def has_blob(self, sha256: str) -> bool:
-        return (self._home / "blobs" / sha256).is_file()
+        return (self._folder / "blobs" / sha256).is_file()
 
-    def ask(
-        self, request: Callable[[], T], again: type[Unreachable] = Busy, found: bool = True
+    def retry(
+        self, request: Callable[[], T], on: type[UnreachableError] = BusyError, found: bool = True
     ) -> T:
-        """The answer to a request, which is made again after a failure of the kind `again`."""
+        """Make a request, and repeat it after a failure of the kind `on`."""
         pauses = iter(PAUSES)
         while True:
             try:
-                with self.explaining(found):
+                with self.translate_errors(found):
                     return request()
-            except again:
+            except on:
                 if (pause := next(pauses, None)) is None or self.stop.wait(pause):
                     raise
 
     @functools.cached_property
     def snapshot(self) -> Snapshot:
         if self.request.local_files_only or is_offline_mode():
-            if cached := self._cached():
+            if cached := self._find_cached_snapshot():
                 return cached
-            switch = "local_files_only" if self.request.local_files_only else "HF_HUB_OFFLINE"
+            option = "local_files_only" if self.request.local_files_only else "HF_HUB_OFFLINE"
             message = (
-                f"{self.id} at {self.revision!r} is not in the cache {self.cache}, and {switch} "
+                f"{self.id} at {self.revision!r} is not in the cache {self.cache}, and {option} "
                 "forbids downloading it."
             )
-            raise CheckpointError(or_a_path(self._source, message))
+            raise CheckpointError(add_path_hint(self._source, message))
         try:
-            return self._listed()
-        except Unreachable as error:
-            if not (cached := self._cached()):
+            return self._fetch_snapshot()
+        except UnreachableError as error:
+            if not (cached := self._find_cached_snapshot()):
                 raise
             message = f"The Hub gave no answer, so the cached copy of {self.id} is used."
             warnings.warn(f"{message} ({error.__cause__})", LoadstoneWarning, stacklevel=1)
             return cached
 
-    def _listed(self) -> Snapshot:
-        def listing() -> ModelInfo:
+    def _fetch_snapshot(self) -> Snapshot:
+        def fetch_info() -> ModelInfo:
             info = HfApi().model_info(
                 self.id,
                 revision=self.revision,
@@ -111,40 +112,39 @@ class Repo:
                 raise ValueError(f"it named the commit {info.sha!r}")
             return info
 
-        # Not after a failure to connect, or a machine that is offline would wait for its cache.
-        info = self.ask(listing, found=False)
+        # A failure to connect is not retried, so that an offline machine reaches its cache at once.
+        info = self.retry(fetch_info, found=False)
         files = {
-            each.rfilename: Listed(each.size, each.lfs.sha256)
+            each.rfilename: FileInfo(each.size, each.lfs.sha256)
             if each.lfs
-            else Listed(each.size, git_id=each.blob_id)
+            else FileInfo(each.size, git_id=each.blob_id)
             for each in info.siblings or ()
         }
         # An earlier commit stays in use offline until this one's weights have arrived.
-        if self._cached() is None:
-            self.point_at(str(info.sha))
+        if self._find_cached_snapshot() is None:
+            self.write_ref(str(info.sha))
         return Snapshot(str(info.sha), files, offline=False)
 
-    def point_at(self, commit: str) -> None:
-        """Record what the revision stands for, which a download by commit does not do."""
-        ref = self._home / "refs" / self.revision
+    def write_ref(self, commit: str) -> None:
+        """Point the cache's ref for the revision at `commit`. A download by commit does not."""
+        ref = self._ref
         with suppress(OSError):  # A cache may be read-only.
             if self.revision != commit and not (ref.is_file() and ref.read_text() == commit):
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=self._home) as scratch:
+                with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
                     Path(scratch, "ref").write_text(commit)
                     Path(scratch, "ref").replace(ref)
 
-    def _cached(self) -> Snapshot | None:
-        ref = self._home / "refs" / self.revision
-        commit = ref.read_text().strip() if ref.is_file() else self.revision
-        root = self._home / "snapshots" / commit
+    def _find_cached_snapshot(self) -> Snapshot | None:
+        commit = self._ref.read_text().strip() if self._ref.is_file() else self.revision
+        root = self._folder / "snapshots" / commit
         if not _COMMIT.fullmatch(commit) or not root.is_dir():
             return None
         names = (path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
-        return Snapshot(commit, dict.fromkeys(names, Listed()), offline=True)
+        return Snapshot(commit, dict.fromkeys(names, FileInfo()), offline=True)
 
     @contextmanager
-    def explaining(self, found: bool = True) -> Iterator[None]:
+    def translate_errors(self, found: bool = True) -> Iterator[None]:
         """Until the repository is `found`, the source may as well be a mistyped path."""
         try:
             yield
@@ -152,10 +152,16 @@ class Repo:
             raise
         except Exception as error:
             path = None if found else self._source
-            raise explained(error, self.id, self.revision, self.cache, path) from error
+            raise translate_error(error, self.id, self.revision, self.cache, path) from error
 
 
-def _checked(token: str | bool | None) -> str | bool | None:
+def read_blob_sha256(path: Path) -> str | None:
+    """The cache names a large file's blob after its SHA-256, and links the snapshot to it."""
+    blob = path.readlink().name if path.is_symlink() else ""
+    return blob if len(blob) == 64 else None
+
+
+def _validate_token(token: str | bool | None) -> str | bool | None:
     """The HTTP client would quote a malformed token in its error."""
     if not isinstance(token, str):
         return token

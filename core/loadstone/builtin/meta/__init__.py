@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from loadstone import CheckpointError, Layout, Step, StepContext, hookimpl
-
-from .params import derive_config
+from loadstone.builtin.meta.params import derive_config
 
 if TYPE_CHECKING:
     import torch
@@ -52,7 +51,7 @@ def _detect(tensors: Tensors) -> bool:
     return any(_QUERY.fullmatch(name) for name in tensors)
 
 
-def _new_name(name: str) -> str:
+def _convert_name(name: str) -> str:
     module, _, leaf = name.rpartition(".")
     if module in _OUTSIDE_LAYERS:
         return f"{_OUTSIDE_LAYERS[module]}.{leaf}"
@@ -73,11 +72,11 @@ def _rename(tensors: Tensors, context: StepContext) -> Tensors:
             "Leave layout= out to have it detected."
         )
     _refuse_fp8(tensors, where)
-    origins: dict[str, str] = {}
+    old_names: dict[str, str] = {}
     for name in tensors:
-        if origins.setdefault(new := _new_name(name), name) != name:
-            raise CheckpointError(f"{where} has both {origins[new]} and {name}. Keep only one.")
-    return {new: tensors[old] for new, old in origins.items() if not old.endswith("rope.freqs")}
+        if old_names.setdefault(new := _convert_name(name), name) != name:
+            raise CheckpointError(f"{where} has both {old_names[new]} and {name}. Keep only one.")
+    return {new: tensors[old] for new, old in old_names.items() if not old.endswith("rope.freqs")}
 
 
 def _refuse_fp8(tensors: Tensors, where: str) -> None:

@@ -26,7 +26,7 @@ _COUNTS = (
 _NUMBERS = ("norm_eps", "rope_theta", "rope_scale_factor", "rope_scaling_factor")
 _FLAGS = ("use_scaled_rope", "tied_embeddings")
 _EXPERTS = ("num_experts", "num_experts_per_tok")
-# The tensors tell the first four, and the rest do not change what a loaded model computes.
+# The tensors' shapes give the first four. The rest do not change what a loaded model computes.
 _IGNORED = (
     *("vocab_size", "hidden_dim", "multiple_of", "ffn_dim_multiplier"),
     *("max_batch_size", "model_parallel_size", "dropout"),
@@ -35,10 +35,11 @@ _IGNORED = (
 _LLAMA_3_VOCABULARY = 128256
 _MISTRAL_3_VOCABULARY = 32768
 # Llama 1 and 2 and Mistral, Code Llama, Mistral 0.3, and Mistral's Tekken.
-_VOCABULARIES_ENDING_IN_2 = (32000, 32016, 32768, 131072)
+_VOCABULARIES_WITH_EOS_2 = (32000, 32016, 32768, 131072)
 # By width and depth: Llama 3.2 1B and 3B, which also tie their heads, then 3.1 and 3.3.
 _LLAMA_3_2 = ((2048, 16), (3072, 28))
 _LLAMA_3_1 = ((4096, 32), (8192, 80), (16384, 126))
+_ROPE_FACTORS = dict.fromkeys(_LLAMA_3_2, 32.0) | dict.fromkeys(_LLAMA_3_1, 8.0)
 
 
 def derive_config(tensors: Tensors, context: StepContext) -> dict[str, Any] | None:
@@ -47,37 +48,40 @@ def derive_config(tensors: Tensors, context: StepContext) -> dict[str, Any] | No
         return None
     where = f"params.json of {context.checkpoint.name}"
     params = {key: value for key, value in params.items() if value is not None}
-    if params.get("model_type") == "transformer":  # Mistral's tools tell it from Mamba so.
+    if params.get("model_type") == "transformer":  # Mistral writes this for all but Mamba.
         del params["model_type"]
-    _check(params, where)
-    kind = _model_type(params, context, where)
-    config = {"model_type": kind, "architectures": [_CLASSES[kind]], "hidden_act": "silu"}
-    sizes = _sizes(params, tensors, context, where)
+    _check_params(params, where)
+    family = _infer_model_type(params, context, where)
+    sizes = _infer_sizes(params, tensors, context, where)
     vocabulary = sizes["vocab_size"]
     size = (params["dim"], params["n_layers"]) if vocabulary == _LLAMA_3_VOCABULARY else None
     is_3_2 = size in _LLAMA_3_2 and params.get("use_scaled_rope", False)
-    extra: dict[str, Any] = {
+    config: dict[str, Any] = {
+        "model_type": family,
+        "architectures": [_CLASSES[family]],
+        "hidden_act": "silu",
+        **sizes,
         "rms_norm_eps": float(params["norm_eps"]),
         "tie_word_embeddings": params.get("tied_embeddings", is_3_2),
-        "max_position_embeddings": _context_length(params, kind, vocabulary),
+        "max_position_embeddings": _infer_max_length(params, family, vocabulary),
     }
-    if kind == "llama":
-        extra["attention_bias"] = "layers.0.attention.wq.bias" in tensors
-        extra["mlp_bias"] = "layers.0.feed_forward.w1.bias" in tensors
+    if family == "llama":
+        config["attention_bias"] = "layers.0.attention.wq.bias" in tensors
+        config["mlp_bias"] = "layers.0.feed_forward.w1.bias" in tensors
     else:
-        extra["sliding_window"] = params.get("sliding_window")
+        config["sliding_window"] = params.get("sliding_window")
     if "moe" in params:
-        extra["num_local_experts"] = params["moe"]["num_experts"]
-        extra["num_experts_per_tok"] = params["moe"]["num_experts_per_tok"]
-    rope = _rope(params, vocabulary, size, context.overrides, where)
-    return {**config, **sizes, **extra, **rope, **_special_tokens(params, vocabulary, context)}
+        config["num_local_experts"] = params["moe"]["num_experts"]
+        config["num_experts_per_tok"] = params["moe"]["num_experts_per_tok"]
+    rope = _infer_rope(params, vocabulary, size, context.overrides, where)
+    return config | rope | _infer_special_tokens(params, vocabulary, context)
 
 
 def _is_count(value: object) -> bool:
     return type(value) is int and 0 < value < 1 << 31
 
 
-def _check(params: Mapping[str, Any], where: str) -> None:
+def _check_params(params: Mapping[str, Any], where: str) -> None:
     known = {*_COUNTS, *_NUMBERS, *_FLAGS, *_IGNORED, "moe"}
     if unknown := [key for key in params if key not in known]:
         raise CheckpointError(
@@ -115,7 +119,7 @@ def _is_mistral(params: Mapping[str, Any]) -> bool:
     return "sliding_window" in params or ("hidden_dim" in params and "multiple_of" not in params)
 
 
-def _model_type(params: Mapping[str, Any], context: StepContext, where: str) -> str:
+def _infer_model_type(params: Mapping[str, Any], context: StepContext, where: str) -> str:
     """Without a window or experts, Llama and Mistral compute the same."""
     if "moe" in params:
         possible = ["mixtral"]
@@ -123,13 +127,13 @@ def _model_type(params: Mapping[str, Any], context: StepContext, where: str) -> 
         possible = ["mistral"]
     else:
         possible = ["mistral", "llama"] if _is_mistral(params) else ["llama", "mistral"]
-    kind: str = context.overrides.get("model_type", possible[0])
-    if kind not in possible:
-        raise CheckpointError(f"{where} describes a {possible[0]!r} model, not a {kind!r} one.")
-    return kind
+    family: str = context.overrides.get("model_type", possible[0])
+    if family not in possible:
+        raise CheckpointError(f"{where} describes a {possible[0]!r} model, not a {family!r} one.")
+    return family
 
 
-def _sizes(
+def _infer_sizes(
     params: Mapping[str, Any], tensors: Tensors, context: StepContext, where: str
 ) -> dict[str, int]:
     def shape(name: str) -> tuple[int, ...]:
@@ -138,14 +142,14 @@ def _sizes(
         return tuple(tensors[name].shape)
 
     def total_rows(name: str) -> int:
-        files = context.checkpoint.ranks if is_cut else ()
-        pieces = [t for file in files for key, t in file.items() if f".{key}".endswith(f".{name}")]
-        return sum(map(len, pieces)) or shape(name)[0]
+        files = context.checkpoint.ranks if is_sharded else ()
+        shards = [t for file in files for key, t in file.items() if f".{key}".endswith(f".{name}")]
+        return sum(map(len, shards)) or shape(name)[0]
 
     dim, heads = params["dim"], params["n_heads"]
     head_dim = params.get("head_dim", dim // heads)
     query = "layers.0.attention.wq.weight"
-    is_cut = context.ranks > 1 and shape(query)[0] != heads * head_dim
+    is_sharded = context.ranks > 1 and shape(query)[0] != heads * head_dim
     if (found := (total_rows(query), shape(query)[1])) != (heads * head_dim, dim):
         cause = "A rank's file is missing, or it" if found[0] < heads * head_dim else "It"
         raise CheckpointError(
@@ -161,7 +165,7 @@ def _sizes(
     if "moe" in params:
         shape(f"{experts}{params['moe']['num_experts'] - 1}.w1.weight")
     gate = f"{experts}0.w1.weight" if "moe" in params else "layers.0.feed_forward.w1.weight"
-    # Llama 1 and 2 cut the embedding's columns, and Llama 3 its rows.
+    # Llama 1 and 2 shard the embedding's columns, and Llama 3 its rows.
     vocabulary, width = shape("tok_embeddings.weight")
     if width == dim and vocabulary != params.get("vocab_size"):
         vocabulary = total_rows("tok_embeddings.weight")
@@ -185,7 +189,7 @@ def _is_early_release(params: Mapping[str, Any], vocabulary: int) -> bool:
     return vocabulary < _LLAMA_3_VOCABULARY
 
 
-def _rope(
+def _infer_rope(
     params: Mapping[str, Any],
     vocabulary: int,
     llama_3_size: tuple[int, int] | None,
@@ -197,7 +201,7 @@ def _rope(
         theta = 10000.0
     rope = {"rope_type": "default", "rope_theta": theta}
     if params.get("use_scaled_rope"):
-        known = 32.0 if llama_3_size in _LLAMA_3_2 else 8.0 if llama_3_size in _LLAMA_3_1 else None
+        known = _ROPE_FACTORS.get(llama_3_size) if llama_3_size else None
         rope |= {
             "rope_type": "llama3",
             "factor": params.get("rope_scale_factor", params.get("rope_scaling_factor", known)),
@@ -215,7 +219,7 @@ def _rope(
             "Pass config={'rope_theta': ...}."
         )
     if given or None in rope.values():
-        whole = repr(rope | (dict(given) if isinstance(given, Mapping) else {}))
+        complete = repr(rope | (dict(given) if isinstance(given, Mapping) else {}))
         cause = (
             "config= gives only a part of the RoPE parameters."
             if given
@@ -223,19 +227,19 @@ def _rope(
             "32 for Llama 3.2 1B and 3B, and this size is none of them."
         )
         raise CheckpointError(
-            f"{cause} Pass config={{'rope_parameters': {whole.replace('None', '...')}}}."
+            f"{cause} Pass config={{'rope_parameters': {complete.replace('None', '...')}}}."
         )
     # The core accepts an old spelling as an override only if the config uses it too.
     return {"rope_parameters": rope} | ({"rope_theta": theta} if "rope_theta" in overrides else {})
 
 
-def _context_length(params: Mapping[str, Any], kind: str, vocabulary: int) -> int:
-    """Only advice to `generate` and to trainers: no output depends on it."""
+def _infer_max_length(params: Mapping[str, Any], family: str, vocabulary: int) -> int:
+    """The length only advises `generate` and trainers, so a wrong guess changes no output."""
     if stated := params.get("max_position_embeddings", params.get("max_seq_len")):
         return int(stated)
     if params.get("use_scaled_rope"):
         return 131072
-    if kind != "llama":
+    if family != "llama":
         return 32768
     if vocabulary == _LLAMA_3_VOCABULARY:
         return 8192
@@ -244,10 +248,10 @@ def _context_length(params: Mapping[str, Any], kind: str, vocabulary: int) -> in
     return 2048 if math.isclose(params["norm_eps"], 1e-6) else 4096
 
 
-def _special_tokens(
+def _infer_special_tokens(
     params: Mapping[str, Any], vocabulary: int, context: StepContext
 ) -> dict[str, Any]:
-    if vocabulary in _VOCABULARIES_ENDING_IN_2:
+    if vocabulary in _VOCABULARIES_WITH_EOS_2:
         return {"bos_token_id": 1, "eos_token_id": 2}
     if vocabulary == _LLAMA_3_VOCABULARY:
         # The ends of a text, of a tool call (since 3.1) and of a turn.

@@ -1,4 +1,4 @@
-"""One object, held to the version that was first seen."""
+"""One object, pinned to the version that was first seen."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 from loadstone import CheckpointError, File
 from loadstone.builtin.objectstore.connection import Connection
-from loadstone.builtin.objectstore.retrying import Absent, changed
+from loadstone.builtin.objectstore.errors import NotFoundError, changed_error
 from loadstone.builtin.objectstore.store import Stat
 
 # One request serves the several small reads that a header takes.
 _HEAD_BYTES = 1 << 16
-# Bounds what a retry repeats, and the copy that some file systems make.
+# This bounds what a retry repeats, and the copy that some file systems make.
 _REQUEST_BYTES = 16 << 20
 
 
 class ObjectFile(File):
-    # A round trip of 20 ms, on a connection of 50 MB/s.
+    # This is a round trip of 20 ms, on a connection of 50 MB/s.
     request_cost = 1 << 20
 
     def __init__(self, connection: Connection, path: str, name: str):
@@ -28,9 +28,9 @@ class ObjectFile(File):
 
     @functools.cached_property
     def _stat(self) -> Stat:
-        stat = self._connection.ask(lambda: self._connection.store.stat(self._path), self.name)
+        stat = self._connection.retry(self.name, self._connection.store.stat, self._path)
         if stat.is_folder:
-            raise Absent(f"Cannot read {self.name}: it is a folder or a web page.")
+            raise NotFoundError(f"Cannot read {self.name}: it is a folder or a web page.")
         return stat
 
     @property
@@ -57,12 +57,10 @@ class ObjectFile(File):
         return self._head
 
     def _request(self, offset: int, buffer: memoryview) -> None:
-        read = functools.partial(
-            self._connection.store.read, self._path, offset, buffer, self._stat
-        )
+        read, stat = self._connection.store.read, self._stat
         try:
-            unchanged = self._connection.ask(read, self.name)
-        except Absent:
+            unchanged = self._connection.retry(self.name, read, self._path, offset, buffer, stat)
+        except NotFoundError:
             raise CheckpointError(f"{self.name} was deleted while it was being read.") from None
         if not unchanged:
-            raise changed(self.name)
+            raise changed_error(self.name)

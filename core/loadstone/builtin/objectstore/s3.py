@@ -6,7 +6,7 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from loadstone.builtin.objectstore.store import Stat, Store, fill
+from loadstone.builtin.objectstore.store import Stat, Store, read_body
 
 
 class S3Store(Store):
@@ -40,7 +40,7 @@ class S3Store(Store):
             sent = response.get("ContentRange") or f"bytes 0-{expected.size - 1}/{expected.size}"
             if sent != f"bytes {span}/{expected.size}":
                 raise ConnectionError(f"asked for bytes {span}, and got {sent}")
-            await fill(buffer, body.read)
+            await read_body(buffer, body.read)
             return True
         finally:
             body.close()

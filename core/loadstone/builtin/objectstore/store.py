@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-# What the file systems call the things that change when a file is written again.
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+# These fields of a file system's `info` change when a file is written again.
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
 # Other blocking file systems, such as ftp and tar, share one cursor among all threads.
 _THREAD_SAFE = {"hf", "hdfs", "webhdfs"}
 _CHUNK_BYTES = 1 << 20
@@ -31,41 +31,37 @@ class Store:
     def __init__(self, fs: Any):
         self.fs = fs
         self.protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
-        shared = fs.async_impl or self.protocols & _THREAD_SAFE
-        self._turn: AbstractContextManager[object] = nullcontext() if shared else threading.Lock()
+        is_safe = fs.async_impl or self.protocols & _THREAD_SAFE
+        self._lock: AbstractContextManager[object] = nullcontext() if is_safe else threading.Lock()
 
     def stat(self, path: str) -> Stat:
-        with self._turn:
+        with self._lock:
             self.fs.invalidate_cache()
             info = self.fs.info(path)
         if info["type"] == "directory":
             return Stat(0, is_folder=True)
-        return Stat(int(info["size"]), tuple(info.get(key) for key in _VERSIONS))
+        return Stat(int(info["size"]), tuple(info.get(key) for key in _VERSION_KEYS))
 
     def names(self, path: str) -> list[str] | None:
         """What is directly in a folder, with a ``/`` after subfolders; None if it cannot say."""
-        with self._turn:
+        with self._lock:
             entries = self.fs.ls(path, detail=True)
-        return sorted(
-            {
-                posixpath.basename(entry["name"].rstrip("/")) + "/" * self._is_folder(entry)
-                for entry in entries
-                # Consoles mark a folder with an empty object of the same name.
-                if entry["name"].strip("/") != path.strip("/")
-            }
-        )
-
-    def _is_folder(self, entry: dict[str, Any]) -> bool:
-        return bool(entry["type"] == "directory")
+        names = set()
+        for entry in entries:
+            # Consoles mark a folder with an empty object of the same name.
+            if entry["name"].strip("/") != path.strip("/"):
+                name = posixpath.basename(entry["name"].rstrip("/"))
+                names.add(f"{name}/" if entry["type"] == "directory" else name)
+        return sorted(names)
 
     def glob(self, pattern: str) -> list[str]:
-        with self._turn:
+        with self._lock:
             found = self.fs.glob(pattern, detail=True)
-        return sorted(path for path, entry in found.items() if not self._is_folder(entry))
+        return sorted(path for path, entry in found.items() if entry["type"] != "directory")
 
     def read(self, path: str, offset: int, buffer: memoryview, expected: Stat) -> bool:
         """Fill `buffer`, and say whether it came from the version of the file that is expected."""
-        with self._turn:
+        with self._lock:
             data = self.fs.cat_file(path, start=offset, end=offset + len(buffer))
         if self.stat(path) != expected:
             return False
@@ -75,7 +71,7 @@ class Store:
         return True
 
 
-async def fill(buffer: memoryview, read: Callable[[int], Awaitable[bytes]]) -> None:
+async def read_body(buffer: memoryview, read: Callable[[int], Awaitable[bytes]]) -> None:
     """Stream a response into its final memory."""
     done = 0
     while done < len(buffer):

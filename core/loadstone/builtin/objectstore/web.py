@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from fsspec.asyn import sync
 
-from loadstone.builtin.objectstore.store import Stat, Store, fill
+from loadstone.builtin.objectstore.store import Stat, Store, read_body
 
 _TIMEOUT_SECONDS = 15
 _RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -39,26 +39,26 @@ class WebStore(Store):
         return bool(sync(self.fs.loop, self._read, path, offset, buffer, expected))
 
     async def _stat(self, path: str) -> Stat:
-        # Not HEAD, which the signature of a presigned URL does not cover.
+        # This is a GET, because the signature of a presigned URL does not cover HEAD.
         async with self._get(path, 0, 1) as response:
             if response.status == 416:
                 return Stat(0)
             response.raise_for_status()
             if response.content_type == "text/html":
                 return Stat(0, is_folder=True)
-            return _described(response)[1]
+            return _parse_headers(response)[1]
 
     async def _read(self, path: str, offset: int, buffer: memoryview, expected: Stat) -> bool:
         async with self._get(path, offset, len(buffer)) as response:
             response.raise_for_status()
-            start, found = _described(response)
+            start, found = _parse_headers(response)
             if found != expected:
                 return False
             if start != offset:
                 raise NotImplementedError(
                     "the server does not answer range requests, so download the model first"
                 )
-            await fill(buffer, response.content.read)
+            await read_body(buffer, response.content.read)
             return True
 
     @asynccontextmanager
@@ -67,11 +67,11 @@ class WebStore(Store):
         import yarl
 
         # A signature covers the URL as it was written.
-        written = self._url.path if path == self.start else quote(path)
-        text = self._url._replace(path=written, fragment="").geturl()
+        raw_path = self._url.path if path == self.start else quote(path)
+        text = self._url._replace(path=raw_path, fragment="").geturl()
         url = yarl.URL(quote(text, safe="%/:=&?~+!$,;'@()*[]"), encoded=True)
-        limit = aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS, sock_read=_TIMEOUT_SECONDS)
-        options = {"timeout": limit, **self.fs.kwargs}
+        timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS, sock_read=_TIMEOUT_SECONDS)
+        options = {"timeout": timeout, **self.fs.kwargs}
         options["headers"] = {
             **options.get("headers", {}),
             "Range": f"bytes={offset}-{offset + count - 1}",
@@ -82,8 +82,8 @@ class WebStore(Store):
             yield response
 
 
-def _described(response: Any) -> tuple[int, Stat]:
-    """Where in its file a response starts, and which file that is."""
+def _parse_headers(response: Any) -> tuple[int, Stat]:
+    """The offset at which a response starts, and the size and version of its file."""
     headers = response.headers
     version = (headers.get("ETag") or headers.get("Last-Modified"),)
     if response.status == 206 and (span := _RANGE.fullmatch(headers.get("Content-Range", ""))):

@@ -21,7 +21,7 @@ def resolve_checkpoint() -> list[FileFormat]:
             "torch",
             suffixes=[".bin", ".pth", ".pt", ".ckpt", ".pth.tar"],
             standard_names=["pytorch_model.bin"],
-            read=_read_saved,
+            read=_read_torch_file,
             priority=5,
         ),
         FileFormat(
@@ -29,19 +29,19 @@ def resolve_checkpoint() -> list[FileFormat]:
             suffixes=[".metadata"],
             standard_names=[".metadata"],
             data_suffixes=[".distcp"],
-            read=_read_distributed,
+            read=_read_dcp,
             priority=4,
         ),
     ]
 
 
-def _read_saved(folder: Folder, name: str) -> dict[str, LazyTensor]:
-    from loadstone.builtin.torchfiles import saved
+def _read_torch_file(folder: Folder, name: str) -> dict[str, LazyTensor]:
+    from loadstone.builtin.torchfiles import state_dict
 
-    return saved.read(folder.file(name))
+    return state_dict.read(folder.file(name))
 
 
-def _read_distributed(folder: Folder, name: str) -> dict[str, LazyTensor]:
-    from loadstone.builtin.torchfiles import distributed
+def _read_dcp(folder: Folder, name: str) -> dict[str, LazyTensor]:
+    from loadstone.builtin.torchfiles import dcp
 
-    return distributed.read(folder, name)
+    return dcp.read(folder, name)

@@ -1,4 +1,4 @@
-"""The chunks of a distributed checkpoint's tensor: reading one, and joining them all."""
+"""The chunks in which a distributed checkpoint stores a tensor."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 
 from loadstone import CheckpointError, File, LazyTensor, Region
-from loadstone.builtin.torchfiles.containers import Archive
-from loadstone.builtin.torchfiles.standins import damaged
+from loadstone.builtin.torchfiles.containers import ZipContainer
+from loadstone.builtin.torchfiles.records import damaged
 from loadstone.builtin.torchfiles.tensors import Rebuilder
 
 # A chunk worth this many requests is opened at once, so that the plan knows where its bytes are
 # and can map them. Smaller ones wait until they are read: a rank needs few of a great many.
-_OPEN_AT_ONCE = 64
-_MAX_CUTS = 8
+_EAGER_REQUESTS = 64
+_MAX_DEPTH = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +38,9 @@ def open_chunk(extent: Extent, region: Region, dtype: torch.dtype, name: str) ->
     """Each chunk is a whole ``torch.save`` archive of one tensor."""
 
     @functools.cache
-    def opened() -> LazyTensor:
+    def open_tensor() -> LazyTensor:
         where = f"{extent.file.name} (the chunk of {name!r} at byte {extent.offset:,})"
-        archive = Archive(extent.file, extent.offset, extent.length, where)
+        archive = ZipContainer(extent.file, extent.offset, extent.length, where)
         tensor = Rebuilder(archive, name).rebuild(archive.root)
         if tensor.shape != region.shape or tensor.dtype != dtype:
             raise CheckpointError(
@@ -49,37 +49,39 @@ def open_chunk(extent: Extent, region: Region, dtype: torch.dtype, name: str) ->
             )
         return tensor
 
-    def read(part: Region) -> torch.Tensor:
-        return opened().read(part)
+    if extent.length >= _EAGER_REQUESTS * extent.file.request_cost:
+        return Chunk(region, open_tensor())
+    lazy = LazyTensor.from_reader(
+        lambda part: open_tensor().read(part), region.shape, dtype, name=name
+    )
+    return Chunk(region, lazy)
 
-    if extent.length >= _OPEN_AT_ONCE * extent.file.request_cost:
-        return Chunk(region, opened())
-    return Chunk(region, LazyTensor.from_reader(read, region.shape, dtype, name=name))
 
-
-def join(chunks: Sequence[Chunk], box: Region, where: str, name: str, cuts: int = 0) -> LazyTensor:
-    """The tensor that non-empty chunks tile, by cutting `box` wherever no chunk is crossed."""
+def join(chunks: Sequence[Chunk], box: Region, where: str, name: str, depth: int = 0) -> LazyTensor:
+    """Concatenate the non-empty chunks that tile `box`, splitting it where no chunk is crossed."""
     if len(chunks) == 1 and chunks[0].region == box:
         return chunks[0].tensor
     if not chunks:
-        raise _gap(where, name, box)
-    for dim, (start, stop) in enumerate(box.bounds if cuts < _MAX_CUTS else ()):
+        raise _gap_error(where, name, box)
+    for dim, (start, stop) in enumerate(box.bounds):
+        if depth >= _MAX_DEPTH:
+            break
         bands: list[list[Chunk]] = []
         edges = [start]
         for chunk in sorted(chunks, key=lambda each: each.region.bounds[dim]):
             low, high = chunk.region.bounds[dim]
             if low > edges[-1]:
-                raise _gap(where, name, box.along(dim, edges[-1], low))
+                raise _gap_error(where, name, box.along(dim, edges[-1], low))
             if low == edges[-1]:
                 bands.append([])
                 edges.append(high)
             bands[-1].append(chunk)
             edges[-1] = max(edges[-1], high)
         if edges[-1] < stop:
-            raise _gap(where, name, box.along(dim, edges[-1], stop))
+            raise _gap_error(where, name, box.along(dim, edges[-1], stop))
         if len(bands) > 1:
             parts: list[torch.Tensor] = [
-                join(band, box.along(dim, edges[i], edges[i + 1]), where, name, cuts + 1)
+                join(band, box.along(dim, edges[i], edges[i + 1]), where, name, depth + 1)
                 for i, band in enumerate(bands)
             ]
             joined = torch.cat(parts, dim)
@@ -88,7 +90,7 @@ def join(chunks: Sequence[Chunk], box: Region, where: str, name: str, cuts: int 
     raise damaged(where, f"the chunks of tensor {name!r} overlap, or form no grid, in {box}")
 
 
-def _gap(where: str, name: str, region: Region) -> CheckpointError:
+def _gap_error(where: str, name: str, region: Region) -> CheckpointError:
     return CheckpointError(
         f"{where}: no chunk holds {region} of tensor {name!r}. The checkpoint is damaged, or "
         "describes only some of the ranks; save it again from all of them."

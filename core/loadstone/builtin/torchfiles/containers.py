@@ -11,8 +11,7 @@ from typing import Protocol
 import torch
 
 from loadstone import CheckpointError, File, LazyTensor, Region
-from loadstone.builtin.torchfiles.pickles import Unpickler, check_size
-from loadstone.builtin.torchfiles.standins import (
+from loadstone.builtin.torchfiles.records import (
     STORAGE_DTYPES,
     Call,
     Global,
@@ -21,7 +20,8 @@ from loadstone.builtin.torchfiles.standins import (
     is_key,
 )
 from loadstone.builtin.torchfiles.stream import RangeStream
-from loadstone.builtin.torchfiles.zips import Member, ZipReader
+from loadstone.builtin.torchfiles.unpickler import Unpickler, check_pickle_size
+from loadstone.builtin.torchfiles.zip_reader import Member, ZipReader
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
@@ -31,7 +31,7 @@ _MAX_PICKLE_RATIO = 200
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    """A run of elements: all of those saved under `key`, or in early torch a part of them."""
+    """The elements saved under `key`. Early versions of torch could refer to a part of them."""
 
     key: str
     dtype: torch.dtype
@@ -67,7 +67,7 @@ class Container(Protocol):
     def tensor(self, storage: Storage, view: View) -> LazyTensor: ...
 
 
-def storage_of(value: object, where: str) -> Storage:
+def parse_storage(value: object, where: str) -> Storage:
     match value:
         case Call("persistent", args) if len(args) in (5, 6):
             tag, kind, key, _, count, part = (*args, None)[:6]
@@ -85,17 +85,17 @@ def storage_of(value: object, where: str) -> Storage:
 def open_container(file: File) -> Container:
     head = file.read(0, min(file.size, 10))
     if head.startswith(b"PK"):
-        return Archive(file, 0, file.size, file.name)
+        return ZipContainer(file, 0, file.size, file.name)
     if head[5:] == b'\0\0\0{"':
         raise CheckpointError(f"{file.name} is a safetensors file. End its name in .safetensors.")
     if head.startswith(b"GGUF"):
         raise CheckpointError(f"{file.name} is a GGUF file, not one written by torch.save.")
     if head.startswith(b"\x80"):
-        return Legacy(file)
+        return LegacyContainer(file)
     raise CheckpointError(f"{file.name} is damaged, or was not written by torch.save.")
 
 
-class Archive:
+class ZipContainer:
     """The zip format, written since torch 1.6."""
 
     def __init__(self, file: File, start: int, size: int, where: str):
@@ -115,9 +115,9 @@ class Archive:
                 "torch.jit.load(path).state_dict() and load that."
             )
         member = members[pickles[0]]
-        check_size(member.info.file_size, where)
+        check_pickle_size(member.info.file_size, where)
         plausible = max(1 << 20, member.info.compress_size * _MAX_PICKLE_RATIO)
-        check_size(member.info.file_size, where, plausible)
+        check_pickle_size(member.info.file_size, where, plausible)
         data = self._zip.read(member)
         self._big_endian = self._is_big_endian()
         self.root = Unpickler(io.BytesIO(data), len(data), where).load()
@@ -170,7 +170,7 @@ def _swap_bytes(values: torch.Tensor) -> torch.Tensor:
     return octets.flip(1).view(-1).view(values.dtype).view(values.shape)
 
 
-class Legacy:
+class LegacyContainer:
     """The format before zip: five pickles, then each storage's length and little-endian bytes."""
 
     def __init__(self, file: File):
@@ -186,7 +186,7 @@ class Legacy:
         pickles.load()  # The writer's C type sizes, which torch ignores too.
         self.root, keys = pickles.load(), pickles.load()
 
-        storages = [storage_of(each, file.name) for each in pickles.persistent]
+        storages = [parse_storage(each, file.name) for each in pickles.persistent]
         self._sizes = {storage.key: storage.saved_bytes for storage in storages}
         self._offsets: dict[str, int] = {}
         at = stream.tell()

@@ -1,25 +1,26 @@
-"""From the stand-in for a pickled tensor to a lazy tensor."""
+"""Lazy tensors, rebuilt from the records of pickled tensors."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 
 from loadstone import CheckpointError, LazyTensor
-from loadstone.builtin.torchfiles.containers import Container, View, storage_of
-from loadstone.builtin.torchfiles.standins import (
+from loadstone.builtin.torchfiles.containers import Container, View, parse_storage
+from loadstone.builtin.torchfiles.records import (
     DTYPES,
     MAX_DIMS,
     TENSORS,
     Call,
     Global,
-    counts,
     damaged,
     is_count,
+    parse_dims,
 )
 
-_MAX_WRAPPERS = 8
+_MAX_WRAPPERS = _MAX_ARGS = 8
 _RANKS_CHECKED = 256
 _UNREADABLE = {
     "_rebuild_qtensor": "is quantized by torch. Save it after dequantize().",
@@ -30,7 +31,7 @@ _UNREADABLE = {
     "_rebuild_device_tensor_from_numpy": "was saved from an XLA device. Save it after cpu().",
     "_rebuild_xla_tensor": "was saved from an XLA device. Save it after cpu().",
 }
-# The rest are quantized, or hold several values in a byte.
+# The other dtypes are quantized, or hold several values in a byte.
 _READABLE_DTYPES = {
     name: dtype
     for name, dtype in DTYPES.items()
@@ -41,14 +42,14 @@ _READABLE_DTYPES = {
 _USE_DCP = "Save the model with torch.distributed.checkpoint, or save its full state dict."
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor_record(value: object) -> bool:
     if isinstance(value, tuple) and value and isinstance(value[0], Call):
         # torch's quantized layers save (weight, bias) as one entry, which must not go unnoticed.
         return value[0].kind == "_rebuild_qtensor"
     return isinstance(value, Call) and value.name in TENSORS
 
 
-def dtype_of(value: object, where: str, name: str) -> torch.dtype:
+def parse_dtype(value: object, where: str, name: str) -> torch.dtype:
     if not isinstance(value, Global) or value.name not in DTYPES:
         raise damaged(where, f"tensor {name!r} has no dtype")
     if value.name not in _READABLE_DTYPES:
@@ -59,10 +60,10 @@ def dtype_of(value: object, where: str, name: str) -> torch.dtype:
     return _READABLE_DTYPES[value.name]
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype, name: str) -> LazyTensor:
+def make_empty(shape: tuple[int, ...], dtype: torch.dtype, name: str) -> LazyTensor:
     """A lazy tensor for a shape with no elements."""
     return LazyTensor.from_reader(
-        lambda part: torch.empty(part.shape, dtype=dtype, device="cpu"), shape, dtype, name=name
+        lambda region: torch.empty(region.shape, dtype=dtype, device="cpu"), shape, dtype, name=name
     )
 
 
@@ -78,7 +79,7 @@ class Rebuilder:
     def _malformed(self) -> CheckpointError:
         return damaged(self._where, f"the record of tensor {self._name!r} is malformed")
 
-    def _refused(self, reason: str) -> CheckpointError:
+    def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self._where}: tensor {self._name!r} {reason}")
 
     def rebuild(self, value: object) -> LazyTensor:
@@ -87,27 +88,21 @@ class Rebuilder:
         if not isinstance(value, Call) or self._wrappers > _MAX_WRAPPERS:
             raise self._malformed()
         if value.kind in _UNREADABLE:
-            raise self._refused(_UNREADABLE[value.kind])
-        match value.kind, value.args if len(value.args) <= 8 else ():
-            case "_rebuild_tensor", (*view,):
-                return self._view(view, None, [])
-            case "_rebuild_tensor_v2", (storage, offset, shape, strides, _, _, *marks):
-                return self._view([storage, offset, shape, strides], None, marks)
-            case "_rebuild_tensor_v3", (
-                storage,
-                offset,
-                shape,
-                strides,
-                _,
-                _,
-                Global() as d,
-                *marks,
-            ):
-                return self._view([storage, offset, shape, strides], d, marks)
+            raise self._refusal(_UNREADABLE[value.kind])
+        if len(value.args) > _MAX_ARGS:
+            raise self._malformed()
+        match value.kind, value.args:
+            case "_rebuild_tensor", (_, _, _, _):
+                return self._rebuild_view(value.args, None, [])
+            # The two arguments after the strides are requires_grad and the backward hooks.
+            case "_rebuild_tensor_v2", (_, _, _, _, _, _, *flags):
+                return self._rebuild_view(value.args, None, flags)
+            case "_rebuild_tensor_v3", (_, _, _, _, _, _, Global() as dtype_name, *flags):
+                return self._rebuild_view(value.args, dtype_name, flags)
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", (data, *_):
                 return self.rebuild(data)
             case "_rebuild_device_tensor_from_cpu_tensor", (data, dtype, _, _):
-                return _lazy(self.rebuild(data).to(dtype_of(dtype, self._where, self._name)))
+                return _as_lazy(self.rebuild(data).to(parse_dtype(dtype, self._where, self._name)))
             case "_rebuild_from_type" | "_rebuild_from_type_v2", (
                 Global(function),
                 Global(subclass),
@@ -116,22 +111,23 @@ class Rebuilder:
             ):
                 instance = Call(subclass, args, state)
                 if instance.kind == "DTensor":
-                    return self._dtensor(instance)
+                    return self._rebuild_dtensor(instance)
                 if instance.kind == "ShardedTensor":
-                    return self._sharded_tensor(instance)
+                    return self._rebuild_sharded_tensor(instance)
                 if instance.kind in ("Tensor", "Parameter", "Buffer"):
                     return self.rebuild(Call(function, args))
-                raise self._refused(f"is a {subclass}. Save it as a plain tensor.")
+                raise self._refusal(f"is a {subclass}. Save it as a plain tensor.")
         raise self._malformed()
 
-    def _view(self, args: list[object], stated: Global | None, marks: list[object]) -> LazyTensor:
-        if len(args) != 4:
-            raise self._malformed()
-        storage = storage_of(args[0], self._where)
-        offset, shape, strides = args[1], counts(args[2]), counts(args[3])
+    def _rebuild_view(
+        self, args: Sequence[object], dtype_name: Global | None, flags: list[object]
+    ) -> LazyTensor:
+        """Every version's arguments start with the storage, offset, shape and strides."""
+        storage = parse_storage(args[0], self._where)
+        offset, shape, strides = args[1], parse_dims(args[2]), parse_dims(args[3])
         if not is_count(offset) or shape is None or strides is None or len(shape) != len(strides):
             raise self._malformed()
-        dtype = dtype_of(stated or Global(str(storage.dtype)), self._where, self._name)
+        dtype = parse_dtype(dtype_name or Global(str(storage.dtype)), self._where, self._name)
         start = stop = 0
         if all(shape):
             last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
@@ -139,23 +135,23 @@ class Rebuilder:
         if stop > storage.nbytes:
             raise damaged(self._where, f"tensor {self._name!r} reaches outside its storage")
         view = View(self._name, storage.start + start, storage.start + stop, shape, strides, dtype)
-        return self._marked(self._container.tensor(storage, view), marks[0] if marks else None)
+        return self._apply_flags(self._container.tensor(storage, view), flags[0] if flags else None)
 
-    def _marked(self, tensor: LazyTensor, marks: object) -> LazyTensor:
-        """torch saves a negated or conjugated view as the original's bytes and a mark."""
-        if not isinstance(marks, dict | None):
+    def _apply_flags(self, tensor: LazyTensor, flags: object) -> LazyTensor:
+        """torch saves a negated or conjugated view as the original's bytes and a flag."""
+        if not isinstance(flags, dict | None):
             raise self._malformed()
-        for mark, applies in (marks or {}).items():
-            if mark == "conj" and applies is True and tensor.is_complex():
-                tensor = _lazy(torch.conj_physical(tensor))
-            elif mark == "neg" and applies is True and _negates(tensor.dtype):
-                tensor = _lazy(torch.neg(tensor))
+        for flag, applies in (flags or {}).items():
+            if flag == "conj" and applies is True and tensor.is_complex():
+                tensor = _as_lazy(torch.conj_physical(tensor))
+            elif flag == "neg" and applies is True and _can_negate(tensor.dtype):
+                tensor = _as_lazy(torch.neg(tensor))
             else:
-                raise self._refused("is a special kind of view. Save it after clone().")
+                raise self._refusal("is a special kind of view. Save it after clone().")
         return tensor
 
-    def _dtensor(self, tensor: Call) -> LazyTensor:
-        """This rank's part. Rank files are joined in order, so only such cuts may pass."""
+    def _rebuild_dtensor(self, tensor: Call) -> LazyTensor:
+        """This rank's shard. Rank files are concatenated in order, so other placements fail."""
         match tensor.fields.get("_spec"):
             case Call(fields={"placements": tuple(placements), "mesh": Call() as mesh}) if (
                 len(placements) <= MAX_DIMS
@@ -164,17 +160,17 @@ class Rebuilder:
             case _:
                 raise self._malformed()
         if [kind for kind in kinds if kind != "Replicate"] not in ([], ["Shard"]):
-            raise self._refused(
+            raise self._refusal(
                 f"is a DTensor placed as ({', '.join(kinds)}), and rank files cannot be joined "
                 f"unless each holds one plain slice. {_USE_DCP}"
             )
         ranks = mesh.fields.get("_flatten_rank_map", mesh.fields.get("_flatten_mesh_list"))
         first = ranks[:_RANKS_CHECKED] if isinstance(ranks, tuple) else ()
         if not all(is_count(a) and is_count(b) and a < b for a, b in itertools.pairwise(first)):
-            raise self._refused(f"is a DTensor on a mesh whose ranks are not in order. {_USE_DCP}")
+            raise self._refusal(f"is a DTensor on a mesh whose ranks are not in order. {_USE_DCP}")
         return self.rebuild(tensor.fields.get("_local_tensor"))
 
-    def _sharded_tensor(self, tensor: Call) -> LazyTensor:
+    def _rebuild_sharded_tensor(self, tensor: Call) -> LazyTensor:
         match tensor.state:
             case (
                 list(local),
@@ -187,28 +183,34 @@ class Rebuilder:
                 ),
                 Call(fields={"local_rank": int(rank)}),
                 *_,
-            ) if (shape := counts(size)) and (chunk := counts(sizes)) and len(chunk) == len(shape):
-                cut = [dim for dim in range(len(shape)) if chunk[dim] != shape[dim]] or [0]
+            ) if (
+                (shape := parse_dims(size))
+                and (chunk := parse_dims(sizes))
+                and len(chunk) == len(shape)
+            ):
+                sharded_dims = [dim for dim in range(len(shape)) if chunk[dim] != shape[dim]] or [0]
             case _:
                 raise self._malformed()
-        expected = tuple(rank * chunk[dim] * (dim == cut[0]) for dim in range(len(shape)))
-        match local if len(cut) == 1 else None:
-            case [] if expected[cut[0]] >= shape[cut[0]]:
-                nothing = tuple(0 if dim == cut[0] else size for dim, size in enumerate(shape))
-                return empty(nothing, dtype_of(dtype, self._where, self._name), self._name)
+        # The offsets are those of this rank's slice, if every rank has an equal one.
+        dim = sharded_dims[0]
+        expected = tuple(rank * size if each == dim else 0 for each, size in enumerate(chunk))
+        match local:
+            case [] if len(sharded_dims) == 1 and expected[dim] >= shape[dim]:
+                no_rows = (*shape[:dim], 0, *shape[dim + 1 :])
+                return make_empty(no_rows, parse_dtype(dtype, self._where, self._name), self._name)
             case [
                 Call(fields={"tensor": data, "metadata": Call(fields={"shard_offsets": at})})
-            ] if counts(at) == expected:
+            ] if len(sharded_dims) == 1 and parse_dims(at) == expected:
                 return self.rebuild(data)
-        raise self._refused(
+        raise self._refusal(
             f"is a ShardedTensor that is not cut into one equal slice for each rank. {_USE_DCP}"
         )
 
 
-def _negates(dtype: torch.dtype) -> bool:
+def _can_negate(dtype: torch.dtype) -> bool:
     return dtype.is_signed and not (dtype.is_floating_point and dtype.itemsize == 1)
 
 
-def _lazy(tensor: torch.Tensor) -> LazyTensor:
+def _as_lazy(tensor: torch.Tensor) -> LazyTensor:
     assert isinstance(tensor, LazyTensor)
     return tensor

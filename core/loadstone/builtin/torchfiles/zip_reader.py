@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadstone import CheckpointError, File
-from loadstone.builtin.torchfiles.standins import damaged
+from loadstone.builtin.torchfiles.records import damaged
 from loadstone.builtin.torchfiles.stream import RangeStream
 
 MAX_DIRECTORY_BYTES = 100_000_000

@@ -1,4 +1,4 @@
-"""An interpreter of pickles that builds only containers, scalars and inert stand-ins.
+"""An interpreter of pickles that builds only containers, scalars and inert records.
 
 Python's unpickler is unsafe even with `find_class` restricted: it allocates what a length prefix
 or a memo index asks for, and overflows the C stack when it hashes a deeply nested tuple. Here time
@@ -14,8 +14,8 @@ from functools import partial
 from typing import IO, Any
 
 from loadstone import CheckpointError
-from loadstone.builtin.torchfiles import standins
-from loadstone.builtin.torchfiles.standins import Call, Global, damaged, is_key
+from loadstone.builtin.torchfiles import records
+from loadstone.builtin.torchfiles.records import Call, Global, damaged, is_key
 
 MAX_BYTES = 100_000_000
 MAX_NESTING = 1_000
@@ -23,12 +23,12 @@ MAX_STACK = 1_000_000
 
 # Real checkpoints average about three bytes an instruction, and are far below both limits.
 _BYTES_PER_INSTRUCTION = 5
-_BETWEEN_CHECKS = 1 << 12
+_CHECK_INTERVAL = 1 << 12
 _MAX_LINE = 1_000
 _HIGHEST_PROTOCOL = 5
 
 
-def check_size(size: int, where: str, limit: int = MAX_BYTES) -> None:
+def check_pickle_size(size: int, where: str, limit: int = MAX_BYTES) -> None:
     if size > limit:
         raise CheckpointError(f"{where} has a pickle of {size:,} bytes; the limit is {limit:,}.")
 
@@ -55,20 +55,20 @@ class Unpickler:
         read = self._stream.read
         try:
             while True:
-                for _ in range(_BETWEEN_CHECKS):
+                for _ in range(_CHECK_INTERVAL):
                     code = read(1)
                     if code == pickle.STOP:
                         (result,) = self._stack
                         return result
                     _INSTRUCTIONS[code](self)
-                self._spend(_BETWEEN_CHECKS)
+                self._check_limits(_CHECK_INTERVAL)
         except (LookupError, ValueError, struct.error) as error:
             cause = f"its pickle makes no sense at byte {self._stream.tell():,}"
             raise damaged(self._where, cause) from error
 
-    def _spend(self, instructions: int) -> None:
+    def _check_limits(self, instructions: int) -> None:
         self._instructions += instructions
-        check_size(self._stream.tell(), self._where, self._limit)
+        check_pickle_size(self._stream.tell(), self._where, self._limit)
         for what, used, limit in (
             ("instructions", self._instructions, self._limit // _BYTES_PER_INSTRUCTION),
             ("levels of nesting", len(self._marks), MAX_NESTING),
@@ -79,50 +79,50 @@ class Unpickler:
                     f"{self._where} has a pickle that is past the limit of {limit:,} {what}."
                 )
 
-    def _number(self, width: int, signed: bool = False) -> int:
+    def _read_int(self, width: int, signed: bool = False) -> int:
         # A short read means that the stream has ended, which the next instruction notices.
         return int.from_bytes(self._stream.read(width), "little", signed=signed)
 
-    def _bytes(self, width: int) -> bytes:
-        count = self._number(width)
+    def _read_bytes(self, width: int) -> bytes:
+        count = self._read_int(width)
         if count > _MAX_LINE:
             if self._stream.tell() + count > self._size:
                 raise ValueError("a length passes the end")
-            check_size(self._stream.tell() + count, self._where, self._limit)
+            check_pickle_size(self._stream.tell() + count, self._where, self._limit)
         return self._stream.read(count)
 
-    def _text(self, width: int) -> str:
-        return self._bytes(width).decode("utf-8", "surrogatepass")
+    def _read_text(self, width: int) -> str:
+        return self._read_bytes(width).decode("utf-8", "surrogatepass")
 
-    def _python2_text(self, width: int) -> str:
-        return self._bytes(width).decode("utf-8", "backslashreplace")
+    def _read_python2_text(self, width: int) -> str:
+        return self._read_bytes(width).decode("utf-8", "backslashreplace")
 
-    def _line(self) -> str:
+    def _read_line(self) -> str:
         line = self._stream.readline(_MAX_LINE)
         if not line.endswith(b"\n"):
             raise ValueError("a line does not end")
         return line[:-1].decode()
 
-    def _protocol(self) -> None:
-        if self._number(1) > _HIGHEST_PROTOCOL:
+    def _check_protocol(self) -> None:
+        if self._read_int(1) > _HIGHEST_PROTOCOL:
             raise ValueError("unknown protocol")
 
-    def _mark(self) -> None:
+    def _push_mark(self) -> None:
         self._marks.append(self._stack)
         self._stack = []
 
-    def _marked(self) -> list[Any]:
+    def _pop_mark(self) -> list[Any]:
         items, self._stack = self._stack, self._marks.pop()
         return items
 
-    def _last(self, count: int) -> list[Any]:
+    def _pop(self, count: int) -> list[Any]:
         items = self._stack[-count:]
         if len(items) < count:
             raise ValueError("the stack is too short")
         del self._stack[-count:]
         return items
 
-    def _remember(self, index: int) -> None:
+    def _memoize(self, index: int) -> None:
         self._memo[index] = self._stack[-1]
 
     def _extend(self, items: list[Any]) -> None:
@@ -133,7 +133,7 @@ class Unpickler:
 
     def _set_items(self, items: list[Any]) -> None:
         if isinstance(self._stack[-1], dict):
-            self._stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
+            self._stack[-1].update(zip(map(_safe_key, items[::2]), items[1::2], strict=True))
         elif not isinstance(self._stack[-1], Call):
             raise ValueError("not a dict")
 
@@ -144,35 +144,38 @@ class Unpickler:
         elif not isinstance(self._stack[-1], dict):
             raise ValueError("not an object")
 
-    def _global(self, module: object, name: object) -> Global:
+    def _find_global(self, module: object, name: object) -> Global:
         if not isinstance(module, str) or not isinstance(name, str):
             raise ValueError("not a name")
-        return standins.find(module, name, self._where)
+        return records.find_global(module, name, self._where)
+
+    def _read_global(self) -> Global:
+        return self._find_global(self._read_line(), self._read_line())
 
     def _call(self, function: object, args: object) -> object:
         if not isinstance(function, Global) or not isinstance(args, tuple):
             raise ValueError("not a call")
-        if function.name in standins.MAPPINGS:
-            return self._mapping(args)
+        if function.name in records.MAPPINGS:
+            return self._make_dict(args)
         if function.name == "torch.Size":
             return args[0]
         if function.name == "builtins.getattr":
             match args:  # How protocol 2 names a class within a class.
                 case (Global(outer), str(inner)):
-                    return self._global(outer, inner)
-            raise standins.needs_code(function.name, self._where)
+                    return self._find_global(outer, inner)
+            raise records.needs_code_error(function.name, self._where)
         return Call(function.name, args)
 
-    def _mapping(self, args: tuple[object, ...]) -> dict[object, object]:
+    def _make_dict(self, args: tuple[object, ...]) -> dict[object, object]:
         # Python 2 gave an OrderedDict its items as an argument.
         pairs = args[0] if args and isinstance(args[0], list) else []
         if pairs:
-            self._spend(len(pairs))
+            self._check_limits(len(pairs))
         if not all(isinstance(pair, list | tuple) for pair in pairs):
             raise ValueError("not pairs")
-        return {_key(key): value for key, value in pairs}
+        return {_safe_key(key): value for key, value in pairs}
 
-    def _persistent(self) -> Call:
+    def _load_persistent(self) -> Call:
         key = self._stack.pop()
         if not isinstance(key, tuple):
             raise ValueError("not a storage")
@@ -180,71 +183,71 @@ class Unpickler:
         return self.persistent[-1]
 
 
-def _key(key: object) -> object:
+def _safe_key(key: object) -> object:
     """A key that is cheap to hash. Only strings and small numbers ever name a weight."""
     if is_key(key) or isinstance(key, Call) or (type(key) is int and key.bit_length() < 32):
         return key
     return Call("key", (key,))
 
 
-def _push(make: Callable[[Unpickler], object], machine: Unpickler) -> None:
-    value = make(machine)  # First, since it may close a mark and so change the stack.
-    machine._stack.append(value)
+def _push(make: Callable[[Unpickler], object], unpickler: Unpickler) -> None:
+    value = make(unpickler)  # This comes first, since popping a mark replaces the stack.
+    unpickler._stack.append(value)
 
 
 _VALUES: dict[bytes, Callable[[Unpickler], object]] = {
-    pickle.NONE: lambda m: None,
-    pickle.NEWTRUE: lambda m: True,
-    pickle.NEWFALSE: lambda m: False,
-    pickle.INT: lambda m: int(m._line()),
-    pickle.BININT: lambda m: m._number(4, signed=True),
-    pickle.BININT1: lambda m: m._number(1),
-    pickle.BININT2: lambda m: m._number(2),
-    pickle.LONG1: lambda m: int.from_bytes(m._bytes(1), "little", signed=True),
-    pickle.LONG4: lambda m: Call("builtins.int", (m._bytes(4),)),
-    pickle.BINFLOAT: lambda m: struct.unpack(">d", m._stream.read(8))[0],
-    pickle.SHORT_BINUNICODE: lambda m: m._text(1),
-    pickle.BINUNICODE: lambda m: m._text(4),
-    pickle.BINUNICODE8: lambda m: m._text(8),
-    pickle.SHORT_BINSTRING: lambda m: m._python2_text(1),
-    pickle.BINSTRING: lambda m: m._python2_text(4),
-    pickle.SHORT_BINBYTES: lambda m: m._bytes(1),
-    pickle.BINBYTES: lambda m: m._bytes(4),
-    pickle.BINBYTES8: lambda m: m._bytes(8),
-    pickle.BYTEARRAY8: lambda m: m._bytes(8),
-    pickle.EMPTY_TUPLE: lambda m: (),
-    pickle.EMPTY_LIST: lambda m: [],
-    pickle.EMPTY_DICT: lambda m: {},
-    pickle.EMPTY_SET: lambda m: Call("builtins.set", ()),
-    pickle.FROZENSET: lambda m: Call("builtins.frozenset", (m._marked(),)),
-    pickle.TUPLE: lambda m: tuple(m._marked()),
-    pickle.TUPLE1: lambda m: (m._stack.pop(),),
-    pickle.TUPLE2: lambda m: tuple(m._last(2)),
-    pickle.TUPLE3: lambda m: tuple(m._last(3)),
-    pickle.BINGET: lambda m: m._memo[m._number(1)],
-    pickle.LONG_BINGET: lambda m: m._memo[m._number(4)],
-    pickle.GLOBAL: lambda m: m._global(m._line(), m._line()),
-    pickle.STACK_GLOBAL: lambda m: m._global(*m._last(2)),
-    pickle.INST: lambda m: m._call(m._global(m._line(), m._line()), tuple(m._marked())),
-    pickle.REDUCE: lambda m: m._call(*m._last(2)),
-    pickle.NEWOBJ: lambda m: m._call(*m._last(2)),
-    pickle.NEWOBJ_EX: lambda m: m._call(*m._last(3)[:2]),
-    pickle.BINPERSID: Unpickler._persistent,
+    pickle.NONE: lambda u: None,
+    pickle.NEWTRUE: lambda u: True,
+    pickle.NEWFALSE: lambda u: False,
+    pickle.INT: lambda u: int(u._read_line()),
+    pickle.BININT: lambda u: u._read_int(4, signed=True),
+    pickle.BININT1: lambda u: u._read_int(1),
+    pickle.BININT2: lambda u: u._read_int(2),
+    pickle.LONG1: lambda u: int.from_bytes(u._read_bytes(1), "little", signed=True),
+    pickle.LONG4: lambda u: Call("builtins.int", (u._read_bytes(4),)),
+    pickle.BINFLOAT: lambda u: struct.unpack(">d", u._stream.read(8))[0],
+    pickle.SHORT_BINUNICODE: lambda u: u._read_text(1),
+    pickle.BINUNICODE: lambda u: u._read_text(4),
+    pickle.BINUNICODE8: lambda u: u._read_text(8),
+    pickle.SHORT_BINSTRING: lambda u: u._read_python2_text(1),
+    pickle.BINSTRING: lambda u: u._read_python2_text(4),
+    pickle.SHORT_BINBYTES: lambda u: u._read_bytes(1),
+    pickle.BINBYTES: lambda u: u._read_bytes(4),
+    pickle.BINBYTES8: lambda u: u._read_bytes(8),
+    pickle.BYTEARRAY8: lambda u: u._read_bytes(8),
+    pickle.EMPTY_TUPLE: lambda u: (),
+    pickle.EMPTY_LIST: lambda u: [],
+    pickle.EMPTY_DICT: lambda u: {},
+    pickle.EMPTY_SET: lambda u: Call("builtins.set", ()),
+    pickle.FROZENSET: lambda u: Call("builtins.frozenset", (u._pop_mark(),)),
+    pickle.TUPLE: lambda u: tuple(u._pop_mark()),
+    pickle.TUPLE1: lambda u: (u._stack.pop(),),
+    pickle.TUPLE2: lambda u: tuple(u._pop(2)),
+    pickle.TUPLE3: lambda u: tuple(u._pop(3)),
+    pickle.BINGET: lambda u: u._memo[u._read_int(1)],
+    pickle.LONG_BINGET: lambda u: u._memo[u._read_int(4)],
+    pickle.GLOBAL: Unpickler._read_global,
+    pickle.STACK_GLOBAL: lambda u: u._find_global(*u._pop(2)),
+    pickle.INST: lambda u: u._call(u._read_global(), tuple(u._pop_mark())),
+    pickle.REDUCE: lambda u: u._call(*u._pop(2)),
+    pickle.NEWOBJ: lambda u: u._call(*u._pop(2)),
+    pickle.NEWOBJ_EX: lambda u: u._call(*u._pop(3)[:2]),
+    pickle.BINPERSID: Unpickler._load_persistent,
 }
 _INSTRUCTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     **{code: partial(_push, make) for code, make in _VALUES.items()},
-    pickle.PROTO: Unpickler._protocol,
-    pickle.FRAME: lambda m: m._number(8),
-    pickle.MARK: Unpickler._mark,
-    pickle.POP: lambda m: m._stack.pop(),
-    pickle.POP_MARK: Unpickler._marked,
-    pickle.BINPUT: lambda m: m._remember(m._number(1)),
-    pickle.LONG_BINPUT: lambda m: m._remember(m._number(4)),
-    pickle.MEMOIZE: lambda m: m._remember(len(m._memo)),
-    pickle.APPEND: lambda m: m._extend(m._last(1)),
-    pickle.APPENDS: lambda m: m._extend(m._marked()),
-    pickle.ADDITEMS: lambda m: m._extend(m._marked()),
-    pickle.SETITEM: lambda m: m._set_items(m._last(2)),
-    pickle.SETITEMS: lambda m: m._set_items(m._marked()),
+    pickle.PROTO: Unpickler._check_protocol,
+    pickle.FRAME: lambda u: u._read_int(8),
+    pickle.MARK: Unpickler._push_mark,
+    pickle.POP: lambda u: u._stack.pop(),
+    pickle.POP_MARK: Unpickler._pop_mark,
+    pickle.BINPUT: lambda u: u._memoize(u._read_int(1)),
+    pickle.LONG_BINPUT: lambda u: u._memoize(u._read_int(4)),
+    pickle.MEMOIZE: lambda u: u._memoize(len(u._memo)),
+    pickle.APPEND: lambda u: u._extend(u._pop(1)),
+    pickle.APPENDS: lambda u: u._extend(u._pop_mark()),
+    pickle.ADDITEMS: lambda u: u._extend(u._pop_mark()),
+    pickle.SETITEM: lambda u: u._set_items(u._pop(2)),
+    pickle.SETITEMS: lambda u: u._set_items(u._pop_mark()),
     pickle.BUILD: Unpickler._build,
 }

@@ -1,4 +1,4 @@
-"""What to tell the user when the Hub says no, or says nothing."""
+"""The Hub's failures, as errors that say what to do."""
 
 from __future__ import annotations
 
@@ -13,33 +13,33 @@ from loadstone import CheckpointError, LoadstoneError, ResourceError
 _LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass token="
 
 
-class Unreachable(CheckpointError):
-    """The Hub gave no answer, so the cache may stand in for it."""
+class UnreachableError(CheckpointError):
+    """The Hub gave no answer, so a cached copy may be used."""
 
 
-class Busy(Unreachable):
+class BusyError(UnreachableError):
     """The Hub answered with a server error, or asked for a pause."""
 
 
-def or_a_path(source: str, message: str) -> str:
+def add_path_hint(source: str, message: str) -> str:
     """An id looks like a relative path. Lead with the path where that is the likelier meaning."""
     path = Path(source)
     try:
-        others = [entry.name for entry in path.parent.iterdir()]
+        siblings = [entry.name for entry in path.parent.iterdir()]
         nested = len(path.parts) > 1
     except OSError:
-        others, nested = [], False
-    close = difflib.get_close_matches(path.name, others, n=1, cutoff=0.6 if nested else 0.8)
+        siblings, nested = [], False
+    close = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.6 if nested else 0.8)
     if not (nested or close):
         return f"{message} Nor is there a file or folder {source} in {Path.cwd()}."
     hint = f" Did you mean {(path.parent / close[0]).as_posix()}?" if close else ""
     return f"There is no file or folder {source}.{hint} It was also tried as a Hub id: {message}"
 
 
-def explained(
+def translate_error(
     error: BaseException, repo_id: str, revision: str, cache: Path, path: str | None
 ) -> LoadstoneError:
-    """`path` is the source, while that may still be a mistyped path."""
+    """Give the source as `path` if it may be a mistyped path rather than a Hub id."""
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ is not None:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
@@ -62,23 +62,34 @@ def explained(
         return CheckpointError(
             f"Cannot write {error.filename} to the cache: {error.strerror}. Pass cache_dir=."
         )
-    refusal = _refusal(error, repo_id) if isinstance(error, errors.HfHubHTTPError) else None
-    message = refusal or _silence(error, repo_id)
-    silence = Busy if isinstance(error, errors.HfHubHTTPError) else Unreachable
-    kind = CheckpointError if refusal else silence
-    return kind(message if path is None else or_a_path(path, message))
+    kind: type[CheckpointError]
+    if not isinstance(error, errors.HfHubHTTPError):
+        kind = UnreachableError
+        message = (
+            f"Cannot reach the Hub at {constants.ENDPOINT} for {repo_id} "
+            f"({type(error).__name__}: {error}). Check the connection and any proxy."
+        )
+    elif refusal := _describe_refusal(error, repo_id):
+        kind, message = CheckpointError, refusal
+    else:
+        kind = BusyError
+        message = (
+            f"The Hub at {constants.ENDPOINT} cannot serve {repo_id} now "
+            f"(HTTP {error.response.status_code}). Try again later."
+        )
+    return kind(message if path is None else add_path_hint(path, message))
 
 
-def _refusal(error: errors.HfHubHTTPError, repo_id: str) -> str | None:
+def _describe_refusal(error: errors.HfHubHTTPError, repo_id: str) -> str | None:
     status = error.response.status_code
-    signed = "authorization" in error.response.request.headers
-    if status == 401 and signed:
+    has_token = "authorization" in error.response.request.headers
+    if status == 401 and has_token:
         return (
             f"The Hub rejected your token, when asked for {repo_id}: it is wrong, expired or "
             f"revoked. Make a new one and {_LOG_IN}; for a public model, token=False will do."
         )
     if status == 401 or isinstance(error, errors.RepositoryNotFoundError):
-        if signed:
+        if has_token:
             return f"The Hub has no model {repo_id} that your token may see. Check the spelling."
         if status == 404:
             return f"The Hub has no model {repo_id}. Check the spelling."
@@ -87,18 +98,6 @@ def _refusal(error: errors.HfHubHTTPError, repo_id: str) -> str | None:
             f"which. If it is private, {_LOG_IN}."
         )
     if status < 500 and status not in (408, 429):
-        said = error.server_message or "access is denied"
-        return f"The Hub refused {repo_id} (HTTP {status}: {said})."
+        reason = error.server_message or "access is denied"
+        return f"The Hub refused {repo_id} (HTTP {status}: {reason})."
     return None
-
-
-def _silence(error: BaseException, repo_id: str) -> str:
-    if isinstance(error, errors.HfHubHTTPError):
-        return (
-            f"The Hub at {constants.ENDPOINT} cannot serve {repo_id} now "
-            f"(HTTP {error.response.status_code}). Try again later."
-        )
-    return (
-        f"Cannot reach the Hub at {constants.ENDPOINT} for {repo_id} "
-        f"({type(error).__name__}: {error}). Check the connection and any proxy."
-    )

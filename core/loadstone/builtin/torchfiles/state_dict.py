@@ -1,4 +1,4 @@
-"""Finding the model's weights among everything else that a training script saved."""
+"""The model's state dict, found among everything else that a training script saved."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from loadstone import CheckpointError
+from loadstone import CheckpointError, File, LazyTensor
+from loadstone.builtin.torchfiles.containers import open_container
+from loadstone.builtin.torchfiles.tensors import Rebuilder, is_tensor_record
 
 MAX_DEPTH = 32
 MAX_TENSORS = 1_000_000
@@ -25,7 +27,7 @@ _TRAINING_STATE = re.compile(
 
 @dataclass
 class _Branch:
-    """A dict, less whatever leads to no tensor. Several parents may share one."""
+    """A dict without the items that lead to no tensor. Several parents may share one."""
 
     tensors: dict[str, object] = field(default_factory=dict)
     branches: dict[str, _Branch] = field(default_factory=dict)
@@ -36,11 +38,18 @@ class _Branch:
     def is_state_dict(self) -> bool:
         return any("." in name for name in self.tensors)
 
-    def flattened(self, prefix: str = "") -> Iterator[tuple[str, object]]:
+    def flatten(self, prefix: str = "") -> Iterator[tuple[str, object]]:
         for name, tensor in self.tensors.items():
             yield prefix + name, tensor
         for name, branch in self.branches.items():
-            yield from branch.flattened(f"{prefix}{name}.")
+            yield from branch.flatten(f"{prefix}{name}.")
+
+
+def read(file: File) -> dict[str, LazyTensor]:
+    """The weights in one file written by ``torch.save``."""
+    container = open_container(file)
+    weights = find_weights(container.root, is_tensor_record, file.name)
+    return {name: Rebuilder(container, name).rebuild(value) for name, value in weights.items()}
 
 
 def find_weights(
@@ -54,7 +63,7 @@ def find_weights(
             "state. Give the file that holds the model's state_dict()."
         )
     path = ""
-    while keys := _candidates(branch):
+    while keys := _find_candidates(branch):
         if len({id(branch.branches[key]) for key in keys}) > 1:
             shown = ", ".join(repr(path + key) for key in keys[:12])
             raise CheckpointError(
@@ -63,7 +72,7 @@ def find_weights(
             )
         branch, path = branch.branches[keys[0]], f"{path}{keys[0]}."
     weights: dict[str, object] = {}
-    for name, tensor in branch.flattened():
+    for name, tensor in branch.flatten():
         _check_name(name, where)
         if name in weights:
             raise CheckpointError(f"{where} has two tensors named {name!r}. Keep only one.")
@@ -71,7 +80,7 @@ def find_weights(
     return weights
 
 
-def _candidates(branch: _Branch) -> list[str]:
+def _find_candidates(branch: _Branch) -> list[str]:
     """The keys under which the weights may be; none if `branch` itself is the state dict."""
     if branch.is_state_dict:
         return []
@@ -98,12 +107,13 @@ class _Pruner:
     def prune(self, node: dict[object, object], depth: int) -> _Branch:
         if id(node) in self._seen:
             return self._seen[id(node)]
-        self._check(depth, MAX_DEPTH, "levels of nesting")
+        self._check_limit(depth, MAX_DEPTH, "levels of nesting")
         # Until this dict is finished, a cycle that leads back to it finds nothing.
         self._seen[id(node)] = _Branch()
         branch = _Branch()
-        is_optimizer = "param_groups" in node and "state" in node
-        for key, value in () if is_optimizer else node.items():
+        if "param_groups" in node and "state" in node:  # This is an optimizer's state.
+            return branch
+        for key, value in node.items():
             if not isinstance(key, str | int):
                 continue
             name = str(key)
@@ -118,11 +128,11 @@ class _Pruner:
                     branch.count += child.count
                     branch.height = max(branch.height, child.height + 1)
         branch.count += len(branch.tensors)
-        self._check(branch.count, MAX_TENSORS, "tensors")
-        self._check(branch.height, MAX_DEPTH, "levels of nesting")
+        self._check_limit(branch.count, MAX_TENSORS, "tensors")
+        self._check_limit(branch.height, MAX_DEPTH, "levels of nesting")
         self._seen[id(node)] = branch
         return branch
 
-    def _check(self, used: int, limit: int, what: str) -> None:
+    def _check_limit(self, used: int, limit: int, what: str) -> None:
         if used > limit:
             raise CheckpointError(f"{self._where} is past the limit of {limit:,} {what}.")

@@ -24,7 +24,7 @@ class Global:
     name: str
 
 
-# No generated comparison or repr: what these hold may be cyclic, or exponentially large.
+# There is no generated comparison or repr, since the contents may be cyclic or exponentially large.
 @dataclass(slots=True, eq=False, repr=False)
 class Call:
     """An object that the pickle would have built by calling `name`."""
@@ -35,7 +35,7 @@ class Call:
 
     @property
     def kind(self) -> str:
-        """The bare name, which outlives moves between torch's modules."""
+        """The name without its module, since torch moves classes between modules."""
         return self.name.rpartition(".")[2]
 
     @property
@@ -47,7 +47,7 @@ class Call:
         return {}
 
 
-def _named(module: str, names: str) -> set[str]:
+def _qualify(module: str, names: str) -> set[str]:
     return {f"{module}.{name}" for name in names.split()}
 
 
@@ -74,15 +74,15 @@ STORAGE_DTYPES = {
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 MAPPINGS = (
-    _named("collections", "OrderedDict defaultdict")
-    | _named("builtins", "dict")
-    | _named("easydict", "EasyDict")
-    | _named("lightning.fabric.utilities.data", "AttributeDict")
-    | _named("lightning_fabric.utilities.data", "AttributeDict")
-    | _named("lightning.pytorch.utilities.parsing", "AttributeDict")
-    | _named("pytorch_lightning.utilities.parsing", "AttributeDict")
+    _qualify("collections", "OrderedDict defaultdict")
+    | _qualify("builtins", "dict")
+    | _qualify("easydict", "EasyDict")
+    | _qualify("lightning.fabric.utilities.data", "AttributeDict")
+    | _qualify("lightning_fabric.utilities.data", "AttributeDict")
+    | _qualify("lightning.pytorch.utilities.parsing", "AttributeDict")
+    | _qualify("pytorch_lightning.utilities.parsing", "AttributeDict")
 )
-TENSORS = _named("torch._tensor", "_rebuild_from_type _rebuild_from_type_v2") | _named(
+TENSORS = _qualify("torch._tensor", "_rebuild_from_type _rebuild_from_type_v2") | _qualify(
     "torch._utils",
     """_rebuild_tensor _rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter
     _rebuild_parameter_with_state _rebuild_wrapper_subclass _rebuild_qtensor
@@ -91,22 +91,22 @@ TENSORS = _named("torch._tensor", "_rebuild_from_type _rebuild_from_type_v2") | 
     _rebuild_device_tensor_from_numpy _rebuild_xla_tensor""",
 )
 _DATA = (
-    _named("torch", "Size Tensor device per_tensor_affine per_channel_affine")
-    | _named("torch", "per_channel_affine_float_qparams")
-    | _named("torch.nn.parameter", "Parameter Buffer")
-    | _named("torch.serialization", "_get_layout")
-    | _named("torch.torch_version", "TorchVersion")
-    | _named("builtins", "bool bytearray bytes complex float frozenset getattr int list long")
-    | _named("builtins", "object range set slice str tuple unicode xrange")
-    | _named("collections", "Counter deque")
-    | _named("datetime", "date datetime time timedelta timezone")
-    | _named("numpy", "dtype ndarray")
-    | _named("numpy.core.multiarray", "_reconstruct scalar")
-    | _named("numpy._core.multiarray", "_reconstruct scalar")
-    | _named("numpy.core.numeric", "_frombuffer")
-    | _named("numpy._core.numeric", "_frombuffer")
-    | _named("deepspeed.runtime.fp16.loss_scaler", "LossScaler DynamicLossScaler")
-    | _named("deepspeed.runtime.zero.config", "ZeroStageEnum")
+    _qualify("torch", "Size Tensor device per_tensor_affine per_channel_affine")
+    | _qualify("torch", "per_channel_affine_float_qparams")
+    | _qualify("torch.nn.parameter", "Parameter Buffer")
+    | _qualify("torch.serialization", "_get_layout")
+    | _qualify("torch.torch_version", "TorchVersion")
+    | _qualify("builtins", "bool bytearray bytes complex float frozenset getattr int list long")
+    | _qualify("builtins", "object range set slice str tuple unicode xrange")
+    | _qualify("collections", "Counter deque")
+    | _qualify("datetime", "date datetime time timedelta timezone")
+    | _qualify("numpy", "dtype ndarray")
+    | _qualify("numpy.core.multiarray", "_reconstruct scalar")
+    | _qualify("numpy._core.multiarray", "_reconstruct scalar")
+    | _qualify("numpy.core.numeric", "_frombuffer")
+    | _qualify("numpy._core.numeric", "_frombuffer")
+    | _qualify("deepspeed.runtime.fp16.loss_scaler", "LossScaler DynamicLossScaler")
+    | _qualify("deepspeed.runtime.zero.config", "ZeroStageEnum")
     | {"_codecs.encode", "_io.BytesIO", "argparse.Namespace", "decimal.Decimal"}
     | {"fractions.Fraction", "types.SimpleNamespace", "typing.Any", "uuid.UUID"}
 )
@@ -126,17 +126,17 @@ _DATA_PREFIXES = (
 _KNOWN = {*STORAGE_DTYPES, *DTYPES, *MAPPINGS, *TENSORS, *_DATA}
 
 
-def find(module: str, name: str, where: str) -> Global:
-    """The stand-in for a name in a pickle, unless only running code could give it a meaning."""
+def find_global(module: str, name: str, where: str) -> Global:
+    """The record for a name in a pickle, unless only running code could give it a meaning."""
     # Python 2 had another name for builtins, and early torch a storage class for each device.
     module = {"__builtin__": "builtins", "torch.cuda": "torch"}.get(module, module)
     full = f"{module[:200]}.{name[:200]}"
     if full in _KNOWN or full.startswith(_DATA_PREFIXES):
         return Global(full)
-    raise needs_code(full, where)
+    raise needs_code_error(full, where)
 
 
-def needs_code(name: str, where: str) -> CheckpointError:
+def needs_code_error(name: str, where: str) -> CheckpointError:
     return CheckpointError(
         f"{where} is a pickle that needs the code {name!r}, and no code from a weight file is run. "
         "If you trust the file, open it with torch.load(weights_only=False) and save the model's "
@@ -157,7 +157,7 @@ def is_key(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and len(value) <= _MAX_KEY
 
 
-def counts(value: object) -> tuple[int, ...] | None:
+def parse_dims(value: object) -> tuple[int, ...] | None:
     """A shape, strides or offsets; None if `value` cannot be one."""
     if isinstance(value, tuple | list) and len(value) <= MAX_DIMS and all(map(is_count, value)):
         return tuple(value)
