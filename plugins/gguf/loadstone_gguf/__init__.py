@@ -24,10 +24,10 @@ def resolve_checkpoint() -> FileFormat:
         return read_header(file)
 
     def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
-        from loadstone_gguf.tensors import lazy_tensor
+        from loadstone_gguf.tensors import make_lazy_tensor
 
         header = header_of(folder.file(name))
-        return {key: lazy_tensor(info) for key, info in header.tensors.items()}
+        return {key: make_lazy_tensor(info) for key, info in header.tensors.items()}
 
     def embedded(folder: Folder, names: Sequence[str]) -> Mapping[str, Callable[[], bytes]]:
         from loadstone_gguf.embedded import embedded_files

@@ -12,28 +12,28 @@ from loadstone import CheckpointError
 from loadstone_gguf.config import generation_config, model_config
 from loadstone_gguf.header import Header
 from loadstone_gguf.metadata import Metadata
-from loadstone_gguf.tokenizer import tokenizer, tokenizer_config
+from loadstone_gguf.tokenizer import build_tokenizer, tokenizer_config
 
 
 def embedded_files(parts: Sequence[Header]) -> dict[str, Callable[[], bytes]]:
-    header = _joined(parts)
+    header = _merge_headers(parts)
     metadata = header.metadata
     files = {
-        "config.json": lambda: _json(model_config(header)),
-        "generation_config.json": lambda: _json(generation_config(metadata)),
+        "config.json": lambda: _dump_json(model_config(header)),
+        "generation_config.json": lambda: _dump_json(generation_config(metadata)),
     }
     if metadata.get(Keys.Tokenizer.MODEL, str) not in (None, "none", "no_vocab"):
-        files["tokenizer.json"] = lambda: tokenizer(metadata).to_str().encode()
-        files["tokenizer_config.json"] = lambda: _json(tokenizer_config(metadata))
-        files |= {name: text.encode for name, text in _chat_templates(metadata).items()}
+        files["tokenizer.json"] = lambda: build_tokenizer(metadata).to_str().encode()
+        files["tokenizer_config.json"] = lambda: _dump_json(tokenizer_config(metadata))
+        files |= {name: text.encode for name, text in _read_chat_templates(metadata).items()}
     return files
 
 
-def _json(fields: Mapping[str, Any]) -> bytes:
+def _dump_json(fields: Mapping[str, Any]) -> bytes:
     return json.dumps(fields, indent=2).encode()
 
 
-def _joined(parts: Sequence[Header]) -> Header:
+def _merge_headers(parts: Sequence[Header]) -> Header:
     """A split file has its metadata in the first part, and its tensors in any."""
     for index, part in enumerate(parts):
         number = part.metadata.get(Keys.Split.LLM_KV_SPLIT_NO, int) or 0
@@ -55,7 +55,7 @@ def _joined(parts: Sequence[Header]) -> Header:
     return Header(metadata, tensors)
 
 
-def _chat_templates(metadata: Metadata) -> dict[str, str]:
+def _read_chat_templates(metadata: Metadata) -> dict[str, str]:
     keys = {"chat_template.jinja": Keys.Tokenizer.CHAT_TEMPLATE}
     for name in metadata.array(Keys.Tokenizer.CHAT_TEMPLATES, str) or ():
         key = Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)

@@ -17,6 +17,7 @@ from gguf import (
     GGML_QUANT_SIZES,
     GGUF_DEFAULT_ALIGNMENT,
     GGMLQuantizationType,
+    GGUFReader,
     GGUFValueType,
     Keys,
 )
@@ -27,25 +28,13 @@ from loadstone_gguf.metadata import Metadata
 # Each is many times what the largest published models need.
 MAX_HEADER_BYTES = 100_000_000
 MAX_ITEMS = 4_000_000
-MAX_KEYS = MAX_TENSORS = 65_536
+MAX_ENTRIES = 65_536
 
 _MAX_DIMS = _MAX_NESTING = 4
 _FIRST_READ = 1 << 16
-_BEFORE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
+_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 _LENGTH = struct.Struct("<Q")
-_CODES: dict[int, str] = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+_SCALARS = {int(kind): scalar for kind, scalar in GGUFReader.gguf_scalar_to_np.items()}
 
 
 @dataclass(frozen=True)
@@ -59,14 +48,14 @@ class TensorInfo:
     offset: int
 
     @property
-    def blocks(self) -> tuple[int, ...]:
+    def blocks_shape(self) -> tuple[int, ...]:
         """The shape of its bytes: the rows, the blocks in a row, the bytes in a block."""
         values, size = GGML_QUANT_SIZES[self.kind]
         return (*self.shape[:-1], self.shape[-1] // values, size)
 
     @property
     def end(self) -> int:
-        return self.offset + math.prod(self.blocks)
+        return self.offset + math.prod(self.blocks_shape)
 
 
 @dataclass(frozen=True)
@@ -80,17 +69,15 @@ class _Cursor:
 
     def __init__(self, file: File):
         self.file = file
-        self.at = 0
+        self.position = 0
         self._data = bytearray()
         self._items = 0
 
     def damaged(self, fault: str) -> CheckpointError:
         return CheckpointError(f"{self.file.name} is damaged: {fault}. Download or copy it again.")
 
-    def _reach(self, stop: int) -> None:
-        held, size = len(self._data), self.file.size
-        if stop <= held:
-            return
+    def _read_up_to(self, stop: int) -> None:
+        buffered, size, cost = len(self._data), self.file.size, self.file.request_cost
         if stop > size:
             raise CheckpointError(
                 f"{self.file.name} has {size:,} bytes, but its header reaches to byte {stop:,}. "
@@ -98,51 +85,55 @@ class _Cursor:
             )
         if stop > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes")
-        cost = self.file.request_cost
-        ahead = max(cost, held // 8) if held else min(cost, _FIRST_READ)
-        self._data += self.file.read(held, min(size, max(stop, held + ahead)) - held)
+        ahead = max(cost, buffered // 8) if buffered else min(cost, _FIRST_READ)
+        self._data += self.file.read(buffered, min(size, max(stop, buffered + ahead)) - buffered)
 
-    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
-        self._reach(self.at)
-        return struct.unpack_from(f"<{count}{code}", self._data, start)
+    def read(self, count: int) -> bytes:
+        start, self.position = self.position, self.position + count
+        if self.position > len(self._data):
+            self._read_up_to(self.position)
+        return bytes(self._data[start : self.position])
 
-    def strings(self, count: int = 1) -> list[str]:
+    def read_uint(self, bits: int) -> int:
+        return int.from_bytes(self.read(bits // 8), "little")
+
+    def read_strings(self, count: int = 1) -> list[str]:
         # A vocabulary is some hundred thousand of these, so the loop is kept tight.
-        data, at, strings = self._data, self.at, []
+        data, position, strings = self._data, self.position, []
         for _ in range(count):
-            start = at + _LENGTH.size
+            start = position + _LENGTH.size
             if start > len(data):
-                self._reach(start)
-            at = start + _LENGTH.unpack_from(data, at)[0]
-            if at > len(data):
-                self._reach(at)
-            strings.append(data[start:at].decode(errors="replace"))
-        self.at = at
+                self._read_up_to(start)
+            position = start + _LENGTH.unpack_from(data, position)[0]
+            if position > len(data):
+                self._read_up_to(position)
+            strings.append(data[start:position].decode(errors="replace"))
+        self.position = position
         return strings
 
-    def value(self, key: str) -> Any:
-        (kind,) = self.numbers("I")
-        (value,) = self._values(key, kind, 1, 0)
+    def read_value(self, key: str) -> Any:
+        kind = self.read_uint(32)
+        (value,) = self._read_values(key, kind, 1, 0)
         # The shortest decimal that means this float32: 1e-05, not 9.999999747378752e-06.
         return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
 
-    def _values(self, key: str, kind: int, count: int, depth: int) -> list[Any]:
+    def _read_values(self, key: str, kind: int, count: int, depth: int) -> list[Any]:
         self._items += count
         if self._items > MAX_ITEMS:
             raise self.damaged(
                 f"{key!r:.80} claims {count:,} items, and a header may have {MAX_ITEMS:,}"
             )
-        if kind in _CODES:
-            return list(self.numbers(_CODES[kind], count))
+        if scalar := _SCALARS.get(kind):
+            dtype = np.dtype(scalar).newbyteorder("<")
+            return list(np.frombuffer(self.read(count * dtype.itemsize), dtype).tolist())
         if kind == GGUFValueType.STRING:
-            return self.strings(count)
+            return self.read_strings(count)
         if kind != GGUFValueType.ARRAY:
             raise self.damaged(f"{key!r:.80} has the unknown type {kind}")
-        if depth > _MAX_NESTING or count > MAX_KEYS:
+        if depth > _MAX_NESTING or count > MAX_ENTRIES:
             raise self.damaged(f"{key!r:.80} has too many arrays within arrays")
         return [
-            self._values(key, self.numbers("I")[0], self.numbers("Q")[0], depth + 1)
+            self._read_values(key, self.read_uint(32), self.read_uint(64), depth + 1)
             for _ in range(count)
         ]
 
@@ -150,25 +141,22 @@ class _Cursor:
 def read_header(file: File) -> Header:
     cursor = _Cursor(file)
     _check_version(cursor)
-    tensor_count, key_count = cursor.numbers("Q", 2)
-    for count, limit, what in (
-        (tensor_count, MAX_TENSORS, "tensors"),
-        (key_count, MAX_KEYS, "keys"),
-    ):
-        if count > limit:
-            raise cursor.damaged(f"it claims {count:,} {what}, and the limit is {limit:,}")
+    tensor_count, key_count = cursor.read_uint(64), cursor.read_uint(64)
+    for count, what in ((tensor_count, "tensors"), (key_count, "keys")):
+        if count > MAX_ENTRIES:
+            raise cursor.damaged(f"it claims {count:,} {what}, and the limit is {MAX_ENTRIES:,}")
     values = {}
     for _ in range(key_count):
-        (key,) = cursor.strings()
+        (key,) = cursor.read_strings()
         if key in values:
             raise cursor.damaged(f"it has the key {key!r:.80} twice")
-        values[key] = cursor.value(key)
-    entries = [_entry(cursor) for _ in range(tensor_count)]
+        values[key] = cursor.read_value(key)
+    entries = [_read_tensor_entry(cursor) for _ in range(tensor_count)]
 
     alignment = values.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise cursor.damaged(f"its alignment, {alignment!r:.80}, is no power of two")
-    start = cursor.at + -cursor.at % alignment
+    start = cursor.position + -cursor.position % alignment
     tensors: dict[str, TensorInfo] = {}
     for name, shape, kind, offset in entries:
         if name in tensors:
@@ -183,8 +171,8 @@ def read_header(file: File) -> Header:
 
 
 def _check_version(cursor: _Cursor) -> None:
-    name, magic = cursor.file.name, bytes(cursor.numbers("B", 4))
-    if magic in _BEFORE_GGUF:
+    name, magic = cursor.file.name, cursor.read(4)
+    if magic in _GGML_MAGICS:
         raise CheckpointError(
             f"{name} is in the GGML format that came before GGUF. Convert the original model again."
         )
@@ -192,7 +180,7 @@ def _check_version(cursor: _Cursor) -> None:
         raise CheckpointError(
             f"{name} is damaged, or is not a GGUF file: it starts with {magic!r}."
         )
-    (version,) = cursor.numbers("I")
+    version = cursor.read_uint(32)
     if version and not version & 0xFFFF:
         raise CheckpointError(
             f"{name} is a big-endian GGUF file, and only little-endian ones are read. Get that "
@@ -202,12 +190,12 @@ def _check_version(cursor: _Cursor) -> None:
         raise CheckpointError(f"{name} is in version {version} of GGUF; only 2 and 3 are read.")
 
 
-def _entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
-    (name,), (dims,) = cursor.strings(), cursor.numbers("I")
+def _read_tensor_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
+    (name,), dims = cursor.read_strings(), cursor.read_uint(32)
     if dims > _MAX_DIMS:
         raise cursor.damaged(f"tensor {name!r:.80} claims {dims:,} dims")
-    shape = cursor.numbers("Q", dims)[::-1] or (1,)
-    (code,), (offset,) = cursor.numbers("I"), cursor.numbers("Q")
+    shape = tuple(cursor.read_uint(64) for _ in range(dims))[::-1] or (1,)
+    code, offset = cursor.read_uint(32), cursor.read_uint(64)
     if code not in GGML_QUANT_SIZES:
         raise CheckpointError(
             f"{cursor.file.name}: tensor {name!r:.80} has the type {code}, which the installed "

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _INTERLEAVED = ("llama", "mistral", "mixtral", "smollm3")
 _MODEL_TYPES = (*_INTERLEAVED, "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
-_OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYER = {
+_GLOBAL = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_PER_LAYER = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -40,7 +40,7 @@ _STACKED = {
     "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
     "ffn_down_exps.weight": "mlp.experts.down_proj",
 }
-# The config holds what these say.
+# These tensors go into the config's rope_parameters instead.
 _ROPE = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,6})\.weight")
@@ -52,24 +52,24 @@ def _join_experts(tensors: Tensors, context: StepContext) -> Tensors:
     import torch
 
     result = dict(tensors)
-    series: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
+    by_projection: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
     for name in tensors:
         if match := _ONE_EXPERT.fullmatch(name):
-            series[match[1]][int(match[2])] = result.pop(name)
-    for stem, experts in series.items():
+            by_projection[match[1]][int(match[2])] = result.pop(name)
+    for stem, experts in by_projection.items():
         parts = [
-            _like(experts.get(n), experts.get(0), f"{stem}.{n}", context)
+            _check_expert(experts.get(n), experts.get(0), f"{stem}.{n}", context)
             for n in range(len(experts))
         ]
         result[f"{stem}_exps.weight"] = torch.stack(parts)
     for name in [name for name in result if name.endswith(".ffn_gate_exps.weight")]:
         gate, other = result.pop(name), name.replace("_gate_", "_up_")
-        up = _like(result.pop(other, None), gate, other.removesuffix(".weight"), context)
+        up = _check_expert(result.pop(other, None), gate, other.removesuffix(".weight"), context)
         result[name.replace("_gate_", "_gate_up_")] = torch.cat([gate, up], -2)
     return result
 
 
-def _like(
+def _check_expert(
     tensor: torch.Tensor | None, first: torch.Tensor | None, stem: str, context: StepContext
 ) -> torch.Tensor:
     where = context.checkpoint.name
@@ -110,17 +110,17 @@ def _rename(tensors: Tensors, context: StepContext) -> Tensors:
         if name.endswith(".ffn_gate_inp_shexp.weight") and tensor.ndim == 1:
             tensor = tensor[None]
         if name not in _ROPE:
-            result[_renamed(name)] = tensor
+            result[_convert_name(name)] = tensor
     return result
 
 
-def _renamed(name: str) -> str:
-    """A name that has no place is kept, for the core to report."""
+def _convert_name(name: str) -> str:
+    """An unknown name is kept, for the core to report."""
     layer = _LAYER.fullmatch(name)
     if layer and layer[2] in _STACKED:
         return f"model.layers.{layer[1]}.{_STACKED[layer[2]]}"
     module, _, attribute = (layer[2] if layer else name).rpartition(".")
-    prefix, modules = (f"model.layers.{layer[1]}.", _IN_LAYER) if layer else ("", _OUTSIDE)
+    prefix, modules = (f"model.layers.{layer[1]}.", _PER_LAYER) if layer else ("", _GLOBAL)
     return f"{prefix}{modules[module]}.{attribute}" if module in modules else name
 
 

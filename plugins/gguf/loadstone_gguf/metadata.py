@@ -21,47 +21,48 @@ class Metadata:
     where: str
     values: Mapping[str, Any]
 
-    def named(self, key: str) -> str:
-        # Only at the start: the rest of a key may come from the file, and could multiply its size.
+    def expand_key(self, key: str) -> str:
+        # Only the start is expanded: the rest may come from the file, and repeat the placeholder.
         if not key.startswith("{arch}"):
             return key
         return key.replace("{arch}", str(self.values.get("general.architecture")), 1)
 
-    def get(self, key: str, kind: type[T]) -> T | None:
-        value = self.values.get(self.named(key))
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T | None:
+        value = self.values.get(self.expand_key(key), default)
         if kind is float and type(value) is int:
             value = float(value)
         if value is None:
             return None
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-            raise self.unusable(key)
+            raise self.invalid_error(key)
         return value
 
     def positive(self, key: str, kind: type[Number], default: Number | None = None) -> Number:
         """A number above zero, which must be there unless it has a default."""
-        value = self.get(key, kind)
-        value = default if value is None else value
+        value = self.get(key, kind, default)
         if value is None:
-            raise CheckpointError(f"{self.where} lacks {self.named(key)}, which its model needs.")
+            raise CheckpointError(
+                f"{self.where} lacks {self.expand_key(key)}, which its model needs."
+            )
         if value <= 0:
-            raise self.unusable(key)
+            raise self.invalid_error(key)
         return value
 
     def array(self, key: str, kind: type[T], length: int | None = None) -> list[T] | None:
-        values = self.values.get(self.named(key))
+        values = self.values.get(self.expand_key(key))
         if values is None:
             return None
         # All the items of an array have one type.
         if not isinstance(values, list) or (values and type(values[0]) is not kind):
-            raise self.unusable(key)
+            raise self.invalid_error(key)
         if length not in (None, len(values)):
             raise CheckpointError(
                 f"{self.where} is damaged: {key} has {len(values):,} items, not {length:,}."
             )
         return values
 
-    def unusable(self, key: str) -> CheckpointError:
-        name = self.named(key)
+    def invalid_error(self, key: str) -> CheckpointError:
+        name = self.expand_key(key)
         return CheckpointError(
             f"{self.where} gives {reprlib.repr(self.values.get(name))} as its {name}, which "
             "cannot be used. If the file is not damaged, pass the original model as config=."

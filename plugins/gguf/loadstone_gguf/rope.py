@@ -10,7 +10,7 @@ from gguf import Keys
 from loadstone import CheckpointError
 from loadstone_gguf.header import Header
 from loadstone_gguf.metadata import Metadata
-from loadstone_gguf.tensors import lazy_tensor
+from loadstone_gguf.tensors import make_lazy_tensor
 
 Rope = Keys.Rope
 
@@ -20,7 +20,7 @@ _YARN = {
     "beta_fast": Rope.SCALING_YARN_BETA_FAST,
     "beta_slow": Rope.SCALING_YARN_BETA_SLOW,
 }
-_UNDERSTOOD = (
+_KNOWN_KEYS = (
     Rope.SCALING_TYPE,
     Rope.SCALING_FACTOR,
     Rope.SCALING_ATTN_FACTOR,
@@ -29,21 +29,21 @@ _UNDERSTOOD = (
     Rope.SCALING_YARN_EXT_FACTOR,
     *_YARN.values(),
 )
-# What Llama 3.1 to 3.3 have, besides a factor.
+# Llama 3.1 to 3.3 share these frequency factors and this original context length.
 _LOW, _HIGH, _TRAINED = 1.0, 4.0, 8192
 
 
 def rope_parameters(header: Header, head_size: int) -> dict[str, Any]:
     metadata = header.metadata
-    understood = {metadata.named(key) for key in _UNDERSTOOD}
+    known = {metadata.expand_key(key) for key in _KNOWN_KEYS}
     for key in metadata.values:
-        if key.startswith(metadata.named("{arch}.rope.scaling.")) and key not in understood:
-            raise metadata.unusable(key)
+        if key.startswith(metadata.expand_key("{arch}.rope.scaling.")) and key not in known:
+            raise metadata.invalid_error(key)
     theta = metadata.positive(Rope.FREQ_BASE, float, 10_000.0)
-    return {"rope_theta": theta, **_scaling(header, theta, head_size // 2)}
+    return {"rope_theta": theta, **_read_scaling(header, theta, head_size // 2)}
 
 
-def _scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
+def _read_scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
     metadata = header.metadata
     kind = metadata.get(Rope.SCALING_TYPE, str) or "linear"
     key = Rope.SCALING_FACTOR if metadata.get(Rope.SCALING_FACTOR, float) else _OLD_FACTOR
@@ -51,14 +51,14 @@ def _scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
     attention = metadata.positive(Rope.SCALING_ATTN_FACTOR, float, 1.0)
     context = metadata.positive(Keys.LLM.CONTEXT_LENGTH, int)
     trained = metadata.get(Rope.SCALING_ORIG_CTX_LEN, int) or context
-    fixed = _factors(header, "rope_freqs.weight", pairs)
-    short = fixed or _factors(header, "rope_factors_short.weight", pairs)
-    long = fixed or _factors(header, "rope_factors_long.weight", pairs)
+    fixed = _read_factors(header, "rope_freqs.weight", pairs)
+    short = fixed or _read_factors(header, "rope_factors_short.weight", pairs)
+    long = fixed or _read_factors(header, "rope_factors_long.weight", pairs)
 
     if kind == "yarn" and not (short or long):
-        return _yarn(metadata, factor, trained, attention)
+        return _read_yarn(metadata, factor, trained, attention)
     if kind not in ("none", "linear", "longrope") or bool(short) != bool(long):
-        raise metadata.unusable(Rope.SCALING_TYPE)
+        raise metadata.invalid_error(Rope.SCALING_TYPE)
     if not short and attention == 1:
         linear = {"rope_type": "linear", "factor": factor}
         return {"rope_type": "default"} if factor == 1 else linear
@@ -70,7 +70,7 @@ def _scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
             "high_freq_factor": _HIGH,
             "original_max_position_embeddings": _TRAINED,
         }
-    # The one type of transformers that takes any factor for each frequency.
+    # In transformers, only longrope takes an arbitrary factor for each frequency.
     return {
         "rope_type": "longrope",
         "short_factor": [each * factor for each in short or [1.0] * pairs],
@@ -81,13 +81,13 @@ def _scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
     }
 
 
-def _yarn(metadata: Metadata, factor: float, trained: int, attention: float) -> dict[str, Any]:
+def _read_yarn(metadata: Metadata, factor: float, trained: int, attention: float) -> dict[str, Any]:
     if metadata.get(Rope.SCALING_YARN_EXT_FACTOR, float) not in (None, 1):
-        raise metadata.unusable(Rope.SCALING_YARN_EXT_FACTOR)
+        raise metadata.invalid_error(Rope.SCALING_YARN_EXT_FACTOR)
     given = {field: value for field, key in _YARN.items() if (value := metadata.get(key, float))}
     if attention != 1:
-        usual = 1 + 0.1 * math.log(max(factor, 1))
-        given["attention_factor"] = attention * given.get("attention_factor", usual)
+        default = 1 + 0.1 * math.log(max(factor, 1))
+        given["attention_factor"] = attention * given.get("attention_factor", default)
     return {
         "rope_type": "yarn",
         "factor": factor,
@@ -96,12 +96,12 @@ def _yarn(metadata: Metadata, factor: float, trained: int, attention: float) -> 
     }
 
 
-def _factors(header: Header, name: str, pairs: int) -> list[float]:
-    """What each frequency is divided by: the only values that planning reads."""
+def _read_factors(header: Header, name: str, pairs: int) -> list[float]:
+    """The divisor of each frequency. These are the only tensor values that planning reads."""
     info = header.tensors.get(name)
     if info is None:
         return []
-    factors: list[float] = lazy_tensor(info).tolist() if info.shape == (pairs,) else []
+    factors: list[float] = make_lazy_tensor(info).tolist() if info.shape == (pairs,) else []
     if not factors or not all(0 < each < math.inf for each in factors):
         raise CheckpointError(
             f"{info.file.name} is damaged: {name} should hold {pairs} numbers above zero."
