@@ -204,9 +204,9 @@ def test_what_the_operator_does_not_take_is_left_to_dequantize(group, rows, colu
 @pytest.mark.parametrize("quantize", ["int4", "int8"])
 def test_a_model_through_the_operator(torch_npu, llama, monkeypatch, quantize):
     def on_the_cpu(index):
-        return dataclasses.replace(ascend._described(index), device=torch.device("cpu"))
+        return dataclasses.replace(ascend._describe_backend(index), device=torch.device("cpu"))
 
-    monkeypatch.setattr(ascend, "_backend", on_the_cpu)
+    monkeypatch.setattr(ascend, "_make_backend", on_the_cpu)
     model = loadstone.load(llama, device="ascend", quantize=quantize)
     report = loadstone.report(model)
     assert {e.kernel for e in report.entries} == {None, "torch_npu.npu_weight_quant_batchmatmul"}

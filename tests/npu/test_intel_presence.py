@@ -68,7 +68,7 @@ def test_what_is_missing_is_named_without_asking_openvino(
 def test_a_device_file_that_the_user_may_not_open(machine, monkeypatch):
     plug_in(machine, driver="intel_vpu", node=True)
     monkeypatch.setattr(os, "access", lambda path, mode: False)
-    assert "Join the group" in probe.obstacle()
+    assert "Join the group" in probe.find_obstacle()
 
 
 @on_linux
@@ -143,7 +143,7 @@ def accelerator(identifier):
 def test_on_windows_the_registry_is_asked(monkeypatch, tree, present):
     monkeypatch.setitem(sys.modules, "winreg", registry(tree))
     monkeypatch.setattr(probe, "sys", types.SimpleNamespace(platform="win32"))
-    assert (probe.obstacle() is None) == present
+    assert (probe.find_obstacle() is None) == present
 
 
 def test_on_windows_auto_says_that_it_lacks_the_plugin(monkeypatch):

@@ -44,7 +44,7 @@ __all__ = [
 @hookimpl
 def select_device(request: LoadRequest) -> list[DeviceKind]:
     # To torch, "npu" is Ascend, so that comes first.
-    return [ascend.kind(), intel.kind(request)]
+    return [ascend.device_kind(), intel.device_kind(request)]
 
 
 @hookimpl
@@ -52,11 +52,11 @@ def wrap_model(
     model: torch.nn.Module, params: Sequence[Param], backend: Backend, request: LoadRequest
 ) -> ModelChange | None:
     if backend.name != intel.NAME:
-        intel.check_is_elsewhere(model, backend)
+        intel.check_not_on_npu(model, backend)
         return None
-    from loadstone_npu.intel.placement import change
+    from loadstone_npu.intel.placement import plan_placement
 
-    return change(model, params, intel.is_simulated(), intel.was_asked_for(request))
+    return plan_placement(model, params, intel.is_simulated(), intel.is_requested(request))
 
 
 if not TYPE_CHECKING:

@@ -10,23 +10,23 @@ from loadstone import Backend, DeviceKind, OptionError
 
 NAME = "ascend"
 
-_VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+_VISIBILITY = "ASCEND_RT_VISIBLE_DEVICES"
 
 
-def kind() -> DeviceKind:
+def device_kind() -> DeviceKind:
     return DeviceKind(
         NAME,
-        _find,
-        _backend,
+        _find_devices,
+        _make_backend,
         priority=20,
         aliases=["npu"],
-        visibility=_VISIBLE,
-        current=lambda: int(_npu().current_device()),
-        planned=lambda: _described(0),
+        visibility=_VISIBILITY,
+        current=lambda: int(_import_npu().current_device()),
+        planned=lambda: _describe_backend(0),
     )
 
 
-def _npu() -> Any:
+def _import_npu() -> Any:
     """The module that is also ``torch.npu``."""
     try:
         return importlib.import_module("torch_npu").npu
@@ -42,17 +42,17 @@ def _npu() -> Any:
         ) from error
 
 
-def _find() -> list[str]:
-    npu = _npu()
+def _find_devices() -> list[str]:
+    npu = _import_npu()
     if not npu.is_available():
         raise OptionError(
             "torch_npu finds no Ascend device: the hardware or its driver is missing, or "
-            f"{_VISIBLE} hides it. `npu-smi info` shows what the driver sees."
+            f"{_VISIBILITY} hides it. `npu-smi info` shows what the driver sees."
         )
     return [str(npu.get_device_name(index)) for index in range(npu.device_count())]
 
 
-def _described(index: int) -> Backend:
+def _describe_backend(index: int) -> Backend:
     import torch
 
     from loadstone_npu.ascend.kernels import pack
@@ -63,10 +63,10 @@ def _described(index: int) -> Backend:
     return Backend(NAME, device, collective="hccl", dtypes=dtypes, pack=pack)
 
 
-def _backend(index: int) -> Backend:
+def _make_backend(index: int) -> Backend:
     import torch
 
-    npu = _npu()
+    npu = _import_npu()
 
     def free_memory() -> int:
         # Each of these would otherwise start a context on device 0.
@@ -75,10 +75,11 @@ def _backend(index: int) -> Backend:
             return int(npu.mem_get_info(index)[0] + cached)
 
     with npu.device(index):
-        wide = [torch.bfloat16, torch.float32] if npu.is_bf16_supported() else [torch.float32]
+        has_bfloat16 = npu.is_bf16_supported()
+    backend = _describe_backend(index)
     return dataclasses.replace(
-        _described(index),
-        dtypes=[torch.float16, *wide],
+        backend,
+        dtypes=backend.dtypes if has_bfloat16 else [torch.float16, torch.float32],
         free_memory=free_memory,
         synchronize=lambda: npu.synchronize(index),
         activate=lambda: npu.set_device(index),

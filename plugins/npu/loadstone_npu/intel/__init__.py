@@ -10,23 +10,21 @@ from loadstone import Backend, DeviceKind, LoadRequest, Lora, OptionError
 from loadstone_npu.intel import probe
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     import torch
 
 NAME = "intel-npu"
 #: The attribute that marks a layer as computing on the NPU.
-PLACED = "_npu_simulated"
+NPU_MARKER = "_npu_simulated"
 
 _SIMULATE = "LOADSTONE_NPU_SIMULATE"
-_WITHOUT_ONE = f"To try the same graphs on the CPU, set {_SIMULATE}=1."
+_SIMULATE_HINT = f"To try the same graphs on the CPU, set {_SIMULATE}=1."
 _GROUP_SIZE = 128
 
 
-def kind(request: LoadRequest) -> DeviceKind:
-    backend = functools.partial(_backend, request)
+def device_kind(request: LoadRequest) -> DeviceKind:
+    backend = functools.partial(_make_backend, request)
     return DeviceKind(
-        NAME, _find, lambda index: backend(), priority=20, aliases=["npu"], planned=backend
+        NAME, _find_devices, lambda index: backend(), priority=20, aliases=["npu"], planned=backend
     )
 
 
@@ -37,25 +35,25 @@ def is_simulated() -> bool:
     return value == "1"
 
 
-def was_asked_for(request: LoadRequest) -> bool:
-    ambient = os.environ.get("LOADSTONE_DEVICE", "").strip()
-    return request.device != "auto" or ambient not in ("", "auto")
+def is_requested(request: LoadRequest) -> bool:
+    default = os.environ.get("LOADSTONE_DEVICE", "").strip()
+    return request.device != "auto" or default not in ("", "auto")
 
 
-def check_is_elsewhere(model: torch.nn.Module, backend: Backend) -> None:
+def check_not_on_npu(model: torch.nn.Module, backend: Backend) -> None:
     """torch sees CPU tensors, so such layers would stay on the NPU whatever the report said."""
-    placed = (module for module in model.modules() if PLACED in vars(module))
-    if any(p.is_cpu or p.is_meta for module in placed for p in module.parameters()):
+    on_npu = (module for module in model.modules() if NPU_MARKER in vars(module))
+    if any(p.is_cpu or p.is_meta for module in on_npu for p in module.parameters()):
         raise OptionError(
             f"This {type(model).__name__} computes on the Intel NPU, and cannot be moved to "
             f"{backend.name}. Pass device='npu', or load it anew with device={backend.name!r}."
         )
 
 
-def _find() -> list[str]:
+def _find_devices() -> list[str]:
     simulated = is_simulated()
-    if not simulated and (obstacle := probe.obstacle()):
-        raise OptionError(f"{obstacle} {_WITHOUT_ONE}")
+    if not simulated and (obstacle := probe.find_obstacle()):
+        raise OptionError(f"{obstacle} {_SIMULATE_HINT}")
     from loadstone_npu.intel.runtime import runtime
 
     try:
@@ -70,12 +68,12 @@ def _find() -> list[str]:
     if name is None:
         raise OptionError(
             "The NPU's driver is missing or too old: OpenVINO finds no device. Install Intel's "
-            f"current NPU driver, which on Linux is linux-npu-driver. {_WITHOUT_ONE}"
+            f"current NPU driver, which on Linux is linux-npu-driver. {_SIMULATE_HINT}"
         )
     return [name]
 
 
-def _check(request: LoadRequest) -> None:
+def _refuse_training(request: LoadRequest) -> None:
     if request.strategies:
         raise OptionError(
             "The Intel NPU is one device for inference, so it takes no strategy=. Shard or train "
@@ -86,32 +84,33 @@ def _check(request: LoadRequest) -> None:
             "The Intel NPU cannot train, and lora= asks for an adapter to train. Train it on the "
             "CPU or a GPU; a saved adapter then loads on the NPU."
         )
-    signs = {"freeze=": request.freeze, "weights=False": not request.weights}
-    signs["a job of several ranks"] = request.world_size > 1
-    if request.device == "auto" and (sign := next(filter(signs.get, signs), None)):
+    signs_of_training = {
+        "freeze=": request.freeze,
+        "weights=False": not request.weights,
+        "a job of several ranks": request.world_size > 1,
+    }
+    signs = [sign for sign, is_present in signs_of_training.items() if is_present]
+    if request.device == "auto" and signs:
         raise OptionError(
-            f"The Intel NPU cannot train, which {sign} suggests. For inference, pass device='npu'."
+            f"The Intel NPU cannot train, which {signs[0]} suggests. "
+            "For inference, pass device='npu'."
         )
 
 
-def _backend(request: LoadRequest) -> Backend:
+def _make_backend(request: LoadRequest) -> Backend:
     import torch
 
     from loadstone_npu.intel.packing import pack
     from loadstone_npu.intel.runtime import runtime
 
-    _check(request)
+    _refuse_training(request)
     simulated = is_simulated()
-
-    def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return runtime(simulated).allocate(shape, dtype)
-
     return Backend(
         NAME,
         torch.device("cpu"),
         dtypes=[torch.float16, torch.bfloat16, torch.float32],
         group_size=_GROUP_SIZE,
         pack=functools.partial(pack, simulated),
-        allocate=allocate,
+        allocate=lambda shape, dtype: runtime(simulated).allocate(shape, dtype),
         offloads=True,
     )

@@ -16,7 +16,7 @@ class Graph:
     Attributes:
         element: OpenVINO's name for the weight's type: i4, i8, f16 or f32.
         groups: how many scales a row of integers has; 0 for a floating weight.
-        transposed: whether a floating weight lies as ``[columns, rows]``.
+        transposed: whether a floating weight is stored as ``[columns, rows]``.
     """
 
     rows: int

@@ -1,4 +1,4 @@
-"""Running a graph on any number of tokens, with the static shapes that the NPU needs."""
+"""A kernel that runs a graph on any number of tokens, in the static shapes that the NPU needs."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ BUCKETS = (1, 8, 32, 128, 512)
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 # Each token is scaled to a peak below 2**2, which leaves float16 room for small values and sums.
 _PEAK_EXPONENT = 2
-_LEAST_EXPONENT = -100
-# Ten times the rounding of bfloat16, and far below what a wrong layout gives.
+_MIN_EXPONENT = -100
+# This is ten times the rounding of bfloat16, and far below what a wrong layout gives.
 _TOLERANCE = 0.04
-# The second shows that the driver lets go of the first, on which sharing a graph depends.
+# Layers share a graph, so a second weight is checked to show that the driver drops the first.
 _CHECKED_WEIGHTS = 2
 
 #: The same product on the CPU, in float32.
@@ -40,14 +40,13 @@ class _Bucket:
         with torch.inference_mode(False):
             self._inputs = device.allocate((tokens, graph.columns), torch.float16).zero_()
             self._outputs = device.allocate((tokens, graph.rows), torch.float16)
-        self._request.set_input_tensor(0, self._shared(self._inputs))
-        self._request.set_output_tensor(0, self._shared(self._outputs))
+        inputs = device.share(self._inputs, (1, tokens, graph.columns), "f16")
+        outputs = device.share(self._outputs, (1, tokens, graph.rows), "f16")
+        self._request.set_input_tensor(0, inputs)
+        self._request.set_output_tensor(0, outputs)
         self._bound: list[Any] = []
         #: The addresses of the weights with which it has been compared with the CPU.
         self.checked: set[int] = set()
-
-    def _shared(self, buffer: torch.Tensor) -> Any:
-        return self._device.share(buffer, (1, *buffer.shape), "f16")
 
     def run(self, inputs: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.Tensor:
         """The result lies in a buffer that the next run overwrites."""
@@ -98,33 +97,33 @@ class Kernel:
         with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
             if self._failed:
                 return None
-            # Powers of two, so that scaling rounds nothing.
+            # The factors are powers of two, so that scaling rounds nothing.
             exponents = torch.frexp(inputs.abs().amax(1, keepdim=True).float()).exponent
-            factors = torch.exp2(exponents.clamp_(min=_LEAST_EXPONENT).float() - _PEAK_EXPONENT)
+            factors = torch.exp2(exponents.clamp_(min=_MIN_EXPONENT).float() - _PEAK_EXPONENT)
             scaled = inputs / factors
             outputs = factors.new_empty(len(inputs), self.graph.rows)
             try:
-                address, weights = weights[0].data_ptr(), self._without_bfloat16(weights)
+                address, weights = weights[0].data_ptr(), self._cast_weights(weights)
                 for start in range(0, len(inputs), BUCKETS[-1]):
-                    piece = slice(start, start + BUCKETS[-1])
-                    bucket = self._bucket(len(scaled[piece]))
+                    span = slice(start, start + BUCKETS[-1])
+                    bucket = self._find_bucket(len(scaled[span]))
                     if len(bucket.checked) < _CHECKED_WEIGHTS and address not in bucket.checked:
-                        _check(bucket, self.graph, weights, reference)
+                        _compare_with_cpu(bucket, self.graph, weights, reference)
                         bucket.checked.add(address)
-                    outputs[piece] = bucket.run(scaled[piece], weights)
+                    outputs[span] = bucket.run(scaled[span], weights)
             except RuntimeError as error:
                 if strict:
                     raise
                 self._failed = True
                 _warn(f"The NPU failed on {self.graph}, which now run on the CPU: {error}")
                 return None
-            if _overflowed(outputs) and inputs.isfinite().all():
+            if _has_overflow(outputs) and inputs.isfinite().all():
                 _warn(f"One of the {self.graph} overflowed the NPU's float16, and ran on the CPU.")
                 return None
             return outputs.mul_(factors)
 
-    def _without_bfloat16(self, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """The NPU has none, so such a weight passes through one float16 buffer for its shape."""
+    def _cast_weights(self, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The NPU has no bfloat16, so such a weight is copied into this shape's float16 buffer."""
         if weights[0].dtype != torch.bfloat16:
             return weights
         if self._converted is None:
@@ -132,14 +131,14 @@ class Kernel:
                 self._converted = runtime(self.simulated).allocate(weights[0].shape, torch.float16)
         return [self._converted.copy_(weights[0])]
 
-    def _bucket(self, count: int) -> _Bucket:
+    def _find_bucket(self, count: int) -> _Bucket:
         tokens = next(size for size in BUCKETS if size >= count)
         if tokens not in self._buckets:
             self._buckets[tokens] = _Bucket(runtime(self.simulated), self.graph, tokens)
         return self._buckets[tokens]
 
 
-def _check(
+def _compare_with_cpu(
     bucket: _Bucket, graph: Graph, weights: Sequence[torch.Tensor], reference: Reference
 ) -> None:
     """The compiler makes other code for each shape, so each is compared with the CPU."""
@@ -149,11 +148,11 @@ def _check(
     found, expected = bucket.run(probe, weights)[ends].float(), reference(probe[ends])
     # The floor is for a weight so small that float16 holds its products coarsely.
     allowed = _TOLERANCE * expected.norm() + torch.finfo(torch.float16).tiny
-    if not _overflowed(expected) and not (found - expected).norm() <= allowed:
+    if not _has_overflow(expected) and not (found - expected).norm() <= allowed:
         raise RuntimeError(f"its result for {tokens} tokens differs from the CPU's.")
 
 
-def _overflowed(values: torch.Tensor) -> bool:
+def _has_overflow(values: torch.Tensor) -> bool:
     """Hardware may stop at the largest number rather than give infinity."""
     return not values.abs().amax() < _FLOAT16_MAX
 

@@ -9,66 +9,69 @@ import torch
 from torch import nn
 
 from loadstone import ModelChange, OptionError, Param, SymmetricInt
-from loadstone_npu.intel import PLACED
-from loadstone_npu.intel.dense import ELEMENTS, move_to_npu
+from loadstone_npu.intel import NPU_MARKER
+from loadstone_npu.intel.dense import ELEMENT_TYPES, move_to_npu
 from loadstone_npu.intel.training import refuse_backward
 
 
-def change(model: nn.Module, params: Sequence[Param], simulated: bool, asked: bool) -> ModelChange:
+def plan_placement(
+    model: nn.Module, params: Sequence[Param], simulated: bool, requested: bool
+) -> ModelChange:
     """Low-bit layers get there through their packing; this moves the dense ones."""
     floating = [p.dtype for p in params if p.dtype.is_floating_point and not p.is_buffer]
     narrowest = min((dtype.itemsize for dtype in floating), default=0)
     low_bit = any(param.encoding for param in params)
     packed: list[nn.Module] = []
     dense: list[nn.Module] = []
-    staying = Counter[str]()
+    on_cpu = Counter[str]()
     for param in params:
-        for module in _linear_owners(model, param):
-            if reason := _reason_to_stay(param, narrowest, low_bit):
-                staying[reason] += 1
+        for module in _find_linear_layers(model, param):
+            if reason := _find_cpu_reason(param, narrowest, low_bit):
+                on_cpu[reason] += 1
             else:
                 (packed if param.encoding else dense).append(module)
-    notes = [f"Linear layers on the CPU: {count} {reason}." for reason, count in staying.items()]
+    notes = [f"Linear layers on the CPU: {count} {reason}." for reason, count in on_cpu.items()]
     if dense and not low_bit and torch.bfloat16 in floating:
         notes.append(
             "The NPU has no bfloat16, so each weight is converted on every call. "
             "dtype='float16' avoids that."
         )
     if not packed and not dense:
-        nothing = f"{type(model).__name__} has no linear layer that the Intel NPU can run."
-        if asked:
-            raise OptionError(" ".join([nothing, *notes, "Pass device='cpu'."]))
-        notes.insert(0, nothing)
+        message = f"{type(model).__name__} has no linear layer that the Intel NPU can run."
+        if requested:
+            raise OptionError(" ".join([message, *notes, "Pass device='cpu'."]))
+        notes.insert(0, message)
 
     def apply(_: nn.Module) -> None:
         for module in dict.fromkeys(packed):
             module.register_forward_hook(refuse_backward)
-            vars(module)[PLACED] = simulated
+            vars(module)[NPU_MARKER] = simulated
         for module in dense:
             move_to_npu(module, simulated)
 
     name = f"{len(packed) + len(dense)} linear layers in float16 on the Intel NPU"
-    name += " (simulated on the CPU)" * simulated
+    if simulated:
+        name += " (simulated on the CPU)"
     return ModelChange(name, apply, stage="loaded", notes=notes)
 
 
-def _linear_owners(model: nn.Module, param: Param) -> list[nn.Module]:
+def _find_linear_layers(model: nn.Module, param: Param) -> list[nn.Module]:
     """The layers that multiply by a parameter. A tied head goes under its embedding's name."""
-    owners = [param.module] if param.input_dim is not None else []
+    layers = [param.module] if param.input_dim is not None else []
     for name in param.tied:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        if isinstance(module, nn.Linear) and attribute == "weight" and module not in owners:
-            owners.append(module)
-    return owners
+        if isinstance(module, nn.Linear) and attribute == "weight" and module not in layers:
+            layers.append(module)
+    return layers
 
 
-def _reason_to_stay(param: Param, narrowest: int, low_bit: bool) -> str | None:
+def _find_cpu_reason(param: Param, narrowest: int, low_bit: bool) -> str | None:
     if param.encoding is not None:
         return None if isinstance(param.encoding, SymmetricInt) else f"in {param.encoding.name}"
     if len(param.shape) > 2:
         return "of stacked experts, which the NPU runs only in int4 or int8"
-    if param.dtype.itemsize > narrowest or param.dtype not in ELEMENTS:
+    if param.dtype.itemsize > narrowest or param.dtype not in ELEMENT_TYPES:
         return "that the model keeps in higher precision"
     if low_bit and param.dtype == torch.bfloat16:
         return "in bfloat16, which the NPU lacks. With dtype='float16' it runs them"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _SYSFS, _DEV = Path("/sys"), Path("/dev")
@@ -21,14 +23,14 @@ _WINDOWS_ACCELERATORS = (
 _NO_HARDWARE = "The hardware is missing: this machine has no Intel NPU."
 
 
-def obstacle() -> str | None:
+def find_obstacle() -> str | None:
     """What is missing, or None if it is worth asking OpenVINO."""
     if sys.platform == "win32":
-        return _on_windows()
-    return _on_linux() if sys.platform == "linux" else _NO_HARDWARE
+        return _probe_windows()
+    return _probe_linux() if sys.platform == "linux" else _NO_HARDWARE
 
 
-def _on_linux() -> str | None:
+def _probe_linux() -> str | None:
     nodes = [
         _DEV / "accel" / device.name
         for device in _SYSFS.glob("class/accel/accel*")
@@ -40,13 +42,13 @@ def _on_linux() -> str | None:
         return f"This user may not open the NPU's {nodes[0]}. Join the group that owns it."
     if nodes:
         return f"The NPU's {nodes[0]} is absent. In a container, pass it in with --device."
-    if _on_the_bus(_SYSFS):
+    if _has_pci_npu(_SYSFS):
         return "The NPU has no driver. It needs the module intel_vpu of a recent kernel."
     return _NO_HARDWARE
 
 
 @functools.cache
-def _on_the_bus(sysfs: Path) -> bool:
+def _has_pci_npu(sysfs: Path) -> bool:
     return any(map(_is_npu, sysfs.glob("bus/pci/devices/*")))
 
 
@@ -58,34 +60,23 @@ def _is_npu(device: Path) -> bool:
     return f"{vendor:04x}" == _INTEL and f"{product:04x}" in _PCI_IDS
 
 
-def _on_windows() -> str | None:
-    vendor = f"ven_{_INTEL}"
-    for driver in _subkeys(_WINDOWS_ACCELERATORS):
-        if vendor in _value(rf"{_WINDOWS_ACCELERATORS}\{driver}", "MatchingDeviceId").lower():
-            return None
+def _probe_windows() -> str | None:
+    winreg = importlib.import_module("winreg")
+
+    def list_subkeys(path: str) -> Iterator[str]:
+        # The registry ends a listing with the error that it gives for an absent key.
+        with contextlib.suppress(OSError), winreg.OpenKey(root, path) as key:
+            for index in itertools.count():
+                yield winreg.EnumKey(key, index)
+
+    root, vendor = winreg.HKEY_LOCAL_MACHINE, f"ven_{_INTEL}"
+    for driver in list_subkeys(_WINDOWS_ACCELERATORS):
+        path = rf"{_WINDOWS_ACCELERATORS}\{driver}"
+        # Beside the drivers lie keys that only the system may open.
+        with contextlib.suppress(OSError), winreg.OpenKey(root, path) as key:
+            if vendor in str(winreg.QueryValueEx(key, "MatchingDeviceId")[0]).lower():
+                return None
     known = tuple(f"{vendor}&dev_{product}" for product in _PCI_IDS)
     # OpenVINO has the last word on a known NPU, wherever its driver is registered.
-    present = any(device.lower().startswith(known) for device in _subkeys(_WINDOWS_PCI))
+    present = any(device.lower().startswith(known) for device in list_subkeys(_WINDOWS_PCI))
     return None if present else _NO_HARDWARE
-
-
-def _subkeys(path: str) -> list[str]:
-    names: list[str] = []
-    if sys.platform == "win32":
-        import winreg
-
-        # The registry ends a listing with the error that it gives for an absent key.
-        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
-            for index in itertools.count():
-                names.append(winreg.EnumKey(key, index))
-    return names
-
-
-def _value(path: str, name: str) -> str:
-    if sys.platform == "win32":
-        import winreg
-
-        # Beside the drivers lie keys that only the system may open.
-        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
-            return str(winreg.QueryValueEx(key, name)[0])
-    return ""

@@ -18,13 +18,13 @@ import torch
 
 from loadstone import LoadstoneWarning
 
-CACHE = "LOADSTONE_NPU_CACHE"
+_CACHE_VARIABLE = "LOADSTONE_NPU_CACHE"
 
 _CONVERTER = "openvino.tools.ovc"
 _PAGE = 4096
-_ON_THE_CPU = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
+_SIMULATION_OPTIONS = {"NPU_USE_NPUW": "YES", "NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE"}
 _PACKED_WEIGHTS = "NPU_COMPILER_DYNAMIC_QUANTIZATION"
-_importing = threading.Lock()
+_IMPORT_LOCK = threading.Lock()
 
 
 def openvino() -> Any:
@@ -34,7 +34,7 @@ def openvino() -> Any:
     service. The package goes on without it if that import fails, as it does while its name is
     bound to None. Whoever asks for ``openvino.convert_model`` later still gets it.
     """
-    with _importing:
+    with _IMPORT_LOCK:
         if "openvino" in sys.modules:
             return importlib.import_module("openvino")
         modules: dict[str, Any] = sys.modules
@@ -43,11 +43,11 @@ def openvino() -> Any:
             module = importlib.import_module("openvino")
         finally:
             del modules[_CONVERTER]
-        vars(module).setdefault("__getattr__", _converter_on_demand)
+        vars(module).setdefault("__getattr__", _import_converter)
         return module
 
 
-def _converter_on_demand(name: str) -> Any:
+def _import_converter(name: str) -> Any:
     if name != "convert_model":
         raise AttributeError(f"module 'openvino' has no attribute {name!r}")
     return importlib.import_module(_CONVERTER).convert_model
@@ -75,9 +75,9 @@ class Runtime:
         return str(self._core.get_property("NPU", "FULL_DEVICE_NAME"))
 
     def compile(self, model: Any, low_bit: bool) -> Any:
-        options = {"CACHE_DIR": _writable(_cache_folder())}
+        options = {"CACHE_DIR": _prepare_cache(_find_cache_folder())}
         if self.simulated:
-            options |= _ON_THE_CPU
+            options |= _SIMULATION_OPTIONS
         elif low_bit and _PACKED_WEIGHTS in self._core.get_property("NPU", "SUPPORTED_PROPERTIES"):
             # The compiler then multiplies by packed inputs, rather than expanding them first.
             options[_PACKED_WEIGHTS] = "YES"
@@ -92,13 +92,13 @@ class Runtime:
         size = math.prod(shape) * dtype.itemsize
         if size < _PAGE:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        memory = None if self.simulated else self._from_driver(size)
+        memory = None if self.simulated else self._allocate_in_driver(size)
         if memory is None:
             pages = torch.empty(size + _PAGE, dtype=torch.uint8, device="cpu").numpy()
             memory = pages[-pages.ctypes.data % _PAGE :][:size]
         return torch.from_numpy(memory).view(dtype).view(shape)
 
-    def _from_driver(self, size: int) -> Any:
+    def _allocate_in_driver(self, size: int) -> Any:
         try:
             context = self._core.get_default_context("NPU")
             return context.create_host_tensor(self.ov.Type.u8, self.ov.Shape([size])).data
@@ -116,25 +116,25 @@ def runtime(simulated: bool) -> Runtime:
     return Runtime(simulated)
 
 
-def _cache_folder() -> Path:
-    if folder := os.environ.get(CACHE):
+def _find_cache_folder() -> Path:
+    if folder := os.environ.get(_CACHE_VARIABLE):
         return Path(folder).expanduser()
     return platformdirs.user_cache_path("loadstone", appauthor=False) / "npu"
 
 
 @functools.cache
-def _writable(folder: Path) -> str:
+def _prepare_cache(folder: Path) -> str:
     """The folder, or the empty name that turns OpenVINO's cache off."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Not tempfile, which on Windows retries a forbidden folder for hours.
+        # tempfile is avoided, since on Windows it retries a forbidden folder for hours.
         trial = folder / f"trial-{os.getpid()}"
         trial.touch()
         trial.unlink(missing_ok=True)
     except OSError as error:
         warnings.warn(
             f"Compiled NPU graphs are not cached, because {folder} cannot be written: {error}. "
-            f"Set {CACHE} to another folder.",
+            f"Set {_CACHE_VARIABLE} to another folder.",
             LoadstoneWarning,
             stacklevel=1,
         )

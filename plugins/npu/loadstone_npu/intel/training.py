@@ -1,4 +1,4 @@
-"""Refusing to train on a device that only computes forwards."""
+"""A guard that makes a backward pass fail, since the NPU computes no gradients."""
 
 from __future__ import annotations
 
