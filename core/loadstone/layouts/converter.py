@@ -1,4 +1,4 @@
-"""A checkpoint on its way through a layout: decoded, detected, and then adapted to a model."""
+"""Converting one checkpoint: decode it, detect its layout, merge its shards and run the steps."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.layouts import merge_shards
+from loadstone.layouts.merge_shards import ShardMerger, detect_sharding, refuse_flat_parameters
 from loadstone.layouts.steps import Layouts, StepHistory, Tensors, UnsuitedLayout
 from loadstone.model.conversions import apply_transformers_conversions
 from loadstone.model.slots import tied_slots
@@ -31,10 +31,10 @@ class ConvertedTensors:
 
 
 class LayoutConverter:
-    """Does at once all that needs no model.
+    """The constructor does all that needs no model, and `adapt` does the rest for a given model.
 
     Attributes:
-        tensors: the decoded tensors. Of tensor-parallel files, those of the first rank.
+        tensors: the decoded tensors. For tensor-parallel files, these are the first rank's.
         sharding: ``"tp"`` or ``"fsdp"`` for rank files; None for others, and if they do not tell.
     """
 
@@ -48,35 +48,35 @@ class LayoutConverter:
         self.checkpoint = checkpoint
         self.raw_config = checkpoint.config if given_config is None else given_config
         self.layouts = Layouts(plugins.adapt_state_dict(checkpoint, request))
-        self._weights = request.weights
-        self._history = StepHistory()
-        self._forced = None if request.layout is None else self.layouts.named(request.layout)
+        self._reads_weights = request.weights
+        self._decode_history = StepHistory()
+        self._forced_layout = None if request.layout is None else self.layouts.find(request.layout)
         self.sharding: str | None = None
         self._files: list[Tensors] = [{}]
         if request.weights:
-            merge_shards.refuse_flat_parameters(checkpoint)
-            self._decoders = self.layouts.decoders(self._quant_method())
+            refuse_flat_parameters(checkpoint)
+            self._decoders = self.layouts.decode_steps(self._quant_method())
             files: Sequence[Tensors] = checkpoint.ranks or [checkpoint]
             if checkpoint.ranks:
-                self.sharding = request.checkpoint_sharding or merge_shards.sharding_of(files)
+                self.sharding = request.checkpoint_sharding or detect_sharding(files)
             if self.sharding == "fsdp":
-                files = [merge_shards.ShardMerger(checkpoint, files, "fsdp").by_rows()]
-            self._files = [self._decode(self._history, each, len(files)) for each in files]
+                files = [ShardMerger(checkpoint, files, "fsdp").merge_rows()]
+            self._files = [self._decode(self._decode_history, each, len(files)) for each in files]
         self.tensors = self._files[0]
-        self.layout = self._forced or self.layouts.detect(self.tensors, checkpoint.name)
+        self.layout = self._forced_layout or self.layouts.detect(self.tensors, checkpoint.name)
         # A dict that names a model_type may be a whole config, but never replaces what files tell.
         overrides = request.config if isinstance(request.config, Mapping) else {}
         if self.raw_config is None and "model_type" in overrides and request.weights:
-            self.raw_config = self._derived(overrides)
+            self.raw_config = self._try_derive_config(overrides)
 
-    def _decode(self, history: StepHistory, tensors: Tensors, count: int = 1) -> Tensors:
-        scheme = self._scheme() or {}
-        context = StepContext(self.checkpoint, ranks=count, quantization_config=scheme)
+    def _decode(self, history: StepHistory, tensors: Tensors, ranks: int = 1) -> Tensors:
+        quantization = self._quantization_config() or {}
+        context = StepContext(self.checkpoint, ranks=ranks, quantization_config=quantization)
         return history.run(self._decoders, "decode", tensors, context)
 
-    def _scheme(self) -> Any:
+    def _quantization_config(self) -> Any:
         config = self.raw_config or {}
-        with suppress(CheckpointError):  # config= stands in for one that could not be made.
+        with suppress(CheckpointError):  # config= replaces a config that cannot be read.
             config = self.checkpoint.config or config
         text = config.get("text_config")
         return config.get("quantization_config") or (
@@ -84,15 +84,15 @@ class LayoutConverter:
         )
 
     def _quant_method(self) -> str | None:
-        scheme = self._scheme()
-        if not scheme:
+        quantization = self._quantization_config()
+        if not quantization:
             return None
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        keys = scheme if isinstance(scheme, dict) else ()
-        if method is None and any(key.startswith(("load_in_", "bnb_")) for key in keys):
+        fields = quantization if isinstance(quantization, dict) else {}
+        method = fields.get("quant_method")
+        if method is None and any(key.startswith(("load_in_", "bnb_")) for key in fields):
             method = "bitsandbytes"
-        if method not in self.layouts.schemes():
-            readable = ", ".join(self.layouts.schemes()) or "none"
+        if method not in self.layouts.quant_methods():
+            readable = ", ".join(self.layouts.quant_methods()) or "none"
             raise CheckpointError(
                 f"{self.checkpoint.name} is quantized with {method or 'an unnamed scheme'}, which "
                 f"no installed plugin reads (they read: {readable}). "
@@ -100,7 +100,7 @@ class LayoutConverter:
             )
         return str(method)
 
-    def _derived(self, overrides: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    def _try_derive_config(self, overrides: Mapping[str, Any]) -> Mapping[str, Any] | None:
         layout = self.layout.answer
         if layout.derive_config is None:
             return None
@@ -109,7 +109,7 @@ class LayoutConverter:
             return layout.derive_config(self.tensors, context)
 
     def derive_config(self, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
-        raw = self._derived(overrides)
+        raw = self._try_derive_config(overrides)
         if raw is None:
             folder = self.checkpoint.folder
             raise CheckpointError(
@@ -120,18 +120,16 @@ class LayoutConverter:
         return raw
 
     def adapt(self, config: PreTrainedConfig | None, model: nn.Module | None) -> ConvertedTensors:
-        if not self._weights:
+        if not self._reads_weights:
             return ConvertedTensors(self.tensors, StepHistory())
         steps = self._steps(config, model)
         context = StepContext(self.checkpoint, config, model)
+        history = StepHistory() if self.sharding == "fsdp" else self._decode_history.copy()
         if self.sharding == "fsdp":
-            history = StepHistory()
-            tensors = self._join_fsdp(history, steps, context)
+            tensors = self._merge_fsdp(history, steps, context)
         elif len(self._files) > 1:
-            history = self._history.copy()
-            tensors = self._join_tp(history, steps, context)
+            tensors = self._merge_tp(history, steps, context)
         else:
-            history = self._history.copy()
             tensors = history.run(steps, "rank", self.tensors, context)
         for stage in ("model", "final"):
             tensors = history.run(steps, stage, tensors, context)
@@ -140,62 +138,63 @@ class LayoutConverter:
     def _steps(self, config: PreTrainedConfig | None, model: nn.Module | None) -> list[Claim[Step]]:
         architecture = None if config is None else config.model_type
         try:
-            return self.layouts.steps(self.layout.answer.name, architecture)
+            return self.layouts.steps_for(self.layout.answer.name, architecture)
         except UnsuitedLayout:
             then = self.layout.answer.then
-            if then and not self._forced and self._transformers_fills(model):
-                return self.layouts.steps(then, architecture)
-            # Such as FMS files for an FMS model: the names are already the module's own.
-            if model is None or self._forced or isinstance(model, PreTrainedModel):
+            if then and not self._forced_layout and self._transformers_can_convert(model):
+                return self.layouts.steps_for(then, architecture)
+            # Another library's model may have most of these names already, as one of FMS does.
+            if model is None or self._forced_layout or isinstance(model, PreTrainedModel):
                 raise
-            own = model.state_dict(keep_vars=True)
-            if 2 * sum(name in own for name in self.tensors) <= len(self.tensors):
+            state_dict = model.state_dict(keep_vars=True)
+            if 2 * sum(name in state_dict for name in self.tensors) <= len(self.tensors):
                 raise
-            return self.layouts.general_steps()
+            return self.layouts.steps_for(None, None)
 
-    def _transformers_fills(self, model: nn.Module | None) -> bool:
-        """Whether the class's own table of names makes all its tensors from these."""
+    def _transformers_can_convert(self, model: nn.Module | None) -> bool:
+        """Whether transformers' own conversions make all of the model's tensors from these."""
         if not isinstance(model, PreTrainedModel):
             return False
-        made = apply_transformers_conversions(self.tensors, model)
-        return all(any(slot.name in made for slot in slots) for slots in tied_slots(model))
+        converted = apply_transformers_conversions(self.tensors, model)
+        return all(any(slot.name in converted for slot in slots) for slots in tied_slots(model))
 
-    def _join_fsdp(
+    def _merge_fsdp(
         self, history: StepHistory, steps: Sequence[Claim[Step]], context: StepContext
     ) -> Tensors:
-        """Joined again, since only the model tells padding from rows, and buffers from shards."""
+        """Merge again, since only the model tells padding from rows, and replicas from shards."""
 
-        def as_one_file(history: StepHistory, tensors: Tensors) -> Tensors:
+        def run_rank_steps(history: StepHistory, tensors: Tensors) -> Tensors:
             return history.run(steps, "rank", self._decode(history, tensors), context)
 
-        def trial(tensors: Tensors) -> Tensors:
-            return StepHistory().run(steps, "model", as_one_file(StepHistory(), tensors), context)
+        def dry_run(tensors: Tensors) -> Tensors:
+            scratch = StepHistory()
+            return scratch.run(steps, "model", run_rank_steps(scratch, tensors), context)
 
-        join = merge_shards.ShardMerger(self.checkpoint, self.checkpoint.ranks, "fsdp")
-        joined = join.by_rows() if context.model is None else join.to_fit(context.model, trial)
-        history.record("join-fsdp-ranks", {}, joined)
-        return as_one_file(history, joined)
+        merger, model = ShardMerger(self.checkpoint, self.checkpoint.ranks, "fsdp"), context.model
+        merged = merger.merge_rows() if model is None else merger.merge_for(model, dry_run)
+        history.record("join-fsdp-ranks", {}, merged)
+        return run_rank_steps(history, merged)
 
-    def _join_tp(
+    def _merge_tp(
         self, history: StepHistory, steps: Sequence[Claim[Step]], context: StepContext
     ) -> Tensors:
-        count = len(self._files)
-        # Without steps for each rank, the model's shapes settle every cut that the join accepts.
-        needs_answer = context.model is None or any(c.answer.stage == "rank" for c in steps)
-        if self.sharding is None and needs_answer:
+        ranks = len(self._files)
+        # Unless steps run on each rank's file, the model's shapes settle how to merge.
+        needs_sharding = context.model is None or any(c.answer.stage == "rank" for c in steps)
+        if self.sharding is None and needs_sharding:
             raise CheckpointError(
-                f"The {count} rank files of {self.checkpoint.name} do not show how they were cut. "
+                f"The {ranks} rank files of {self.checkpoint.name} do not show how they were cut. "
                 "Check that the last rank is there, and pass checkpoint_sharding='tp' or 'fsdp'."
             )
         if context.model is None:
             raise CheckpointError(
-                f"The {count} files of {self.checkpoint.name} are tensor-parallel ranks, which "
-                "only a model's shapes can join. Use load, load_into or convert."
+                f"The {ranks} files of {self.checkpoint.name} are tensor-parallel ranks, which "
+                "only a model's shapes can merge. Use load, load_into or convert."
             )
-        for_rank = replace(context, ranks=count)
-        files = [history.run(steps, "rank", each, for_rank) for each in self._files]
-        joined = merge_shards.ShardMerger(self.checkpoint, files, "tp").to_fit(
+        rank_context = replace(context, ranks=ranks)
+        files = [history.run(steps, "rank", each, rank_context) for each in self._files]
+        merged = ShardMerger(self.checkpoint, files, "tp").merge_for(
             context.model, lambda tensors: StepHistory().run(steps, "model", tensors, context)
         )
-        history.record("join-tp-ranks", {}, joined)
-        return joined
+        history.record("join-tp-ranks", {}, merged)
+        return merged

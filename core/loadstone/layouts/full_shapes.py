@@ -1,4 +1,4 @@
-"""The shape that each tensor of a set of rank files must have once it is joined."""
+"""The shape that each tensor of a set of rank files must have once its shards are merged."""
 
 from __future__ import annotations
 
@@ -16,9 +16,7 @@ from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lazy.views import Crop
 from loadstone.model.linear import input_dim
-from loadstone.model.slots import tied_slots
-
-Pieces = Mapping[str, Sequence[torch.Tensor]]
+from loadstone.model.slots import slots_of
 
 _FUSED = re.compile(
     r"qkv|query_key_value|key_value|c_attn|w_pack|gate_up|up_gate|fused|input_linear|w1[23]"
@@ -29,104 +27,103 @@ _FUSED = re.compile(
 
 @dataclass(frozen=True)
 class FullShape:
-    """A tensor's joined shape.
+    """A tensor's shape after merging.
 
     Attributes:
         target: the model's name for it, if steps only rename it.
-        learned: whether it ends in a parameter. Buffers may rightly differ between ranks.
-        parted: whether steps cut it into several of the model's tensors.
+        is_parameter: whether it ends in a parameter. Buffers may rightly differ between ranks.
+        is_fused: whether steps split it into several of the model's tensors.
     """
 
     shape: tuple[int, ...]
     target: str | None
-    learned: bool
-    parted: bool = False
+    is_parameter: bool
+    is_fused: bool = False
+
+    @classmethod
+    def of(cls, name: str, state_dict: Tensors) -> FullShape:
+        return cls(tuple(state_dict[name].shape), name, isinstance(state_dict[name], nn.Parameter))
 
 
-def concatenated(pieces: Sequence[torch.Tensor], dim: int) -> torch.Tensor | None:
-    rests = {(*piece.shape[:dim], None, *piece.shape[dim + 1 :]) for piece in pieces}
-    if len(rests) > 1 or any(piece.ndim <= dim for piece in pieces):
+def try_cat(shards: Sequence[torch.Tensor], dim: int) -> torch.Tensor | None:
+    """``torch.cat``, or None if the shapes do not allow it."""
+    other_dims = {(*shard.shape[:dim], None, *shard.shape[dim + 1 :]) for shard in shards}
+    if len(other_dims) > 1 or any(shard.ndim <= dim for shard in shards):
         return None
-    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
+    return shards[0] if len(shards) == 1 else torch.cat(list(shards), dim)
 
 
-def placed(pieces: Pieces, own: Tensors) -> dict[str, FullShape]:
-    """The wholes of the tensors that have the model's names already."""
-    return {name: _whole_of(name, own) for name in pieces if name in own}
-
-
-def by_trial(
-    pieces: Pieces,
-    joined: Tensors,
-    own: Tensors,
+def infer_full_shapes(
+    shards: Mapping[str, Sequence[torch.Tensor]],
+    merged: Tensors,
+    state_dict: Tensors,
     dims: Sequence[int],
-    steps: Callable[[Tensors], Tensors],
+    run_steps: Callable[[Tensors], Tensors],
 ) -> dict[str, FullShape]:
-    """The wholes of tensors that later steps rename or fuse, such as experts.
+    """The full shapes of tensors that later steps rename or fuse, such as experts.
 
-    Steps read nothing, so each way of joining is tried to see which gives the model's shapes.
+    Steps read nothing, so merging on each of `dims` is tried to see which gives the model's shapes.
     """
-    wholes: dict[str, FullShape] = {}
+    shapes: dict[str, FullShape] = {}
     unused: set[str] = set()
-    for dim in (None, *dims):
-        if len(wholes.keys() | unused) == len(pieces):
+    for dim in (None, *dims):  # None takes each tensor to be replicated.
+        if len(shapes.keys() | unused) == len(shards):
             break
-        tried: dict[str, torch.Tensor] = {}
-        for name, each in pieces.items():
-            whole = None if dim is None else concatenated(each, dim)
-            # A node of its own to be traced by, since tied names may share one.
-            source = node_of(each[0] if whole is None else whole)
-            tried[name] = lazy(Crop(source, Region.whole(source.shape)))
+        candidates: dict[str, torch.Tensor] = {}
+        for name, each in shards.items():
+            full = None if dim is None else try_cat(each, dim)
+            # Each name needs a node of its own to be traced by, and tied names may share one.
+            source = node_of(each[0] if full is None else full)
+            candidates[name] = lazy(Crop(source, Region.whole(source.shape)))
         try:
-            results = steps({**joined, **tried})
+            results = run_steps({**merged, **candidates})
         except LoadstoneError:
-            continue  # Not this way. If no way fits, the real run of the steps will say why.
-        names = {node_of(tensor): name for name, tensor in tried.items()}
-        targets: dict[str, list[str]] = defaultdict(list)
-        for target in results.keys() & own.keys():
+            continue  # If no dim fits, the real run of the steps will say why.
+        names = {node_of(tensor): name for name, tensor in candidates.items()}
+        targets_of: dict[str, list[str]] = defaultdict(list)
+        for target in sorted(results.keys() & state_dict.keys()):
             for node in names.keys() & node_of(results[target]).walk():
-                targets[names[node]].append(target)
-        unused = pieces.keys() - targets.keys()
-        for name in targets.keys() - wholes.keys():
-            made = sorted(targets[name])
-            if results[made[0]] is tried[name]:
-                wholes[name] = _whole_of(made[0], own)
-            elif all(results[target].shape == own[target].shape for target in made):
-                learned = isinstance(own[made[0]], nn.Parameter)
-                wholes[name] = FullShape(tuple(tried[name].shape), None, learned, len(made) > 1)
-    return wholes
+                targets_of[names[node]].append(target)
+        unused = shards.keys() - targets_of.keys()
+        for name in targets_of.keys() - shapes.keys():
+            candidate, targets = candidates[name], targets_of[name]
+            first = FullShape.of(targets[0], state_dict)
+            if results[targets[0]] is candidate:
+                shapes[name] = first
+            elif all(results[target].shape == state_dict[target].shape for target in targets):
+                is_fused = len(targets) > 1
+                shapes[name] = FullShape(tuple(candidate.shape), None, first.is_parameter, is_fused)
+    return shapes
 
 
-def _whole_of(name: str, own: Tensors) -> FullShape:
-    return FullShape(tuple(own[name].shape), name, isinstance(own[name], nn.Parameter))
+def find_fused(
+    shard_dims: Mapping[str, int], shapes: Mapping[str, FullShape], model: nn.Module
+) -> list[str]:
+    """The tensors that hold several projections and are sharded across them.
 
-
-def fused(cuts: Mapping[str, int], wholes: Mapping[str, FullShape], model: nn.Module) -> list[str]:
-    """The tensors that hold several projections and are cut across them.
-
-    A rank may hold its own share of each part, or one run of the whole. Both have one shape.
+    A rank may hold a slice of each projection, or one slice of them all. The shapes do not tell.
     """
-    slots = {slot.name: slot for group in tied_slots(model) for slot in group}
-    found, outputs = [], {}
-    inputs: Counter[tuple[str, int]] = Counter()
-    for name, dim in cuts.items():
-        whole = wholes[name]
-        slot = slots.get(whole.target or "")
+    slots = {slot.name: slot for slot in slots_of(model)}
+    fused, column_parallel = [], {}
+    row_parallel: Counter[tuple[str, int]] = Counter()
+    for name, dim in shard_dims.items():
+        full = shapes[name]
+        slot = slots.get(full.target or "")
         parent = "" if slot is None else ".".join(slot.name.split(".")[:-2])
-        meets = None if slot is None else input_dim(slot.module, slot.attribute)
-        if dim == meets:
-            inputs[parent, whole.shape[dim]] += 1
-        elif whole.parted or (slot is not None and _is_named_as_fused(slot.name)):
-            found.append(name)
-        elif meets is not None and parent:
-            outputs[name] = parent, whole.shape[dim]
+        in_dim = None if slot is None else input_dim(slot.module, slot.attribute)
+        if dim == in_dim:
+            row_parallel[parent, full.shape[dim]] += 1
+        elif full.is_fused or (slot is not None and _has_fused_name(slot.name)):
+            fused.append(name)
+        elif in_dim is not None and parent:
+            column_parallel[name] = parent, full.shape[dim]
     # Whatever its name, a layer is fused if its neighbour takes a half or a third of its outputs.
-    for name, (parent, size) in outputs.items():
-        shares = [size // parts for parts in (2, 3) if size % parts == 0]
-        if not inputs[parent, size] and any(inputs[parent, share] for share in shares):
-            found.append(name)
-    return found
+    for name, (parent, size) in column_parallel.items():
+        widths = [size // parts for parts in (2, 3) if size % parts == 0]
+        if not row_parallel[parent, size] and any(row_parallel[parent, w] for w in widths):
+            fused.append(name)
+    return fused
 
 
-def _is_named_as_fused(name: str) -> bool:
+def _has_fused_name(name: str) -> bool:
     return bool(_FUSED.search(re.sub(r"\.(weight|bias)$", "", name).rpartition(".")[2]))

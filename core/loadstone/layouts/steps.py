@@ -1,4 +1,4 @@
-"""Choosing a layout, and running its steps in order."""
+"""The layouts that plugins offer, the order of their steps, and a record of those that ran."""
 
 from __future__ import annotations
 
@@ -28,27 +28,26 @@ class UnsuitedLayout(CheckpointError):
 
 
 class Layouts:
-    """The layouts and the steps that plugins offer."""
-
     def __init__(self, claims: Sequence[Claim[Layout | Step]]):
-        self._loose = [Claim(c.plugin, c.answer) for c in claims if isinstance(c.answer, Step)]
-        offers: dict[str, list[Claim[Layout]]] = defaultdict(list)
+        # These steps are not listed in a layout. A plugin returned each on its own.
+        self._standalone = [Claim(c.plugin, c.answer) for c in claims if isinstance(c.answer, Step)]
+        layouts: dict[str, list[Claim[Layout]]] = defaultdict(list)
         for claim in claims:
             if isinstance(claim.answer, Layout):
-                offers[claim.answer.name].append(Claim(claim.plugin, claim.answer))
+                layouts[claim.answer.name].append(Claim(claim.plugin, claim.answer))
         self.by_name = {
-            name: highest_priority(offers[name], lambda _: 0, f"the layout {name!r}")
-            for name in sorted(offers)
+            name: highest_priority(layouts[name], lambda _: 0, f"the layout {name!r}")
+            for name in sorted(layouts)
         }
         for claim in self.by_name.values():
-            if early := [step.name for step in claim.answer.steps if step.stage == "decode"]:
+            if decoding := [step.name for step in claim.answer.steps if step.stage == "decode"]:
                 raise PluginError(
-                    f"Plugin {claim.plugin} lists {early[0]!r} in the layout "
+                    f"Plugin {claim.plugin} lists {decoding[0]!r} in the layout "
                     f"{claim.answer.name!r}, but the stage 'decode' runs before a layout is "
                     "chosen. Answer it alone."
                 )
 
-    def named(self, name: str) -> Claim[Layout]:
+    def find(self, name: str) -> Claim[Layout]:
         if name not in self.by_name:
             raise OptionError(
                 f"There is no layout {name!r}.{did_you_mean(name, self.by_name)} "
@@ -69,35 +68,25 @@ class Layouts:
             )
         return highest_priority(found, lambda layout: layout.priority, f"the layout of {where}")
 
-    def decoders(self, quant_method: str | None) -> list[Claim[Step]]:
+    def decode_steps(self, quant_method: str | None) -> list[Claim[Step]]:
         steps = [
             claim
-            for claim in self._loose
+            for claim in self._standalone
             if claim.answer.stage == "decode" and claim.answer.decodes in (None, quant_method)
         ]
-        # Wrapper names go first, so that a decoder finds a weight's scales beside it.
-        return _ordered([], sorted(steps, key=lambda claim: claim.answer.decodes is not None))
+        # Steps that strip wrappers' names go first, so that a decoder finds a weight's scales.
+        return _insert_steps([], sorted(steps, key=lambda claim: claim.answer.decodes is not None))
 
-    def schemes(self) -> list[str]:
-        return sorted({claim.answer.decodes for claim in self._loose if claim.answer.decodes})
+    def quant_methods(self) -> list[str]:
+        return sorted({claim.answer.decodes for claim in self._standalone if claim.answer.decodes})
 
-    def architectures(self, name: str) -> list[str]:
-        """The architectures that a layout's own steps, and those that extend it, are limited to."""
-        added = [claim.answer for claim in self._loose if claim.answer.layout == name]
-        steps = [*self.named(name).answer.steps, *added]
-        return sorted({architecture for step in steps for architecture in step.architectures})
+    def steps_for(self, name: str | None, architecture: str | None) -> list[Claim[Step]]:
+        """The steps of a layout and of those it chains to, for one architecture, in order.
 
-    def general_steps(self) -> list[Claim[Step]]:
-        """The steps that run whatever the layout and the architecture."""
-        return _ordered([], [c for c in self._general() if not c.answer.architectures])
+        The steps that are for every layout come last. If `name` is None, there are only those.
+        """
 
-    def _general(self) -> list[Claim[Step]]:
-        return [c for c in self._loose if not c.answer.layout and c.answer.stage != "decode"]
-
-    def steps(self, name: str, architecture: str | None) -> list[Claim[Step]]:
-        """The steps of a layout and of those it chains to, for one architecture, in order."""
-
-        def suited(claims: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+        def for_architecture(claims: Sequence[Claim[Step]]) -> list[Claim[Step]]:
             return [
                 claim
                 for claim in claims
@@ -106,16 +95,16 @@ class Layouts:
 
         steps: list[Claim[Step]] = []
         chain: list[str] = []
-        current: str | None = name
+        current = name
         while current is not None:
             if current in chain:
                 raise PluginError(f"Layouts chain in a circle: {' > '.join([*chain, current])}.")
             chain.append(current)
-            claim = self.named(current)
+            claim = self.find(current)
             own = [Claim(claim.plugin, step) for step in claim.answer.steps]
-            added = [each for each in self._loose if each.answer.layout == current]
-            if (own or added) and not suited([*own, *added]):
-                known = self.architectures(current)
+            added = [each for each in self._standalone if each.answer.layout == current]
+            if (own or added) and not for_architecture(own + added):
+                known = sorted({a for each in own + added for a in each.answer.architectures})
                 raise UnsuitedLayout(
                     f"The layout {current!r} has steps for {', '.join(known)} models, "
                     + (
@@ -124,13 +113,15 @@ class Layouts:
                         else "so it needs to know which model this is. Pass config=."
                     )
                 )
-            steps = _ordered([*steps, *suited(own)], suited(added))
+            steps = _insert_steps([*steps, *for_architecture(own)], for_architecture(added))
             current = claim.answer.then
-        steps = _ordered(steps, suited(self._general()))
+        shared = [c for c in self._standalone if not c.answer.layout and c.answer.stage != "decode"]
+        steps = _insert_steps(steps, for_architecture(shared))
         return sorted(steps, key=lambda claim: get_args(Stage).index(claim.answer.stage))
 
 
-def _ordered(steps: list[Claim[Step]], additions: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+def _insert_steps(steps: list[Claim[Step]], additions: Sequence[Claim[Step]]) -> list[Claim[Step]]:
+    """Put each addition before the step that it names, or else at the end."""
     steps = list(steps)
     pending = sorted(additions, key=lambda claim: claim.answer.before is not None)
     while pending:
@@ -161,14 +152,13 @@ class StepHistory:
     """Runs steps, and remembers which of them touched each checkpoint tensor."""
 
     def __init__(self) -> None:
-        self._order: list[str] = []
-        self._touched: dict[Node, set[str]] = defaultdict(set)
+        # Each step that has run, in order, with the leaves of the tensors that it changed.
+        self._leaves: dict[str, set[Node]] = {}
 
     def copy(self) -> StepHistory:
-        twin = StepHistory()
-        twin._order = list(self._order)
-        twin._touched.update((node, set(steps)) for node, steps in self._touched.items())
-        return twin
+        history = StepHistory()
+        history._leaves = {step: set(leaves) for step, leaves in self._leaves.items()}
+        return history
 
     def run(
         self, steps: Sequence[Claim[Step]], stage: Stage, tensors: Tensors, context: StepContext
@@ -190,19 +180,17 @@ class StepHistory:
         return tensors
 
     def record(self, step: str, before: Tensors, after: Tensors) -> None:
-        if step not in self._order:
-            self._order.append(step)
+        leaves = self._leaves.setdefault(step, set())
         for name, tensor in after.items():
             if before.get(name) is not tensor:
-                for node in node_of(tensor).walk():
-                    if not node.inputs:
-                        self._touched[node].add(step)
+                leaves.update(node for node in node_of(tensor).walk() if not node.inputs)
 
     @property
     def steps(self) -> list[str]:
-        """All that have run, in order."""
-        return list(self._order)
+        """The names of all steps that have run, in order."""
+        return list(self._leaves)
 
     def steps_behind(self, source: Node) -> tuple[str, ...]:
-        touched = {step for node in source.walk() for step in self._touched.get(node, ())}
-        return tuple(step for step in self._order if step in touched)
+        """The names of the steps that touched any checkpoint tensor which `source` reads."""
+        nodes = set(source.walk())
+        return tuple(step for step, leaves in self._leaves.items() if leaves & nodes)
