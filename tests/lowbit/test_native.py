@@ -203,8 +203,8 @@ def test_a_model_has_the_same_weights_without_native_code(llama, monkeypatch, sc
         logits = outputs(model)
     assert any(event.name == "loadstone::symmetric_linear" for event in profile.events())
     assert kernels(model) == {"loadstone.symmetric_linear"}
-    for module in (native, native_rounding):
-        monkeypatch.setattr(module, "_module", lambda: None)
+    monkeypatch.setattr(native, "_module", lambda: None)
+    monkeypatch.setattr(native_rounding, "_load_extension", lambda: None)
     plain = loadstone.load(llama, quantize=scheme)
     assert all(kernel.startswith("aten.") for kernel in kernels(plain))
     torch.testing.assert_close(plain.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -15,7 +15,7 @@ from loadstone.lazy.tensor import LazyTensor, lazy, node_of
 Decode = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
 # One region of a view, such as permuted heads, may be several regions of the blocks.
-_REGIONS_KEPT = 8
+_CACHED_REGIONS = 8
 
 
 def decode_blocks(blocks: torch.Tensor, decode: Decode, *, kind: str) -> list[LazyTensor]:
@@ -31,21 +31,23 @@ def decode_blocks(blocks: torch.Tensor, decode: Decode, *, kind: str) -> list[La
     """
     source = node_of(blocks)
     samples = decode(torch.zeros(1, source.shape[-1], dtype=source.dtype, device="cpu"))
-    spare = _Spare()
+    cache = _SiblingCache()
     return [
-        lazy(Decoded(source, decode, kind, index, sample, spare))
+        lazy(Decoded(source, decode, kind, index, sample, cache))
         for index, sample in enumerate(samples)
     ]
 
 
-class _Spare(threading.local):
-    """The further results of this thread's latest reads of the first, until they are asked for."""
+class _SiblingCache(threading.local):
+    """Keeps the other outputs of `decode` after this thread reads the first, until it asks."""
 
     def __init__(self) -> None:
-        self.results: deque[tuple[Region, dict[int, torch.Tensor]]] = deque(maxlen=_REGIONS_KEPT)
+        self.results: deque[tuple[Region, dict[int, torch.Tensor]]] = deque(maxlen=_CACHED_REGIONS)
 
 
 class Decoded(Node):
+    """Output number `index` of a `decode_blocks` function."""
+
     def __init__(
         self,
         blocks: Node,
@@ -53,12 +55,12 @@ class Decoded(Node):
         kind: str,
         index: int,
         sample: torch.Tensor,
-        spare: _Spare,
+        cache: _SiblingCache,
     ):
         *rows, count, _ = blocks.shape
         super().__init__((*rows, count * sample.shape[1]), sample.dtype, [blocks])
         self.kind = kind
-        self._decode, self._index, self._spare = decode, index, spare
+        self._decode, self._index, self._cache = decode, index, cache
         self._values_in_block = sample.shape[1]
 
     def parts(self, region: Region) -> Parts:
@@ -72,18 +74,18 @@ class Decoded(Node):
     def read(self, region: Region) -> torch.Tensor:
         if self._index and region.numel:
             wanted = self.parts(region)[0][1]
-            for covered, results in self._spare.results:
+            for covered, results in self._cache.results:
                 if covered == wanted and self._index in results:
-                    return self._cropped(results.pop(self._index), region)
+                    return self._crop(results.pop(self._index), region)
         return super().read(region)
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
         results = dict(enumerate(self._decode(parts[0].flatten(0, -2))))
-        own = results.pop(self._index)
+        values = results.pop(self._index)
         if results and not self._index:
-            self._spare.results.append((self.parts(region)[0][1], results))
-        return self._cropped(own, region)
+            self._cache.results.append((self.parts(region)[0][1], results))
+        return self._crop(values, region)
 
-    def _cropped(self, values: torch.Tensor, region: Region) -> torch.Tensor:
+    def _crop(self, values: torch.Tensor, region: Region) -> torch.Tensor:
         skipped = region.bounds[-1][0] % self._values_in_block
         return values.reshape(*region.shape[:-1], -1).narrow(-1, skipped, region.shape[-1])

@@ -22,13 +22,14 @@ class Elementwise(Node):
         shape = np.broadcast_shapes(*(node.shape for node in inputs))
         dtype = function(samples).dtype
         # A chain becomes one node, so that an input which it uses twice is read once.
-        inner = {n: n for n in inputs if isinstance(n, Elementwise) and n.shape == shape}
-        leaves = list(dict.fromkeys(x for n in inputs for x in (n.inputs if n in inner else [n])))
+        inlined = {n for n in inputs if isinstance(n, Elementwise) and n.shape == shape}
+        leaves = [leaf for n in inputs for leaf in (n.inputs if n in inlined else [n])]
+        leaves = list(dict.fromkeys(leaves))
         super().__init__(shape, dtype, leaves)
 
         def fused(parts: list[torch.Tensor]) -> torch.Tensor:
             values = dict(zip(leaves, parts, strict=True))
-            for node in inner.values():
+            for node in inlined:
                 values[node] = node.function([values[leaf] for leaf in node.inputs])
             return function([values[node] for node in inputs])
 

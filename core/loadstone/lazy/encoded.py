@@ -1,4 +1,4 @@
-"""A lazy tensor that is, or is to become, low-bit, and how that survives views."""
+"""A lazy tensor that is, or is to become, low-bit, and how it stays so under views."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from loadstone.lazy.reshape import Reshape
 from loadstone.lazy.views import Concatenate, Crop, Permute, Take
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 
-# The only field of a weight that has yet to be encoded: its dense values.
+# A weight that has yet to be encoded has one field, its dense values, under this key.
 _DENSE = ""
-# Marks the tensors of the canonical packing, which stand in for the fields that they hold.
+# This prefix marks the tensors of the canonical packing, which replace the fields that they hold.
 _CANONICAL = "/"
 
 
@@ -64,7 +64,7 @@ class Encoded(Node):
         """The fields of some rows, from the same rows of each input."""
         if self.is_pending:
             return self.encoding.encode(parts[0])
-        if stored := self._canonical(parts):
+        if stored := self._canonical_parts(parts):
             rows = len(parts[0])
             return self.encoding.canonical(rows, self.shape[-1]).read(stored, 0, rows)
         return dict(zip(self.fields, parts, strict=True))
@@ -72,7 +72,7 @@ class Encoded(Node):
     def skips_fields(self, packing: Packing) -> bool:
         """Whether `store` goes straight to this packing's bytes."""
         stored = all(key.startswith(_CANONICAL) for key in self.fields)
-        # `store` cuts the tensors by rows, which a flat or padded layout does not allow.
+        # `store` slices the tensors by rows, which a flat or padded layout does not allow.
         by_rows = all(shape[:1] == (packing.rows,) for shape, _ in packing.specs().values())
         return (stored or self.is_pending) and packing.is_canonical and by_rows
 
@@ -89,13 +89,13 @@ class Encoded(Node):
         if not self.skips_fields(packing):
             packing.write(stored, start, self.fields_from(parts))
             return
-        rows = {key: whole[start : start + len(parts[0])] for key, whole in stored.items()}
+        rows = {key: tensor[start : start + len(parts[0])] for key, tensor in stored.items()}
         if self.is_pending:
             self.encoding.encode_canonical(parts[0], rows)
-        for key, part in self._canonical(parts).items():
+        for key, part in self._canonical_parts(parts).items():
             rows[key].copy_(part)
 
-    def _canonical(self, parts: Sequence[torch.Tensor]) -> Fields:
+    def _canonical_parts(self, parts: Sequence[torch.Tensor]) -> Fields:
         pairs = zip(self.fields, parts, strict=True)
         return {key[1:]: part.contiguous() for key, part in pairs if key.startswith(_CANONICAL)}
 
@@ -106,14 +106,14 @@ class Encoded(Node):
 
 
 @dataclass(frozen=True)
-class _Lifted:
-    """Fields with a view applied to each. Along `dim` they have their own lengths."""
+class _FieldViews:
+    """Fields with one view applied to each. `dim` has their columns, whose counts may differ."""
 
     encoding: Encoding
     fields: Mapping[str, Node]
     dim: int
 
-    def map(self, view: Callable[[Node], Node]) -> _Lifted:
+    def map(self, view: Callable[[Node], Node]) -> _FieldViews:
         return replace(self, fields={key: view(node) for key, node in self.fields.items()})
 
 
@@ -127,25 +127,25 @@ def columns_last(node: Node, dim: int) -> Node:
 
 
 def as_encoded(node: Node) -> tuple[Encoded, int] | None:
-    """A view of encoded tensors as one that is itself encoded, and the dim that its columns are.
+    """Turn a view of encoded tensors into one encoded tensor, with the dim of its columns.
 
     That is possible wherever the views keep each row whole, as stacking experts and permuting
     heads do. The result has its columns last.
     """
-    lifted = _lift(node)
-    if lifted is None or len(node.shape) < 2:
+    views = _view_fields(node)
+    if views is None or len(node.shape) < 2:
         return None
-    dim = lifted.dim
-    fields = lifted.map(lambda field: columns_last(field, dim)).fields
-    return Encoded(lifted.encoding, fields, columns_last(node, dim).shape, node.dtype), dim
+    dim = views.dim
+    fields = views.map(lambda field: columns_last(field, dim)).fields
+    return Encoded(views.encoding, fields, columns_last(node, dim).shape, node.dtype), dim
 
 
-def _lift(node: Node) -> _Lifted | None:
+def _view_fields(node: Node) -> _FieldViews | None:
     if isinstance(node, Encoded):
-        return _Lifted(node.encoding, node.fields, len(node.shape) - 1)
+        return _FieldViews(node.encoding, node.fields, len(node.shape) - 1)
     if not isinstance(node, Permute | Crop | Take | Reshape | Concatenate):
         return None
-    inner = _lift(node.inputs[0])
+    inner = _view_fields(node.inputs[0])
     if inner is None:
         return None
     dim = inner.dim
@@ -156,21 +156,19 @@ def _lift(node: Node) -> _Lifted | None:
             return inner.map(lambda f: Crop(f, node.window.along(dim, 0, f.shape[dim])))
         case Take() if node.dim != dim:
             return inner.map(lambda f: Take(f, node.dim, node.index))
-        case Reshape() if (new := node.place_of(dim)) is not None:
+        case Reshape() if (new := node.result_dim(dim)) is not None:
             before, after = node.shape[:new], node.shape[new + 1 :]
             moved = inner.map(lambda f: Reshape(f, (*before, f.shape[dim], *after)))
             return replace(moved, dim=new)
         case Concatenate() if node.dim != dim:
-            return _joined([inner, *map(_lift, node.inputs[1:])], node.dim)
+            return _concatenate([inner, *map(_view_fields, node.inputs[1:])], node.dim)
     return None
 
 
-def _joined(pieces: list[_Lifted | None], dim: int) -> _Lifted | None:
-    lifted = [piece for piece in pieces if piece is not None]
-    kinds = [(piece.encoding, piece.dim, list(piece.fields)) for piece in lifted]
-    if kinds.count(kinds[0]) < len(pieces):
+def _concatenate(sources: list[_FieldViews | None], dim: int) -> _FieldViews | None:
+    views = [each for each in sources if each is not None]
+    signatures = [(each.encoding, each.dim, list(each.fields)) for each in views]
+    if signatures.count(signatures[0]) < len(sources):
         return None
-    keys = lifted[0].fields
-    return replace(
-        lifted[0], fields={k: Concatenate([p.fields[k] for p in lifted], dim) for k in keys}
-    )
+    fields = {key: Concatenate([v.fields[key] for v in views], dim) for key in views[0].fields}
+    return replace(views[0], fields=fields)

@@ -10,14 +10,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
+from loadstone.files.file import File
 from loadstone.lazy.region import Region
-
-if TYPE_CHECKING:
-    from loadstone.files.file import File
 
 Parts = Sequence[tuple["Node", Region]]
 
@@ -34,11 +31,11 @@ class Cost:
 
 
 class Node(ABC):
-    #: The checkpoint's name for this tensor; only leaves have one.
+    #: The checkpoint's name for this tensor. Only leaves have one.
     name: str | None = None
-    #: Whether one part of equal size holds the same bytes in the same order.
+    #: Whether a region that is made from one part of equal size has that part's bytes, in order.
     keeps_order = False
-    #: Whether a region costs less than the whole.
+    #: Whether a region can be read without reading the whole tensor.
     splits = True
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, inputs: Sequence[Node] = ()):
@@ -76,14 +73,14 @@ class Node(ABC):
         return None
 
     def walk(self) -> Iterator[Node]:
-        """This node and all beneath it, once each."""
+        """This node and every node that it depends on, once each."""
         seen, pending = {self}, [self]
         while pending:
             node = pending.pop()
             yield node
-            fresh = [child for child in dict.fromkeys(node.inputs) if child not in seen]
-            seen.update(fresh)
-            pending.extend(reversed(fresh))
+            unseen = [child for child in dict.fromkeys(node.inputs) if child not in seen]
+            seen.update(unseen)
+            pending.extend(reversed(unseen))
 
     def leaf_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.name for node in self.walk() if node.name is not None))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 class Region:
     """A box within a tensor: one half-open ``(start, stop)`` range for each dim."""
 
+    # Pickled models hold regions, so this class and its field must keep their names and module.
     bounds: tuple[tuple[int, int], ...]
 
     @classmethod
@@ -71,8 +72,8 @@ def blocks(shape: Sequence[int], limit: int) -> Iterator[Region]:
     for outer in itertools.product(*map(range, shape[:dim])):
         head = tuple((index, index + 1) for index in outer)
         for start in range(0, shape[dim], step):
-            cut = (start, min(start + step, shape[dim]))
-            yield Region((*head, cut, *whole.bounds[dim + 1 :]))
+            span = (start, min(start + step, shape[dim]))
+            yield Region((*head, span, *whole.bounds[dim + 1 :]))
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:

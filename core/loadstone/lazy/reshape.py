@@ -1,4 +1,4 @@
-"""Reshaping, the one view under which a box need not stay a box."""
+"""Reshaping, the one view under which a region need not map to a single region of its input."""
 
 import math
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ _FREE_ELEMENTS = 1 << 12
 
 
 @dataclass(frozen=True, slots=True)
-class _Group:
+class _DimGroup:
     """Neighbouring dims of the source and of the result that hold the same flat range."""
 
     source: slice
     result: slice
 
 
-def _groups(source: Sequence[int], result: Sequence[int]) -> list[_Group]:
+def _group_dims(source: Sequence[int], result: Sequence[int]) -> list[_DimGroup]:
     groups = []
     i = j = 0
     while i < len(source) or j < len(result):
@@ -34,13 +34,13 @@ def _groups(source: Sequence[int], result: Sequence[int]) -> list[_Group]:
             i, j = i + 1, j + 1
             while (left := math.prod(source[first_i:i])) != (right := math.prod(result[first_j:j])):
                 i, j = (i + 1, j) if left < right else (i, j + 1)
-        groups.append(_Group(slice(first_i, i), slice(first_j, j)))
+        groups.append(_DimGroup(slice(first_i, i), slice(first_j, j)))
     return groups
 
 
 @dataclass(frozen=True, slots=True)
 class _Cover:
-    """The smallest box of the source that holds a group's part of a region, as one flat run."""
+    """The smallest region of the source that holds a group's part of a region, as one flat run."""
 
     bounds: list[tuple[int, int]]
     length: int
@@ -49,7 +49,7 @@ class _Cover:
 
 
 class Reshape(Node):
-    """Reads the source box that covers a region, and halves a region whose cover is wasteful."""
+    """Reads a region's cover in the source, and halves a region whose cover is wasteful."""
 
     keeps_order = True
 
@@ -57,16 +57,16 @@ class Reshape(Node):
         if isinstance(source, Reshape):
             source = source.inputs[0]
         super().__init__(shape, source.dtype, [source])
-        self.groups = _groups(source.shape, self.shape) if self.nbytes else []
+        self.groups = _group_dims(source.shape, self.shape) if self.nbytes else []
 
-    def place_of(self, dim: int) -> int | None:
+    def result_dim(self, dim: int) -> int | None:
         """Where a dim of the source is in the result, if it is neither split nor merged."""
         for group in self.groups:
             if group.source == slice(dim, dim + 1) and group.result.stop == group.result.start + 1:
                 return int(group.result.start)
         return None
 
-    def _cover(self, region: Region, group: _Group) -> _Cover:
+    def _cover(self, region: Region, group: _DimGroup) -> _Cover:
         spans = region.bounds[group.result]
         steps = row_major_strides(self.shape[group.result])
         first = sum(start * step for (start, _), step in zip(spans, steps, strict=True))

@@ -1,7 +1,8 @@
 """The node that each of torch's view operators becomes.
 
 A rule takes the operator's arguments, with nodes in place of tensors, and returns None for a use
-that it does not cover.
+that it does not cover. Many rules run the operator on the meta device, to get the result's shape or
+torch's own error for bad arguments.
 """
 
 import functools
@@ -20,24 +21,24 @@ from loadstone.lazy.views import Concatenate, Crop, Expand, Permute, Take
 aten = torch.ops.aten
 
 
-def _meta(node: Node) -> torch.Tensor:
-    return torch.empty(node.shape, dtype=node.dtype, device="meta")
+def meta_like(like: Node | torch.Tensor) -> torch.Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
-def _same(source: Node, **_: Any) -> Node:
+def _identity(source: Node, **_: Any) -> Node:
     return source
 
 
-def _reshaped_by(operator: Callable[..., torch.Tensor]) -> Callable[..., Node]:
-    return lambda source, *args: Reshape(source, operator(_meta(source), *args).shape)
+def _reshape_rule(operator: Callable[..., torch.Tensor]) -> Callable[..., Node]:
+    return lambda source, *args: Reshape(source, operator(meta_like(source), *args).shape)
 
 
 def _expand(source: Node, size: Sequence[int], **_: Any) -> Node:
-    return Expand(source, _meta(source).expand(size).shape)
+    return Expand(source, meta_like(source).expand(size).shape)
 
 
 def _permute(source: Node, dims: Sequence[int]) -> Node:
-    _meta(source).permute(tuple(dims))
+    meta_like(source).permute(tuple(dims))
     return Permute(source, [dim % len(dims) for dim in dims])
 
 
@@ -59,19 +60,19 @@ def _slice(
 
 
 def _select(source: Node, dim: int, index: int) -> Node:
-    shape = _meta(source).select(dim, index).shape
+    shape = meta_like(source).select(dim, index).shape
     index %= source.shape[dim]
     return Reshape(_slice(source, dim, index, index + 1), shape)
 
 
 def _split_with_sizes(source: Node, sizes: Sequence[int], dim: int = 0) -> list[Node]:
-    _meta(source).split_with_sizes(sizes, dim)
+    meta_like(source).split_with_sizes(sizes, dim)
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [_slice(source, dim, start, stop) for start, stop in edges]
 
 
 def _split(source: Node, size: int, dim: int = 0) -> list[Node]:
-    sizes = [piece.shape[dim] for piece in _meta(source).split(size, dim)]
+    sizes = [chunk.shape[dim] for chunk in meta_like(source).split(size, dim)]
     return _split_with_sizes(source, sizes, dim)
 
 
@@ -91,12 +92,12 @@ def _cat(sources: Sequence[Node], dim: int = 0) -> Node:
 
 
 def _stack(sources: Sequence[Node], dim: int = 0) -> Node:
-    return _cat([Reshape(s, _meta(s).unsqueeze(dim).shape) for s in sources], dim)
+    return _cat([Reshape(s, meta_like(s).unsqueeze(dim).shape) for s in sources], dim)
 
 
 def _index_select(source: Node, dim: int, index: Node, wraps: bool = False) -> Node | None:
-    plain = isinstance(index, InMemory) and index.dtype in (torch.int32, torch.int64)
-    if not plain or len(index.shape) != 1 or not source.shape:
+    is_known = isinstance(index, InMemory) and index.dtype in (torch.int32, torch.int64)
+    if not is_known or len(index.shape) != 1 or not source.shape:
         return None
     size = source.shape[dim]
     positions = index.read(Region.whole(index.shape)).tolist()
@@ -120,8 +121,8 @@ def _pad(source: Node, pad: Sequence[int], value: float = 0) -> Node | None:
     if any(amount < 0 for amount in pad):
         return None
     fill = InMemory(torch.full((), value, dtype=source.dtype, device="cpu"))
-    for back, amounts in enumerate(zip(pad[::2], pad[1::2], strict=True)):
-        dim = len(source.shape) - 1 - back
+    for from_last, amounts in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        dim = len(source.shape) - 1 - from_last
         whole = Region.whole(source.shape)
         before, after = (Expand(fill, whole.along(dim, 0, size).shape) for size in amounts)
         source = Concatenate([before, source, after], dim)
@@ -150,10 +151,10 @@ _RESHAPES = (
 )
 
 RULES: dict[object, Callable[..., Node | list[Node] | None]] = {
-    **{operator: _reshaped_by(operator) for operator in _RESHAPES},
-    aten.alias.default: _same,
-    aten.clone.default: _same,
-    aten.detach.default: _same,
+    **{operator: _reshape_rule(operator) for operator in _RESHAPES},
+    aten.alias.default: _identity,
+    aten.clone.default: _identity,
+    aten.detach.default: _identity,
     aten._to_copy.default: _to_copy,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
@@ -171,5 +172,5 @@ RULES: dict[object, Callable[..., Node | list[Node] | None]] = {
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.unbind.int: _unbind,
-    aten.view.dtype: lambda source, dtype: Bitcast(source, _meta(source).view(dtype)),
+    aten.view.dtype: lambda source, dtype: Bitcast(source, meta_like(source).view(dtype)),
 }

@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
+from loadstone.files.file import File
 from loadstone.lazy.node import Cost, Node
 from loadstone.lazy.region import Region, row_major_strides
 
-if TYPE_CHECKING:
-    from loadstone.files.file import File
-
-# A read that spans gaps is cut into pieces of this size, so that the gaps cost no real memory.
+# A read that spans gaps is halved until it is this small, so that the gaps cost little memory.
 _MAX_GAPPED_BYTES = 4 << 20
 
 
@@ -58,7 +55,7 @@ class Stored(Node):
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         return self.offset + (last + 1) * self.dtype.itemsize
 
-    def _first(self, region: Region) -> int:
+    def _first_element(self, region: Region) -> int:
         return sum(a * step for (a, _), step in zip(region.bounds, self.strides, strict=True))
 
     def _runs(self, region: Region) -> _Runs:
@@ -71,12 +68,12 @@ class Stored(Node):
         while outer and self.strides[outer[-1]] - length <= max_gap:
             dim = outer.pop()
             length += (shape[dim] - 1) * self.strides[dim]
-        return _Runs(self._first(region), length, math.prod(shape[d] for d in outer), outer)
+        return _Runs(self._first_element(region), length, math.prod(shape[d] for d in outer), outer)
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
-        runs, shape, width = self._runs(region), region.shape, self.dtype.itemsize
+        runs, shape, itemsize = self._runs(region), region.shape, self.dtype.itemsize
         fetched = runs.count * runs.length
-        if fetched > region.numel and fetched * width > _MAX_GAPPED_BYTES:
+        if fetched > region.numel and fetched * itemsize > _MAX_GAPPED_BYTES:
             return self._read_halves(region)
 
         strides, starts = list(self.strides), [runs.first]
@@ -84,10 +81,10 @@ class Stored(Node):
             strides[dim] = len(starts) * runs.length
             starts = [at + i * self.strides[dim] for i in range(shape[dim]) for at in starts]
         buffer = torch.empty(fetched, dtype=self.dtype, device="cpu")
-        memory, size = bytes_of(buffer), runs.length * width
+        memory, size = bytes_of(buffer), runs.length * itemsize
         self.file.read_checked(
             [
-                (self.offset + start * width, memory[i * size : (i + 1) * size])
+                (self.offset + start * itemsize, memory[i * size : (i + 1) * size])
                 for i, start in enumerate(starts)
             ]
         )
@@ -100,27 +97,21 @@ class Stored(Node):
         middle = (start + stop) // 2
         values = torch.empty(shape, dtype=self.dtype, device="cpu")
         for low, high in ((start, middle), (middle, stop)):
-            values.narrow(dim, low - start, high - low).copy_(
-                self.read(region.along(dim, low, high))
-            )
+            target = values.narrow(dim, low - start, high - low)
+            target.copy_(self.read(region.along(dim, low, high)))
         return values
 
     def cost(self, region: Region) -> Cost:
         if not region.numel:
             return Cost()
-        runs, width = self._runs(region), self.dtype.itemsize
-        fetched = runs.count * runs.length * width
-        needed = min(region.numel * width, fetched)
+        runs, itemsize = self._runs(region), self.dtype.itemsize
+        fetched = runs.count * runs.length * itemsize
+        needed = min(region.numel * itemsize, fetched)
         return Cost(needed, fetched - needed + runs.count * self.file.request_cost)
 
     def extent(self, region: Region) -> tuple[File, int] | None:
-        shape = region.shape
-        in_order = all(
-            size == 1 or stride == dense
-            for size, stride, dense in zip(
-                shape, self.strides, row_major_strides(shape), strict=True
-            )
-        )
-        if not in_order or not region.numel:
+        dims = zip(region.shape, self.strides, row_major_strides(region.shape), strict=True)
+        is_contiguous = all(size == 1 or stride == dense for size, stride, dense in dims)
+        if not is_contiguous or not region.numel:
             return None
-        return self.file, self.offset + self._first(region) * self.dtype.itemsize
+        return self.file, self.offset + self._first_element(region) * self.dtype.itemsize

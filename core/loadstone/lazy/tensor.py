@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from loadstone.base.errors import CheckpointError
 from loadstone.base.readonly import ReadOnlyTensor
+from loadstone.files.file import File
 from loadstone.lazy.computed import Elementwise, Opaque
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import Callback, InMemory, Node
 from loadstone.lazy.region import Region
-from loadstone.lazy.rules import RULES
+from loadstone.lazy.rules import RULES, meta_like
 from loadstone.lazy.stored import Stored
+from loadstone.lowbit.encoding import Encoding
+from loadstone.lowbit.packed import stored_specs
 
-if TYPE_CHECKING:
-    from loadstone.files.file import File
-    from loadstone.lowbit.encoding import Encoding
-
-MAX_DIMS = 32
+_MAX_DIMS = 32
 _MAX_ELEMENTS = 1 << 48
 
 
 class LazyTensor(ReadOnlyTensor):
     """A read-only tensor whose values stay in the checkpoint until a region of it is read.
 
-    Ordinary torch code works on it and gives another lazy tensor. Views, joins, casts,
+    Ordinary torch code works on it and gives another lazy tensor. Views, concatenations, casts,
     elementwise arithmetic and matrix products pass a region down to their inputs. Any other
     operator is deferred too, but reads its own inputs whole. Only what needs values at once
     (``item()``, ``torch.equal``, a copy into a real tensor or to another device) reads at once.
@@ -117,8 +117,7 @@ class LazyTensor(ReadOnlyTensor):
 
         They are not unpacked on their way to a packing that `is_canonical`.
         """
-        specs = encoding.canonical(*shape[-2:]).specs().items()
-        needed = {key: ((*shape[:-2], *size), kind) for key, (size, kind) in specs}
+        needed = stored_specs(encoding.canonical(*shape[-2:]), tuple(shape[:-2]))
         if {key: (part.shape, part.dtype) for key, part in stored.items()} != needed:
             raise ValueError(f"{encoding.name} of the shape {list(shape)} is stored as {needed}")
         nodes = {key: node_of(stored[key]) for key in needed}
@@ -130,7 +129,7 @@ class LazyTensor(ReadOnlyTensor):
         if not region.fits(self.shape):
             raise IndexError(f"Region {region} is outside a tensor of shape {list(self.shape)}.")
         values = self._node.read(region)
-        # Only what came straight from a file is sure to be nobody else's memory.
+        # Only values that came straight from a file are sure to share no tensor's memory.
         if self._node.extent(region) is not None:
             return values.contiguous()
         return values.clone(memory_format=torch.contiguous_format)
@@ -152,17 +151,17 @@ class LazyTensor(ReadOnlyTensor):
             return result
         name = func.overloadpacket.__name__
         if name.startswith("new_") or name.endswith("_like"):
-            return func(_meta(args[0]), *args[1:], **{"device": args[0].device, **kwargs})
+            return func(meta_like(args[0]), *args[1:], **{"device": args[0].device, **kwargs})
         if func._schema.is_mutable or torch.device(kwargs.get("device") or "cpu").type != "cpu":
-            return _Call(func, args, kwargs).now()
+            return _Call(func, args, kwargs).run_eagerly()
         if func in RULES:
-            node = RULES[func](*map(_nodes_in, args), **kwargs)
+            node = RULES[func](*map(_to_nodes, args), **kwargs)
             if node is not None:
                 return lazy(node) if isinstance(node, Node) else list(map(lazy, node))
         call = _Call(func, args, kwargs)
         if torch.Tag.pointwise in func.tags and call.returns_one_tensor:
             return lazy(Elementwise(call.function(), call.nodes()))
-        return call.deferred()
+        return call.defer()
 
 
 def lazy(node: Node) -> LazyTensor:
@@ -185,14 +184,10 @@ def materialize(tensor: torch.Tensor) -> torch.Tensor:
     return node.tensor if isinstance(node, InMemory) else as_lazy(tensor).read()
 
 
-def _nodes_in(argument: Any) -> Any:
+def _to_nodes(argument: Any) -> Any:
     if isinstance(argument, list):
-        return [_nodes_in(each) for each in argument]
+        return [_to_nodes(each) for each in argument]
     return node_of(argument) if isinstance(argument, torch.Tensor) else argument
-
-
-def _meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _are_counts(numbers: Sequence[object]) -> bool:
@@ -200,11 +195,8 @@ def _are_counts(numbers: Sequence[object]) -> bool:
 
 
 def _check_shape(where: str, shape: Sequence[int]) -> None:
-    sound = len(shape) <= MAX_DIMS and _are_counts(shape)
-    elements = 1
-    for size in shape if sound else ():
-        elements *= max(size, 1)
-    if not sound or elements > _MAX_ELEMENTS:
+    is_valid = len(shape) <= _MAX_DIMS and _are_counts(shape)
+    if not is_valid or math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
         raise CheckpointError(f"{where} has an impossible shape. The file is damaged.")
 
 
@@ -221,25 +213,25 @@ class _Call:
         return [node_of(tensor) for tensor in self.tensors]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        supply = iter(tensors)
-        leaves = [next(supply) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        replacements = iter(tensors)
+        leaves = [next(replacements) if isinstance(x, torch.Tensor) else x for x in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         return self.operator(*args, **kwargs)
 
     def function(self, output: int = 0) -> Callable[[list[torch.Tensor]], torch.Tensor]:
         return lambda tensors: tree_leaves(self.run(tensors))[output]
 
-    def now(self) -> Any:
+    def run_eagerly(self) -> Any:
         return self.run([t.read() if isinstance(t, LazyTensor) else t for t in self.tensors])
 
-    def deferred(self) -> Any:
+    def defer(self) -> Any:
         try:
-            outputs, structure = tree_flatten(self.run([_meta(t) for t in self.tensors]))
+            outputs, structure = tree_flatten(self.run([meta_like(t) for t in self.tensors]))
         except (RuntimeError, NotImplementedError):
             # The result's shape depends on values, or the call is wrong and will fail again.
-            return self.now()
+            return self.run_eagerly()
         if not all(isinstance(output, torch.Tensor) for output in outputs):
-            return self.now()
+            return self.run_eagerly()
         nodes = self.nodes()
         results = [lazy(Opaque(self.function(i), nodes, like)) for i, like in enumerate(outputs)]
         return tree_unflatten(results, structure)

@@ -9,8 +9,8 @@ import torch
 from loadstone.lazy.node import Node, Parts
 from loadstone.lazy.region import Region
 
-# An index that is spread this thinly or less is served by one read of its whole span.
-_MAX_SPREAD = 4
+# Positions with a gap smaller than this between them are served by one read.
+_MAX_GAP = 4
 
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
@@ -97,14 +97,14 @@ class Take(Node):
         self.dim = dim
         self.index = index
 
-    def _wanted(self, region: Region) -> Sequence[int]:
+    def _positions(self, region: Region) -> Sequence[int]:
         return self.index[region.slices[self.dim]]
 
     def _spans(self, region: Region) -> list[tuple[int, int]]:
-        wanted = sorted(set(self._wanted(region)))
+        wanted = sorted(set(self._positions(region)))
         spans = [(wanted[0], wanted[0] + 1)]
         for position in wanted[1:]:
-            if position - spans[-1][1] < _MAX_SPREAD:
+            if position - spans[-1][1] < _MAX_GAP:
                 spans[-1] = (spans[-1][0], position + 1)
             else:
                 spans.append((position, position + 1))
@@ -115,7 +115,7 @@ class Take(Node):
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
         fetched = itertools.chain.from_iterable(range(*span) for span in self._spans(region))
-        place = {position: at for at, position in enumerate(fetched)}
-        order = torch.tensor([place[position] for position in self._wanted(region)], device="cpu")
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
-        return joined.index_select(self.dim, order)
+        offsets = {position: at for at, position in enumerate(fetched)}
+        order = [offsets[position] for position in self._positions(region)]
+        values = parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
+        return values.index_select(self.dim, torch.tensor(order, device="cpu"))

@@ -1,4 +1,8 @@
-"""Turning a module's dense weight into a packed one, without changing what the module is."""
+"""Turning a module's dense weight into a packed one, without changing what the module is.
+
+Pickled models name `Held` with its fields, `_blank`, `ParameterCount` and the attribute `_held`.
+They must keep those names, and stay in this module.
+"""
 
 from __future__ import annotations
 
@@ -32,11 +36,6 @@ class Held:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", tuple(self.packing.specs()))
-
-    @property
-    def elements(self) -> int:
-        """The size of the dense weight."""
-        return math.prod(self.stack) * self.packing.rows * self.packing.columns
 
 
 class LowBit(nn.Module):
@@ -87,8 +86,8 @@ class LowBit(nn.Module):
             packed = self.packed(name)
             target = fn(torch.empty(0, dtype=held.dtype, device=packed.device))
             self._held[name] = dataclasses.replace(held, dtype=target.dtype)
-            if target.device != packed.device:  # Two cards of one kind may differ in their kernels.
-                self.hold(name, _for_device(packed, target.device))
+            if target.device != packed.device:  # Two GPUs of one type may differ in their kernels.
+                self.hold(name, _repack_for_device(packed, target.device))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -105,37 +104,37 @@ class LowBit(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         errors = args[-1]
         for name, held in self._held.items():
-            form = held.packing.encoding.canonical(held.packing.rows, held.packing.columns)
-            state_dict.pop(f"{prefix}{name}_shape", None)
-            given = {key: state_dict.pop(f"{prefix}{name}_{key}", None) for key in form.specs()}
+            encoding, key_prefix = held.packing.encoding, f"{prefix}{name}_"
+            canonical = encoding.canonical(held.packing.rows, held.packing.columns)
+            state_dict.pop(key_prefix + "shape", None)
+            given = {key: state_dict.pop(key_prefix + key, None) for key in canonical.specs()}
             if all(part is None for part in given.values()):
                 continue
             shapes = {key: None if part is None else part.shape for key, part in given.items()}
-            expected = form.exported(Packed.empty(form, "meta", held.stack).stored)
+            expected = canonical.exported(Packed.empty(canonical, "meta", held.stack).stored)
             if shapes != {key: part.shape for key, part in expected.items()}:
-                errors.append(f"{prefix}{name} is {form.encoding.name}; it cannot take {shapes}.")
+                errors.append(f"{prefix}{name} is {encoding.name}; it cannot take {shapes}.")
                 continue
-            for key, part in (
-                Packed(form, form.imported(given), held.stack).repacked(held.packing).stored.items()
-            ):
-                state_dict[f"{prefix}{name}_{key}"] = part
+            loaded = Packed(canonical, canonical.imported(given), held.stack)
+            for key, part in loaded.repacked(held.packing).stored.items():
+                state_dict[key_prefix + key] = part
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        twin = _blank(self._dense_class)
-        twin.__dict__.update(self.__getstate__())  # type: ignore[no-untyped-call]
-        twin.__dict__.update(_held=dict(self._held), _parameters=dict(self._parameters))
-        for name in self._machine_bound():
-            twin.hold(name, self.packed(name).canonical())
-        return _blank, (self._dense_class,), twin.__dict__
+        clone = _blank(self._dense_class)
+        clone.__dict__.update(self.__getstate__())  # type: ignore[no-untyped-call]
+        clone.__dict__.update(_held=dict(self._held), _parameters=dict(self._parameters))
+        for name in self._non_portable():
+            clone.hold(name, self.packed(name).canonical())
+        return _blank, (self._dense_class,), clone.__dict__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for name in self._machine_bound():
+        for name in self._non_portable():
             packed = self.packed(name)
-            self.hold(name, _for_device(packed, packed.device))
+            self.hold(name, _repack_for_device(packed, packed.device))
 
-    def _machine_bound(self) -> list[str]:
+    def _non_portable(self) -> list[str]:
         return [name for name, held in self._held.items() if not held.packing.portable]
 
 
@@ -161,19 +160,20 @@ class _PlainLinear(LowBit):
 
 @functools.cache
 def _low_bit_class(dense: type[nn.Module]) -> type[LowBit]:
-    # These compute the weight's linear map, add the bias, and do nothing else.
+    # These two `forward` methods multiply by the weight, add the bias, and do nothing else.
     is_plain = dense.forward in (nn.Linear.forward, Conv1D.forward)
     mixin = _PlainLinear if is_plain else LowBit
     return type(f"LowBit{dense.__name__}", (mixin, dense), {"_dense_class": dense})
 
 
 def _blank(dense: Any) -> LowBit:
+    """An empty module for unpickling to fill. A pickle cannot name the generated class."""
     module = object.__new__(_low_bit_class(dense))
     module.__dict__["_held"] = {}
     return module
 
 
-def _for_device(packed: Packed, device: torch.device) -> Packed:
+def _repack_for_device(packed: Packed, device: torch.device) -> Packed:
     """A weight in the packing that the installed backend for `device` gives it."""
     # `Module.to` and unpickling take no argument of ours, so this layer has to look upward.
     from loadstone.plugins.manager import installed_packing
@@ -203,3 +203,29 @@ def make_dense(module: LowBit) -> None:
             del module._parameters[f"{name}_{key}"]
     module.__class__ = module._dense_class  # type: ignore[assignment]
     del vars(module)["_held"]
+
+
+class ParameterCount:
+    """Replaces a model's ``num_parameters``, which would count packed words.
+
+    It shares the model's dicts of modules and parameters, because a reference to the model itself
+    would make a cycle and delay its freeing.
+    """
+
+    def __init__(self, model: nn.Module):
+        self._tables = {"_modules": model._modules, "_parameters": model._parameters}
+
+    def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        model = nn.Module()
+        vars(model).update(self._tables)
+        total, excluded = 0, set()
+        for module in model.modules():
+            if exclude_embeddings and isinstance(module, nn.Embedding):
+                excluded.add(id(module.weight))
+            if isinstance(module, LowBit):
+                packed = filter(module.weight_behind, module._parameters)
+                excluded.update(id(module._parameters[name]) for name in packed)
+                if not only_trainable:
+                    total += sum(math.prod(module.packed(name).shape) for name in module._held)
+        counted = (p for p in model.parameters() if p.requires_grad or not only_trainable)
+        return total + sum(p.numel() for p in counted if id(p) not in excluded)

@@ -54,7 +54,7 @@ class Packed:
     def matrix(self, index: tuple[int, ...]) -> Packed:
         return Packed(self.packing, {key: part[index] for key, part in self.stored.items()})
 
-    def _indices(self) -> Iterator[tuple[int, ...]]:
+    def _matrix_indices(self) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(range, self.stack))
 
     def fields(self, start: int, stop: int) -> Fields:
@@ -64,7 +64,7 @@ class Packed:
         fields = self.packing.read(self.stored, first, last)
         return {key: field[start - first : stop - first] for key, field in fields.items()}
 
-    def _blocks(self, unit: int = 1) -> Iterator[tuple[int, Fields]]:
+    def _field_blocks(self, unit: int = 1) -> Iterator[tuple[int, Fields]]:
         """The first row and the fields of each block of one matrix, at multiples of `unit`."""
         unit *= self.packing.row_unit
         elements = _BLOCK_ELEMENTS if self.device.type == "cpu" else _DEVICE_BLOCK_ELEMENTS
@@ -72,15 +72,15 @@ class Packed:
         for start in range(0, self.packing.rows, step):
             yield start, self.packing.read(self.stored, start, min(start + step, self.packing.rows))
 
-    def _decoded(self, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
-        for start, fields in self._blocks():
+    def _decoded_blocks(self, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
+        for start, fields in self._field_blocks():
             rows = self.packing.encoding.decode(fields)
             yield slice(start, start + len(rows)), rows.to(dtype)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         dense = torch.empty(self.shape, dtype=dtype, device=self.device)
-        for index in self._indices():
-            for span, rows in self.matrix(index)._decoded(dtype):
+        for index in self._matrix_indices():
+            for span, rows in self.matrix(index)._decoded_blocks(dtype):
                 dense[index][span] = rows
         return dense
 
@@ -88,12 +88,13 @@ class Packed:
         """The same weight in another packing, or on another device."""
         device = device or self.device
         if packing == self.packing or (packing.is_canonical and self.packing.is_canonical):
-            return Packed(
-                packing, {k: part.to(device) for k, part in self.stored.items()}, self.stack
-            )
+            stored = {key: part.to(device) for key, part in self.stored.items()}
+            return Packed(packing, stored, self.stack)
         result = Packed.empty(packing, device, self.stack)
-        for index in () if "meta" in (self.device.type, device.type) else self._indices():
-            for start, fields in self.matrix(index)._blocks(packing.row_unit):
+        if "meta" in (self.device.type, device.type):
+            return result
+        for index in self._matrix_indices():
+            for start, fields in self.matrix(index)._field_blocks(packing.row_unit):
                 moved = {key: field.to(device) for key, field in fields.items()}
                 packing.write(result.matrix(index).stored, start, moved)
         return result
@@ -123,18 +124,18 @@ class Packed:
         if outputs is not None:
             return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype)
         outputs = inputs.new_empty(len(inputs), self.packing.rows)
-        for span, rows in self._decoded(inputs.dtype):
+        for span, rows in self._decoded_blocks(inputs.dtype):
             outputs[:, span] = inputs @ rows.T
         return outputs
 
     def transposed_linear(self, inputs: torch.Tensor) -> torch.Tensor:
         """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
-        wide = torch.promote_types(inputs.dtype, torch.float32)
-        outputs = inputs.new_zeros(len(inputs), self.packing.columns, dtype=wide)
+        sum_dtype = torch.promote_types(inputs.dtype, torch.float32)
+        outputs = inputs.new_zeros(len(inputs), self.packing.columns, dtype=sum_dtype)
         if inputs.is_cpu:
-            for span, rows in self._decoded(wide):
-                outputs.addmm_(inputs[:, span].to(wide), rows)
+            for span, rows in self._decoded_blocks(sum_dtype):
+                outputs.addmm_(inputs[:, span].to(sum_dtype), rows)
         else:  # An accelerator multiplies half precision many times faster than float32.
-            for span, rows in self._decoded(inputs.dtype):
+            for span, rows in self._decoded_blocks(inputs.dtype):
                 outputs += inputs[:, span] @ rows
         return outputs.to(inputs.dtype)

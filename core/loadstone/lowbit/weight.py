@@ -45,7 +45,7 @@ class LowBitWeight(ReadOnlyTensor):
         dense = self._packed.dequantize(self.dtype)
         return dense.mT.contiguous() if self._transposed else dense
 
-    def _times(self, inputs: torch.Tensor, index: tuple[int, ...] = ()) -> torch.Tensor:
+    def _matmul(self, inputs: torch.Tensor, index: tuple[int, ...] = ()) -> torch.Tensor:
         packed = self._packed.matrix(index)
         return packed.linear(inputs) if self._transposed else packed.transposed_linear(inputs)
 
@@ -64,11 +64,11 @@ class LowBitWeight(ReadOnlyTensor):
         rule = _RULES.get(str(func))
         if rule is not None and (result := rule(*args, **kwargs)) is not None:
             return result
-        return _on_values(func, args, kwargs)
+        return _run_dequantized(func, args, kwargs)
 
 
 class _DenseView(ReadOnlyTensor):
-    """Dequantized values that stand for a view of a weight: a write to them would be lost."""
+    """The dequantized values of a view of a weight. A write to them would be lost."""
 
     _read_only_reason = LowBitWeight._read_only_reason
     _dense: torch.Tensor
@@ -90,10 +90,10 @@ class _DenseView(ReadOnlyTensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         cls._check_writes(func, args, kwargs or {})
-        return _on_values(func, args, kwargs or {})
+        return _run_dequantized(func, args, kwargs or {})
 
 
-def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_dequantized(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(ReadOnlyTensor, lambda each: each._values(), (args, kwargs))
     result = operator(*args, **kwargs)
     return tree_map_only(torch.Tensor, _DenseView.of, result) if operator.is_view else result
@@ -102,7 +102,7 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 # Each rule keeps the weight packed, or returns None to have it dequantized.
 
 
-def _same(weight: LowBitWeight) -> torch.Tensor:
+def _alias(weight: LowBitWeight) -> torch.Tensor:
     return LowBitWeight.of(weight._packed, weight.dtype, weight._transposed)
 
 
@@ -120,7 +120,7 @@ def _transpose(weight: LowBitWeight, first: int = 0, second: int = 1) -> torch.T
 
 
 def _cast(weight: LowBitWeight, **options: Any) -> torch.Tensor | None:
-    """Only the cast that autocast makes before a product; any other is asked for its values."""
+    """The weight stays packed only under the cast that autocast makes before a matmul."""
     if options != {"dtype": torch.get_autocast_dtype(weight.device.type)}:
         return None
     return LowBitWeight.of(weight._packed, options["dtype"], weight._transposed)
@@ -133,21 +133,21 @@ def _select(weight: LowBitWeight, dim: int, index: int) -> torch.Tensor | None:
 
 
 def _index(weight: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
-    picks = indices[0]
+    index = indices[0]
     if not isinstance(weight, LowBitWeight) or weight.ndim != 3 or len(indices) != 1:
         return None
-    if picks is None or picks.ndim != 1 or picks.dtype not in (torch.int32, torch.int64):
+    if index is None or index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
         return None
     packed = weight._packed
-    stored = {key: part[picks] for key, part in packed.stored.items()}
-    picked = Packed(packed.packing, stored, (len(picks),))
+    stored = {key: part[index] for key, part in packed.stored.items()}
+    picked = Packed(packed.packing, stored, (len(index),))
     return LowBitWeight.of(picked, weight.dtype, weight._transposed)
 
 
 def _mm(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
     if isinstance(inputs, LowBitWeight) or not isinstance(weight, LowBitWeight):
         return None
-    return weight._times(inputs)
+    return weight._matmul(inputs)
 
 
 def _addmm(
@@ -163,14 +163,14 @@ def _bmm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     if not len(left) or len(left) != len(right):
         return None
     if isinstance(right, LowBitWeight):
-        return torch.stack([right._times(rows, (index,)) for index, rows in enumerate(left)])
+        return torch.stack([right._matmul(rows, (index,)) for index, rows in enumerate(left)])
     return torch.bmm(right.mT, left.mT).mT.contiguous()
 
 
 def _grouped_mm(
     inputs: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor | None = None, *rest: Any
 ) -> torch.Tensor | None:
-    """Rows sorted by expert, each run of which ends at its entry of `offs`."""
+    """The rows of `inputs` are sorted by expert, and `offs` has the end of each expert's rows."""
     if not isinstance(weight, LowBitWeight) or isinstance(inputs, LowBitWeight):
         return None
     if offs is None or (inputs.ndim, weight.ndim) != (2, 3) or any(x is not None for x in rest):
@@ -178,13 +178,13 @@ def _grouped_mm(
     outputs = inputs.new_zeros(len(inputs), weight.shape[2])
     for index, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
         if start < stop:
-            outputs[start:stop] = weight._times(inputs[start:stop], (index,))
+            outputs[start:stop] = weight._matmul(inputs[start:stop], (index,))
     return outputs
 
 
 _RULES: dict[str, Callable[..., torch.Tensor | None]] = {
-    "aten.alias.default": _same,
-    "aten.detach.default": _same,
+    "aten.alias.default": _alias,
+    "aten.detach.default": _alias,
     "aten.permute.default": _permute,
     "aten.t.default": _transpose,
     "aten.transpose.int": _transpose,

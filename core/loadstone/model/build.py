@@ -23,13 +23,13 @@ from loadstone.base.errors import LoadstoneError
 from loadstone.base.forks import Lock
 from loadstone.model import bridge, other_libraries
 from loadstone.model.default_dtype import DefaultDtype
-from loadstone.model.generators import OwnGenerators
-from loadstone.model.nesting import NestedDtypes, builds_from_config
+from loadstone.model.generators import PrivateGenerators
+from loadstone.model.nested_dtypes import NestedDtypes, builds_from_config
 from loadstone.model.size_limit import OversizedConfig, SizeLimit
 from loadstone.model.slots import Slot, plain_attributes, rebind
 
-# torch has one table of registration hooks, which breaks a thread that is reading it if a second
-# hook comes or goes. So builds take turns.
+# torch keeps its registration hooks in one global dict. A thread that is iterating over it fails if
+# a hook is added or removed, so only one thread builds at a time.
 _BUILD_LOCK = Lock()
 
 _LARGE_ELEMENTS = 1 << 23
@@ -37,17 +37,20 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _FILLS = frozenset({"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_", "zero_", "fill_"})
 
 
-class _Building(OwnGenerators):
-    """Gives this thread a build's seed and default dtype, and skips the work of making values that
-    are about to be thrown away. It is one mode, since each mode costs time in every call."""
+class _BuildMode(PrivateGenerators):
+    """Gives this thread a build's seed and default dtype, and skips making values for parameters.
+
+    Large tensors go straight to the meta device, unless their shape is among `real_shapes` or that
+    is None. All this is one mode, since each mode costs time in every call.
+    """
 
     def __init__(
-        self, seed: int, spared_shapes: Collection[tuple[int, ...]] | None, budget: SizeLimit | None
+        self, seed: int, real_shapes: Collection[tuple[int, ...]] | None, limit: SizeLimit | None
     ):
         super().__init__(seed)
-        self.spared_shapes = spared_shapes
-        self.budget = budget
-        self.diverted = False
+        self.real_shapes = real_shapes
+        self.limit = limit
+        self.made_large_meta = False
         self.dtype = DefaultDtype(lambda: torch.float32)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,18 +61,18 @@ class _Building(OwnGenerators):
             target = args[0] if args else kwargs.get("tensor")
             if isinstance(target, torch.Tensor) and target.is_meta:
                 return target
-        elif func in _FACTORIES and args and self.spared_shapes is not None:
+        elif func in _FACTORIES and args and self.real_shapes is not None:
             shape = tuple(args[0] if isinstance(args[0], tuple | list) else args)
-            if math.prod(shape) >= _LARGE_ELEMENTS and shape not in self.spared_shapes:
-                kwargs, self.diverted = {**kwargs, "device": "meta"}, True
-        if self.budget is not None:
-            self.budget.check_call(func, args, kwargs)
-        return self.dtype.call(func, args, self.keywords(func, args, kwargs))
+            if math.prod(shape) >= _LARGE_ELEMENTS and shape not in self.real_shapes:
+                kwargs, self.made_large_meta = {**kwargs, "device": "meta"}, True
+        if self.limit is not None:
+            self.limit.check_call(func, args, kwargs)
+        return self.dtype.call(func, args, self.add_generator(func, args, kwargs))
 
 
 @dataclass(frozen=True)
 class BuiltModel:
-    """A model, and the place of each parameter in the order in which they were registered."""
+    """A model, and the index of each parameter in the order of registration."""
 
     model: nn.Module
     order: Mapping[nn.Parameter, int]
@@ -83,55 +86,57 @@ class ModelSpec:
     config: PreTrainedConfig | None
     dtype: torch.dtype
     options: Mapping[str, Any] = field(default_factory=dict)
-    #: For a class that is not of transformers, the fields of its own kind of config.
+    #: The fields of ``config.json``, for a class of another library than transformers.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def build(
         self,
         seed: int,
         real: Mapping[int, tuple[int, ...]] | None = None,
-        whole: bool = False,
+        all_real: bool = False,
         budget: SizeLimit | None = None,
     ) -> BuiltModel:
-        """Build on the meta device, but for the parameters at the places `real` (with their
-        shapes), or for all of them if `whole`. It stops as soon as it is beyond a `budget`."""
+        """Build on the meta device, and stop as soon as the model is larger than `budget`.
+
+        `real` maps the index of each parameter that needs values to its shape. With `all_real`,
+        every parameter gets values.
+        """
         real = real or {}
-        keep = (lambda _: True) if whole else real.__contains__
-        mode = _Building(seed, None if whole else set(real.values()), budget)
+        is_real = (lambda _: True) if all_real else real.__contains__
+        mode = _BuildMode(seed, None if all_real else set(real.values()), budget)
         try:
-            built = self._build(keep, mode)
-            if not (mode.diverted and any(tensors_on_meta(built.model, buffers_only=True))):
+            built = self._build(is_real, mode)
+            if not (mode.made_large_meta and any(tensors_on_meta(built.model, buffers_only=True))):
                 return built
         except LoadstoneError as error:
-            if not mode.diverted or isinstance(error, OversizedConfig):
+            if not mode.made_large_meta or isinstance(error, OversizedConfig):
                 raise
         # One of the large tensors was not a parameter after all, so its values matter.
-        return self._build(keep, _Building(seed, None, budget))
+        return self._build(is_real, _BuildMode(seed, None, budget))
 
-    def _build(self, keep: Callable[[int], bool], mode: _Building) -> BuiltModel:
+    def _build(self, is_real: Callable[[int], bool], mode: _BuildMode) -> BuiltModel:
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
         with _BUILD_LOCK, on_cpu:
             try:
-                with _parameters_on_meta(keep, mode) as (order, replaced):
+                with _parameters_on_meta(is_real, mode) as (order, replaced):
                     model = self._construct(mode)
-                kept = list(replaced.items())
-                rebind(model, {id(given): stand_in for given, stand_in in kept})
+                alive = list(replaced.items())  # An id is valid only while its tensor lives.
+                rebind(model, {id(given): on_meta for given, on_meta in alive})
                 mode.dtype = DefaultDtype(lambda: torch.float32)
                 with mode:
                     bridge.recompute_buffers(model)
             except OversizedConfig:
                 raise
             except Exception as error:
-                where = (
-                    "" if self.config is None else f"the config of {self.config.name_or_path} and "
-                )
+                config = self.config
+                where = "" if config is None else f"the config of {config.name_or_path} and "
                 raise LoadstoneError(
                     f"Cannot build {self.kind.__name__}: {type(error).__name__}: {error}. "
                     f"Check {where}the options."
                 ) from error
         return BuiltModel(model, order)
 
-    def _construct(self, mode: _Building) -> nn.Module:
+    def _construct(self, mode: _BuildMode) -> nn.Module:
         if self.config is None or not issubclass(self.kind, PreTrainedModel):
             mode.dtype = DefaultDtype(lambda: self.dtype)
             with mode:
@@ -139,9 +144,9 @@ class ModelSpec:
         config = copy.deepcopy(self.config)
         nested = NestedDtypes(config, self.dtype)
         mode.dtype = DefaultDtype(nested.current)
-        shown = None if builds_from_config(self.kind) else self.dtype
+        config_dtype = None if builds_from_config(self.kind) else self.dtype
         with mode:
-            model = bridge.construct(self.kind, config, shown, self.options)
+            model = bridge.construct(self.kind, config, config_dtype, self.options)
         nested.restore(model)
         return model
 
@@ -149,49 +154,49 @@ class ModelSpec:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Build or initialise from a seed, on this thread, without torch's own generators."""
-    with _BUILD_LOCK, OwnGenerators(seed):
+    with _BUILD_LOCK, PrivateGenerators(seed):
         yield
 
 
 @contextmanager
 def _parameters_on_meta(
-    keep: Callable[[int], bool], mode: _Building
+    is_real: Callable[[int], bool], mode: _BuildMode
 ) -> Iterator[tuple[Mapping[nn.Parameter, int], WeakIdKeyDictionary]]:
-    """Yields the order of registration, and the stand-in of each parameter that is still held."""
-    # Not a thread's id, which a new thread may get in a child that was forked meanwhile.
+    """Yield the order of registration, and the replacement of each parameter still alive."""
+    # A thread's id would not do: a new thread may get it in a child that was forked meanwhile.
     thread = threading.current_thread()
     order: dict[nn.Parameter, int] = {}
     replaced, elements = WeakIdKeyDictionary(), 0
 
-    def parameter(module: nn.Module, name: str, given: nn.Parameter) -> nn.Parameter | None:
+    def on_parameter(module: nn.Module, name: str, given: nn.Parameter) -> nn.Parameter | None:
         nonlocal elements
         if threading.current_thread() is not thread:
             return None
         with torch._C.DisableTorchFunction():
             if given not in order and given not in replaced:
-                if mode.budget is not None and not nn.parameter.is_lazy(given):
+                if mode.limit is not None and not nn.parameter.is_lazy(given):
                     elements += given.numel()
-                    mode.budget.check_parameters(len(order) + 1, elements, module, given)
-                mode.dtype.settle(given)
-                if not keep(len(order)) and not given.is_meta:
-                    replaced[given] = _on_meta(given)
+                    mode.limit.check_parameters(len(order) + 1, elements, module, given)
+                mode.dtype.correct(given)
+                if not is_real(len(order)) and not given.is_meta:
+                    replaced[given] = _meta_parameter(given)
                 order[replaced.get(given, given)] = len(order)
-            stand_in: nn.Parameter | None = replaced.get(given)
-        return stand_in
+            replacement: nn.Parameter | None = replaced.get(given)
+        return replacement
 
-    def buffer(module: nn.Module, name: str, given: torch.Tensor | None) -> None:
+    def on_buffer(module: nn.Module, name: str, given: torch.Tensor | None) -> None:
         if threading.current_thread() is thread and given is not None:
             with torch._C.DisableTorchFunction():
-                mode.dtype.settle(given)
+                mode.dtype.correct(given)
 
     with (
-        register_module_parameter_registration_hook(parameter),  # type: ignore[arg-type]
-        register_module_buffer_registration_hook(buffer),
+        register_module_parameter_registration_hook(on_parameter),  # type: ignore[arg-type]
+        register_module_buffer_registration_hook(on_buffer),
     ):
         yield order, replaced
 
 
-def _on_meta(given: nn.Parameter) -> nn.Parameter:
+def _meta_parameter(given: nn.Parameter) -> nn.Parameter:
     empty = torch.empty_like(given, device="meta")
     parameter = torch.Tensor._make_subclass(type(given), empty, given.requires_grad)
     parameter.__dict__.update(given.__dict__)

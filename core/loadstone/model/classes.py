@@ -1,4 +1,4 @@
-"""Which class to build."""
+"""The model classes that an option, a config or an Auto class leads to."""
 
 from __future__ import annotations
 
@@ -34,35 +34,33 @@ _OTHER_TASKS = (
 )
 
 
-def named_class(asked: type[Any] | str | None) -> type[Any] | None:
+def named_class(requested: type[Any] | str | None) -> type[Any] | None:
     """The ``model_class`` option as a class, which may be an Auto class."""
-    if asked is None:
+    if requested is None:
         return None
-    kind = getattr(transformers, asked, None) if isinstance(asked, str) else asked
-    if not isinstance(kind, type) or not (
-        issubclass(kind, nn.Module) or bridge.is_auto_class(kind)
-    ):
-        hint = did_you_mean(asked, dir(transformers)) if isinstance(asked, str) else ""
-        raise OptionError(f"model_class={asked!r} is neither a model nor an Auto class.{hint}")
-    return kind
+    cls = getattr(transformers, requested, None) if isinstance(requested, str) else requested
+    if not isinstance(cls, type) or not (issubclass(cls, nn.Module) or bridge.is_auto_class(cls)):
+        hint = did_you_mean(requested, dir(transformers)) if isinstance(requested, str) else ""
+        raise OptionError(f"model_class={requested!r} is neither a model nor an Auto class.{hint}")
+    return cls
 
 
 def from_auto(auto: type[Any], config: PreTrainedConfig) -> type[PreTrainedModel]:
-    kind = bridge.class_from_auto(auto, config)
-    if kind is None:
+    cls = bridge.class_from_auto(auto, config)
+    if cls is None:
         tasks = ", ".join(task_classes(config)) or "none"
         raise OptionError(
             f"{auto.__name__} has no class for a {config.model_type!r} model. "
             f"The Auto classes that do: {tasks}."
         )
-    return kind
+    return cls
 
 
 def task_classes(config: PreTrainedConfig) -> dict[str, type[PreTrainedModel]]:
     """The classes for a config, by the name of their Auto class."""
     tasks = (*LANGUAGE_TASKS, *_OTHER_TASKS)
     found = {task: bridge.class_from_auto(getattr(transformers, task), config) for task in tasks}
-    return {task: kind for task, kind in found.items() if kind is not None}
+    return {task: cls for task, cls in found.items() if cls is not None}
 
 
 def saved_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
@@ -71,11 +69,11 @@ def saved_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise CheckpointError(f"The architectures of {config.name_or_path} must be class names.")
     for name in names:
-        kind = getattr(transformers, name, None)
-        if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
-            return kind
+        cls = getattr(transformers, name, None)
+        if isinstance(cls, type) and issubclass(cls, PreTrainedModel):
+            return cls
     if names and not type(config).__module__.startswith("transformers."):
-        return next((k for k in task_classes(config).values() if k.__name__ in names), None)
+        return next((c for c in task_classes(config).values() if c.__name__ in names), None)
     return None
 
 
@@ -84,9 +82,9 @@ def head_modules(model: nn.Module) -> set[nn.Module]:
     if not isinstance(model, PreTrainedModel):
         return set()
     heads = {head for head in [model.get_output_embeddings()] if isinstance(head, nn.Module)}
-    parts = [list(child.modules()) for child in model.children()]
-    outer = [p for p in parts if not any(isinstance(module, PreTrainedModel) for module in p)]
+    subtrees = [list(child.modules()) for child in model.children()]
+    outer = [tree for tree in subtrees if not any(isinstance(m, PreTrainedModel) for m in tree)]
     is_task = model.base_model is not model or re.search("For|With", type(model).__name__)
-    if is_task and len(outer) < len(parts):
+    if is_task and len(outer) < len(subtrees):
         heads.update([model], *outer)
     return heads

@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.base.errors import CheckpointError, LoadstoneError, join_names
-from loadstone.model import bridge
+from loadstone.model import bridge, other_libraries
 
 # In a pattern, `*` stands for a number: alone in `experts.*.w1`, after a word in `shard_*.weight`.
 _WORD_BEFORE_NUMBER = re.compile(r"(\w*)\*")
@@ -25,11 +24,7 @@ def apply_transformers_conversions(
     with no place in the model keeps its name, as do all if `model`'s library renames none.
     """
     if not isinstance(model, PreTrainedModel):
-        renamed = dict(tensors)
-        # diffusers renames the attention of its older checkpoints by this method.
-        if hasattr(type(model), "_fix_state_dict_keys_on_load"):
-            cast(Any, model)._fix_state_dict_keys_on_load(renamed)
-        return renamed
+        return other_libraries.rename_legacy_keys(model, tensors)
     routes = bridge.route(tensors, model)
     groups: dict[str, list[str]] = defaultdict(list)
     for name, route in routes.items():
@@ -40,13 +35,13 @@ def apply_transformers_conversions(
     for target, names in groups.items():
         if any(routes[name].converter is None for name in names):
             if len(names) > 1:
-                raise _collision(names, target)
+                raise _collision_error(names, target)
             results = {target: tensors[names[0]]}
         else:
             _check_distinct(names, target, model.base_model_prefix)
             _check_numbering({name: routes[name].pattern or "" for name in names})
             try:
-                results = bridge.convert(target, [(n, routes[n], tensors[n]) for n in names], model)
+                results = bridge.convert({name: routes[name] for name in names}, tensors, model)
             except LoadstoneError:
                 raise
             except Exception as error:
@@ -55,12 +50,12 @@ def apply_transformers_conversions(
                 ) from error
         for name, tensor in results.items():
             if name in converted:
-                raise _collision([*origins[name], *names], name)
+                raise _collision_error([*origins[name], *names], name)
             converted[name], origins[name] = tensor, names
     return converted
 
 
-def _collision(names: Sequence[str], target: str) -> CheckpointError:
+def _collision_error(names: Sequence[str], target: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint has more than one tensor for {target}: {join_names(names)}. Keep only one."
     )
@@ -71,7 +66,7 @@ def _check_distinct(names: Sequence[str], target: str, prefix: str) -> None:
     present = set(names)
     for name in names:
         if f"{prefix}.{name}" in present:
-            raise _collision([name, f"{prefix}.{name}"], target)
+            raise _collision_error([name, f"{prefix}.{name}"], target)
 
 
 def _check_numbering(patterns: Mapping[str, str]) -> None:

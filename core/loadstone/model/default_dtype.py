@@ -20,9 +20,9 @@ import torch
 
 _ALWAYS_FLOATING = frozenset({torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn})
 _CASTS = frozenset({"float", "double", "half", "bfloat16", "type"})
-_NAMES_A_DTYPE = _CASTS - {"type"} | {"float32", "float64", "float16", "dtype"}
-_FIXED_CONSTRUCTORS = frozenset({"FloatTensor", "from_numpy"})
-_PLUMBING = (
+_DTYPE_NAMES = _CASTS - {"type"} | {"float32", "float64", "float16", "dtype"}
+_FIXED_DTYPE_CONSTRUCTORS = frozenset({"FloatTensor", "from_numpy"})
+_SKIPPED_MODULES = (
     "torch.nn.modules.module",
     "torch.overrides",
     "torch.utils._device",
@@ -31,54 +31,54 @@ _PLUMBING = (
 
 
 class DefaultDtype:
-    """Calls torch's functions as if the default dtype were the one that `wanted` returns."""
+    """Calls torch's functions as if the default dtype were the one that `get_dtype` returns."""
 
-    def __init__(self, wanted: Callable[[], torch.dtype]):
-        self._wanted = wanted
-        # Storages that have the process's default dtype because the code asked for that dtype.
-        self._meant: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+    def __init__(self, get_dtype: Callable[[], torch.dtype]):
+        self._get_dtype = get_dtype
+        # These storages have the process's default dtype because the code named that dtype.
+        self._explicit: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _ALWAYS_FLOATING and kwargs.get("dtype") is None and "out" not in kwargs:
-            return func(*args, **{**kwargs, "dtype": self._wanted()})
-        result, usual = func(*args, **kwargs), torch.get_default_dtype()
-        if not isinstance(result, torch.Tensor) or result.dtype != usual:
+            return func(*args, **{**kwargs, "dtype": self._get_dtype()})
+        result, default = func(*args, **kwargs), torch.get_default_dtype()
+        if not isinstance(result, torch.Tensor) or result.dtype != default:
             return result
-        if (wanted := self._wanted()) == usual:
+        if (wanted := self._get_dtype()) == default:
             return result
-        given = list(_flattened((*args, *kwargs.values())))
+        given = list(_flatten((*args, *kwargs.values())))
         tensors = [each for each in given if isinstance(each, torch.Tensor)]
-        if any(each is usual for each in given):
-            if _asked_for_the_default(usual):
-                return _again(func, args, kwargs, lambda each: wanted if each is usual else each)
+        if any(each is default for each in given):
+            if _came_from_get_default_dtype(default):
+                return _call_with(func, args, kwargs, lambda arg: wanted if arg is default else arg)
         elif func.__name__ not in _CASTS and not any(map(_has_floats, given)):
             if not tensors:
                 return func(*args, **{**kwargs, "dtype": wanted})
             # Arithmetic casts integers to the default dtype before it starts.
-            return _again(func, args, kwargs, functools.partial(_cast, wanted)).to(wanted)
-        elif func.__name__ not in _CASTS and not any(map(self._is_meant, given)):
+            return _call_with(func, args, kwargs, functools.partial(_cast, wanted)).to(wanted)
+        elif func.__name__ not in _CASTS and not any(map(self._is_explicit, given)):
             return result
         if result.layout == torch.strided:
-            self._meant.add(result.untyped_storage())
+            self._explicit.add(result.untyped_storage())
         return result
 
-    def settle(self, tensor: torch.Tensor) -> None:
+    def correct(self, tensor: torch.Tensor) -> None:
         """Correct a tensor that a module is registering, if ``torch.Tensor(...)`` made it."""
-        usual = torch.get_default_dtype()
-        if tensor.dtype == usual != self._wanted() and not self._is_meant(tensor):
+        default = torch.get_default_dtype()
+        if tensor.dtype == default != self._get_dtype() and not self._is_explicit(tensor):
             names = next(_callers()).f_code.co_names
-            if "Tensor" in names and _FIXED_CONSTRUCTORS.isdisjoint(names):
-                tensor.data = tensor.data.to(self._wanted())
+            if "Tensor" in names and _FIXED_DTYPE_CONSTRUCTORS.isdisjoint(names):
+                tensor.data = tensor.data.to(self._get_dtype())
 
-    def _is_meant(self, value: object) -> bool:
+    def _is_explicit(self, value: object) -> bool:
         if not isinstance(value, torch.Tensor):
             return _has_floats(value)
-        return value.layout != torch.strided or value.untyped_storage() in self._meant
+        return value.layout != torch.strided or value.untyped_storage() in self._explicit
 
 
-def _flattened(values: Any) -> Iterator[Any]:
+def _flatten(values: Any) -> Iterator[Any]:
     for value in values:
-        yield from _flattened(value) if isinstance(value, list | tuple) else [value]
+        yield from _flatten(value) if isinstance(value, list | tuple) else [value]
 
 
 def _has_floats(value: object) -> bool:
@@ -88,31 +88,30 @@ def _has_floats(value: object) -> bool:
 
 
 def _cast(dtype: torch.dtype, value: Any) -> Any:
-    return (
-        value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype != torch.bool else value
-    )
+    is_numeric = isinstance(value, torch.Tensor) and value.dtype != torch.bool
+    return value.to(dtype) if is_numeric else value
 
 
-def _again(func: Any, args: Any, kwargs: dict[str, Any], change: Callable[[Any], Any]) -> Any:
+def _call_with(func: Any, args: Any, kwargs: dict[str, Any], change: Callable[[Any], Any]) -> Any:
     return func(*map(change, args), **{key: change(value) for key, value in kwargs.items()})
 
 
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        if not frame.f_globals.get("__name__", "").startswith(_SKIPPED_MODULES):
             yield frame
         frame = frame.f_back
 
 
-def _asked_for_the_default(dtype: torch.dtype) -> bool:
+def _came_from_get_default_dtype(dtype: torch.dtype) -> bool:
     """Follow a dtype argument up the calls that passed it on, to the code that chose it."""
     for frame in _callers():
         code = frame.f_code
         names = _names_in_call(code, frame.f_lasti)
         if "get_default_dtype" in names and "float32" not in names:
             return True
-        if not _NAMES_A_DTYPE.isdisjoint(names):
+        if not _DTYPE_NAMES.isdisjoint(names):
             return False
         if "get_default_dtype" in code.co_names:
             return "float32" not in code.co_names

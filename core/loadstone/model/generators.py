@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 # Initialisers that are not named here reach a mode as the methods that they call.
-_DRAWS = frozenset(
+_RANDOM_OPS = frozenset(
     """rand randn randint randperm rand_like randn_like randint_like normal bernoulli binomial
     multinomial poisson _standard_gamma _sample_dirichlet uniform_ normal_ random_ bernoulli_
     cauchy_ exponential_ geometric_ log_normal_ kaiming_uniform_ kaiming_normal_ xavier_uniform_
@@ -16,8 +16,8 @@ _DRAWS = frozenset(
 )
 
 
-class OwnGenerators(TorchFunctionMode):
-    """Gives each draw that names no generator a private one, for the device that it is on."""
+class PrivateGenerators(TorchFunctionMode):
+    """Gives each random operator that has no generator a private one for its device."""
 
     def __init__(self, seed: int):
         super().__init__()
@@ -25,10 +25,10 @@ class OwnGenerators(TorchFunctionMode):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **self.keywords(func, args, kwargs or {}))
+        return func(*args, **self.add_generator(func, args, kwargs or {}))
 
-    def keywords(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if getattr(func, "__name__", None) not in _DRAWS:
+    def add_generator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if getattr(func, "__name__", None) not in _RANDOM_OPS:
             return kwargs
         given = (*args, *kwargs.values())
         if any(isinstance(value, torch.Generator) for value in given):

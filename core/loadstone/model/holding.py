@@ -1,4 +1,4 @@
-"""Which pieces of a whole tensor a rank holds."""
+"""Which regions of a full tensor a rank holds, and which ranks share a model."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _SHARDS, _RANKS = "_loadstone_shards", "_loadstone_ranks"
 
 @dataclass(frozen=True)
 class Holding:
-    """A rank's part of a tensor.
+    """A rank's shard of a tensor.
 
     Attributes:
-        shape: that of the whole tensor.
-        pieces: pairs of a region of the rank's own tensor, and the region of the whole that it
-            holds. Padding is in no piece, and other ranks may hold the same pieces.
+        shape: the shape of the full tensor.
+        pieces: pairs of a region of the rank's local tensor, and the region of the full tensor
+            that it holds. Padding is in no piece, and other ranks may hold the same pieces.
     """
 
     shape: tuple[int, ...]
@@ -32,24 +32,24 @@ class Holding:
     @classmethod
     def of(cls, shape: tuple[int, ...], shard: Shard | None = None) -> Holding:
         shard = shard or Shard(Region.whole(shape))
-        own = Region.whole(shard.shape)
+        local = Region.whole(shard.shape)
         if shard.spans is None:
-            return cls(shape, ((own, shard.region),))
+            return cls(shape, ((local, shard.region),))
         pieces, at = [], 0
         for span in shard.spans:
             if isinstance(span, range):
-                whole = shard.region.along(shard.dim, span.start, span.stop)
-                pieces.append((own.along(shard.dim, at, at + len(span)), whole))
+                full = shard.region.along(shard.dim, span.start, span.stop)
+                pieces.append((local.along(shard.dim, at, at + len(span)), full))
             at += len(span) if isinstance(span, range) else span
         return cls(shape, tuple(pieces))
 
     def within(self, kept: Region) -> Holding:
-        """What is left if the rank keeps only this region of its own tensor."""
+        """What is left if the rank keeps only this region of its local tensor."""
         origin = Region.whole(kept.shape)
-        overlaps = ((own.overlap(kept), own, whole) for own, whole in self.pieces)
+        overlaps = ((local.overlap(kept), local, full) for local, full in self.pieces)
         pieces = [
-            (part.moved(kept, origin), part.moved(own, whole))
-            for part, own, whole in overlaps
+            (part.moved(kept, origin), part.moved(local, full))
+            for part, local, full in overlaps
             if part.numel
         ]
         return Holding(self.shape, tuple(pieces))
@@ -60,13 +60,13 @@ def record_shard(module: nn.Module, attribute: str, shape: tuple[int, ...], shar
 
 
 def recorded_holding(module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Holding:
-    """The holding before any cut that a ``DTensor`` describes, whose `shape` this is."""
-    found: Holding | None = vars(module).get(_SHARDS, {}).get(attribute)
-    return found or Holding.of(shape)
+    """The holding of a tensor of `shape`, leaving aside any further sharding as a ``DTensor``."""
+    recorded: Holding | None = vars(module).get(_SHARDS, {}).get(attribute)
+    return recorded or Holding.of(shape)
 
 
 def is_split(module: nn.Module) -> bool:
-    """Whether a module computes with only a part of one of its own tensors."""
+    """Whether a module computes with only a shard of one of its own tensors."""
     return _SHARDS in vars(module)
 
 
@@ -94,9 +94,9 @@ def local_shard(tensor: Any) -> tuple[torch.Tensor, Region]:
 
 
 def holding(module: nn.Module, attribute: str) -> Holding:
-    """Where this rank's values of a dense parameter or a buffer lie in the whole one.
+    """Where this rank's values of a dense parameter or a buffer lie in the full tensor.
 
-    For a ``DTensor``, the rank's own tensor is its ``to_local()``.
+    For a ``DTensor``, the rank's local tensor is its ``to_local()``.
     """
     tensor = getattr(module, attribute)
     return recorded_holding(module, attribute, tuple(tensor.shape)).within(local_shard(tensor)[1])
@@ -114,7 +114,7 @@ def ranks_of(model: nn.Module) -> tuple[int, ...]:
     """The ranks that hold a model between them, and so must save it together."""
     if not has_group():
         return (0,)
-    found = next((vars(m)[_RANKS] for m in model.modules() if _RANKS in vars(m)), None)
-    if found is None and any(map(is_dtensor, model.parameters())):
+    recorded = next((vars(m)[_RANKS] for m in model.modules() if _RANKS in vars(m)), None)
+    if recorded is None and any(map(is_dtensor, model.parameters())):
         return tuple(range(torch.distributed.get_world_size()))
-    return found or (torch.distributed.get_rank(),)
+    return recorded or (torch.distributed.get_rank(),)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -29,34 +30,32 @@ def _seed_for(seed: int, name: str) -> int:
 
 
 class _Batch:
-    """Parameters that one build makes. Each value is handed out once and then let go."""
+    """The tensors that one build initialises. Each is handed out once and then freed."""
 
-    def __init__(self, blueprint: ModelSpec, seed: int):
-        self.blueprint = blueprint
+    def __init__(self, spec: ModelSpec, seed: int):
+        self.spec = spec
         self.seed = seed
         self.names: list[str] = []
-        self.places: dict[int, tuple[int, ...]] = {}
+        self.real: dict[int, tuple[int, ...]] = {}
         self.nbytes = 0
         self._values: dict[str, torch.Tensor] = {}
 
     def take(self, name: str) -> torch.Tensor:
         if name not in self._values:
             seed = _seed_for(self.seed, self.names[0])
-            self._values = self._pick(self.blueprint.build(seed, self.places).model)
+            self._values = self._pick(self.spec.build(seed, self.real).model)
             if any(value.is_meta for value in self._values.values()):
-                # It is copied or derived from other parameters, as under weight norm.
-                self._values = self._pick(self.blueprint.build(seed, whole=True).model)
+                # A value is copied or derived from other parameters, as under weight norm.
+                self._values = self._pick(self.spec.build(seed, all_real=True).model)
         return self._values.pop(name)
 
     def _pick(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        everything = {
-            **dict(model.named_buffers(remove_duplicate=False)),
-            **dict(model.named_parameters(remove_duplicate=False)),
-        }
-        return {name: everything[name].detach() for name in self.names}
+        return {name: attrgetter(name)(model).detach() for name in self.names}
 
 
-class Fresh(Node):
+class _InitialValue(Node):
+    """One tensor of a batch. The batch is built when the first of its tensors is read."""
+
     splits = False
 
     def __init__(self, like: torch.Tensor, batch: _Batch, key: str):
@@ -72,39 +71,39 @@ class Fresh(Node):
 
 
 def fresh_values(
-    built: BuiltModel, blueprint: ModelSpec, seed: int, slots: Sequence[Slot]
+    built: BuiltModel, spec: ModelSpec, seed: int, slots: Sequence[Slot]
 ) -> dict[str, Node]:
     limit = max(_MIN_BATCH_BYTES, sum(slot.get().nbytes for slot in slots) // _MAX_BATCHES)
-    batch, nodes = _Batch(blueprint, seed), {}
+    batch = _Batch(spec, seed)
+    nodes: dict[str, Node] = {}
     for slot in slots:
         tensor = slot.get()
         if batch.names and batch.nbytes + tensor.nbytes > limit:
-            batch = _Batch(blueprint, seed)
+            batch = _Batch(spec, seed)
         batch.names.append(slot.name)
         batch.nbytes += tensor.nbytes
         if isinstance(tensor, nn.Parameter) and tensor in built.order:
-            batch.places[built.order[tensor]] = tuple(tensor.shape)
-        nodes[slot.name] = Fresh(tensor, batch, slot.name)
-    return dict(nodes)
+            batch.real[built.order[tensor]] = tuple(tensor.shape)
+        nodes[slot.name] = _InitialValue(tensor, batch, slot.name)
+    return nodes
 
 
 def own_values(seed: int, slots: Sequence[Slot]) -> dict[str, Node]:
-    """For a module that the caller built: the values that it has, or on the meta device those
-    that ``reset_parameters`` gives."""
+    """The values of a module that the caller built. ``reset_parameters`` fills meta tensors."""
     return {
-        slot.name: InMemory(_reset(slot, seed) if slot.get().is_meta else slot.get())
+        slot.name: InMemory(_reset_parameter(slot, seed) if slot.get().is_meta else slot.get())
         for slot in slots
     }
 
 
-def _reset(slot: Slot, seed: int) -> torch.Tensor:
+def _reset_parameter(slot: Slot, seed: int) -> torch.Tensor:
     reset = getattr(type(slot.module), "reset_parameters", None)
     if reset is None:
         raise OptionError(
             f"{slot.name} is on the meta device, and {type(slot.module).__name__} has no "
             "reset_parameters to initialise it with. Give it real values before loading."
         )
-    twin = copy.deepcopy(slot.module).to_empty(device="cpu", recurse=False)
+    clone = copy.deepcopy(slot.module).to_empty(device="cpu", recurse=False)
     with seeded(_seed_for(seed, slot.name)):
-        reset(twin)
-    return Slot(slot.name, twin, slot.attribute).get()
+        reset(clone)
+    return Slot(slot.name, clone, slot.attribute).get()

@@ -7,7 +7,7 @@ _EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "weight"
 
 
 def input_dim(module: nn.Module, attribute: str) -> int | None:
-    """The dim of a parameter that the inputs meet, or None if it is no linear weight."""
+    """The dim of a linear weight that has the input features, or None for other parameters."""
     parameter = module._parameters.get(attribute)
     if parameter is None:
         return None
@@ -25,7 +25,7 @@ def _holds_experts(module: nn.Module) -> bool:
 
 
 def _experts_are_transposed(module: nn.Module) -> bool:
-    """Most classes say; in the others, a fused gate and up has twice the width of the down."""
+    """Most classes have a flag. In the others, gate_up_proj is twice as wide as down_proj."""
     if hasattr(module, "is_transposed"):
         return bool(module.is_transposed)
     fused, down = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))

@@ -1,4 +1,4 @@
-"""What may be wrong with a module that the caller built, and that a load will not put right."""
+"""Warnings about what a load cannot put right in a module that the caller built."""
 
 from __future__ import annotations
 
@@ -15,20 +15,21 @@ _LIBRARIES = ("torch.", "transformers.", "loadstone.")
 
 def prebuilt_warnings(model: nn.Module) -> list[str]:
     messages = []
-    if hooked := [path or "the module" for path, part in model.named_modules() if _is_hooked(part)]:
+    if hooked := [path or "the module" for path, m in model.named_modules() if _has_load_hooks(m)]:
         messages.append(
             f"load_into does not run the state-dict hooks of {join_names(hooked)}. If they change "
             "values, use module.load_state_dict(loadstone.open_checkpoint(source)) instead."
         )
-    if odd := _unexpected_buffers(model):
+    if changed := _changed_buffers(model):
         messages.append(
-            f"{join_names(odd)} differ from what the class computes, as they do after to_empty(), "
-            "and no checkpoint holds them. Unless you set them on purpose, use loadstone.load."
+            f"{join_names(changed)} differ from what the class computes, as they do after "
+            "to_empty(), and no checkpoint holds them. Unless you set them on purpose, use "
+            "loadstone.load."
         )
     return messages
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def _has_load_hooks(module: nn.Module) -> bool:
     hooks = [
         type(module)._load_from_state_dict,
         *(getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()),
@@ -37,20 +38,22 @@ def _is_hooked(module: nn.Module) -> bool:
     return any(not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES) for hook in hooks)
 
 
-def _unexpected_buffers(model: nn.Module) -> list[str]:
-    own = {slots[0].name: slots[0].get() for slots in tied_slots(model, saved=False)}
-    if not own or not isinstance(model, PreTrainedModel):
+def _changed_buffers(model: nn.Module) -> list[str]:
+    actual = {slots[0].name: slots[0].get() for slots in tied_slots(model, saved=False)}
+    if not actual or not isinstance(model, PreTrainedModel):
         return []
     try:
-        twin = ModelSpec(type(model), model.config, torch.float32).build(0).model
+        reference = ModelSpec(type(model), model.config, torch.float32).build(0).model
     except LoadstoneError:
         return []  # It takes arguments beyond its config, so there is nothing to compare with.
     return [
         name
-        for name, expected in twin.named_buffers()
-        if name in own
-        and not own[name].is_meta
-        and own[name].shape == expected.shape
+        for name, expected in reference.named_buffers()
+        if name in actual
+        and not actual[name].is_meta
+        and actual[name].shape == expected.shape
         # The module may have been cast to a narrow dtype at some time.
-        and not torch.allclose(own[name].cpu().double(), expected.double(), rtol=2**-6, atol=1e-7)
+        and not torch.allclose(
+            actual[name].cpu().double(), expected.double(), rtol=2**-6, atol=1e-7
+        )
     ]

@@ -35,7 +35,7 @@ class RemoteCode:
     """The classes in a config's ``auto_map``.
 
     Args:
-        folder_of: the folder of another repository, or with None that of the config.
+        folder_of: a function that opens another repository, or the config's own if given None.
     """
 
     def __init__(self, auto_map: object, folder_of: Callable[[str | None], Folder]):
@@ -60,27 +60,27 @@ class RemoteCode:
     def load(self, auto: str) -> type[Any]:
         reference = self._references[auto]
         folder = self._folder_of(reference["repo"])
-        # One package for all of a repository's classes, so that the model knows its config's class.
+        # A repository's classes share one package, so that the model knows its config's class.
         modules = [m["module"] for m in self._references.values() if m["repo"] == reference["repo"]]
-        kind: type[Any] = _imported(folder, modules, reference["module"], reference["name"])
-        if hasattr(kind, "register_for_auto_class"):
-            kind.register_for_auto_class(auto)  # save_pretrained then saves the code too.
-        return kind if auto == "AutoConfig" else add_generation_mixin_to_remote_model(kind)
+        cls: type[Any] = _import_from(folder, modules, reference["module"], reference["name"])
+        if hasattr(cls, "register_for_auto_class"):
+            cls.register_for_auto_class(auto)  # save_pretrained then saves the code too.
+        return cls if auto == "AutoConfig" else add_generation_mixin_to_remote_model(cls)
 
 
 def custom_generate(folder: Folder) -> Callable[..., Any] | None:
     """The function that a checkpoint ships to replace ``generate``, if it has one."""
     module = "custom_generate.generate"
-    if _read(folder, "custom_generate/generate.py") is None:
+    if _read_file(folder, "custom_generate/generate.py") is None:
         return None
-    function: Callable[..., Any] = _imported(folder, [module], module, "generate")
+    function: Callable[..., Any] = _import_from(folder, [module], module, "generate")
     return function
 
 
-def _imported(folder: Folder, modules: Iterable[str], module: str, name: str) -> Any:
-    """A name from one of some modules, which become one package."""
+def _import_from(folder: Folder, modules: Iterable[str], module: str, name: str) -> Any:
+    """Install `modules` as one package, and import `name` from one of them."""
     with _LOCK:
-        package = _install(_sources(folder, modules))
+        package = _install_package(_collect_sources(folder, modules))
         try:
             return getattr(importlib.import_module(f"{package}.{module}"), name)
         except ModuleNotFoundError as error:
@@ -95,7 +95,7 @@ def _imported(folder: Folder, modules: Iterable[str], module: str, name: str) ->
             ) from error
 
 
-def _sources(folder: Folder, modules: Iterable[str]) -> dict[str, bytes]:
+def _collect_sources(folder: Folder, modules: Iterable[str]) -> dict[str, bytes]:
     """The files of some modules, and of all that they import from the same folder."""
     sources: dict[str, bytes] = {}
     pending, seen = [tuple(module.split(".")) for module in modules], set()
@@ -106,13 +106,13 @@ def _sources(folder: Folder, modules: Iterable[str]) -> dict[str, bytes]:
         seen.add(parts)
         pending.append(parts[:-1])
         for name in ("/".join(parts) + ".py", "/".join(parts) + "/__init__.py"):
-            if (source := _read(folder, name)) is not None:
+            if (source := _read_file(folder, name)) is not None:
                 sources[name] = source
                 pending += _relative_imports(source, PurePosixPath(name).parent.parts)
     return sources
 
 
-def _read(folder: Folder, name: str) -> bytes | None:
+def _read_file(folder: Folder, name: str) -> bytes | None:
     first, slash, _ = name.partition("/")
     if first + slash not in folder.names():
         return None
@@ -138,27 +138,27 @@ def _relative_imports(source: bytes, package: tuple[str, ...]) -> Iterator[tuple
             yield from ((*base, alias.name) for alias in node.names if alias.name != "*")
 
 
-def _install(sources: Mapping[str, bytes]) -> str:
+def _install_package(sources: Mapping[str, bytes]) -> str:
     """Put the files where tracebacks and ``save_pretrained`` find them, as a package."""
     digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
     package = f"{PACKAGE_PREFIX}{digest[:20]}"
     if package not in sys.modules:
-        home = Path(HF_MODULES_CACHE, package)
+        directory = Path(HF_MODULES_CACHE, package)
         try:
             for name, source in sources.items():
-                _write(home / name, source)
+                _write_atomically(directory / name, source)
         except OSError as error:
             raise CheckpointError(
-                f"Cannot write remote code to {home}: {error.strerror}. Set HF_MODULES_CACHE."
+                f"Cannot write remote code to {directory}: {error.strerror}. Set HF_MODULES_CACHE."
             ) from error
         spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
-        spec.submodule_search_locations = [str(home)]
+        spec.submodule_search_locations = [str(directory)]
         sys.modules[package] = importlib.util.module_from_spec(spec)
     return package
 
 
-def _write(path: Path, source: bytes) -> None:
-    """Other ranks may be importing the same file."""
+def _write_atomically(path: Path, source: bytes) -> None:
+    """Replace the file in one step, since other ranks may be importing it."""
     if not (path.is_file() and path.read_bytes() == source):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

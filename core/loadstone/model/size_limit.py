@@ -31,7 +31,7 @@ _DEPTH = re.compile(r"layers?$|depths?$|blocks?$|repeats$")
 
 
 class OversizedConfig(CheckpointError):
-    pass
+    """A config describes a model that is far larger than its checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,21 @@ class SizeLimit:
         return cls(checkpoint.name, len(checkpoint), nbytes, bool(request.allow_missing))
 
     def check_fields(self, fields: Mapping[str, Any]) -> None:
-        """Config classes make lists with an entry for each layer and each label."""
+        """Check a raw config, since its class makes a list entry for each layer and each label."""
         layers = 4 * self.tensors + _SPARE_IF_MISSING
         labels = _SPARE_LABELS + self.nbytes // 64
-        for name, value in _whole_numbers(fields, ""):
-            if value > (layers if _DEPTH.search(name) else math.inf) or (
-                name.endswith("num_labels") and value > labels
-            ):
+        for name, value in _integer_fields(fields, ""):
+            too_deep = value > layers and _DEPTH.search(name)
+            if too_deep or (value > labels and name.endswith("num_labels")):
                 self._refuse(f"its {name} is {value:,}")
 
     def check_parameters(
         self, count: int, elements: int, module: object, last: torch.Tensor
     ) -> None:
-        """Called as each parameter is made, with the totals so far."""
-        accounted = elements <= _ELEMENTS_PER_BYTE * self.nbytes
+        """Check the totals so far, as the parameter `last` is registered."""
+        fits_bytes = elements <= _ELEMENTS_PER_BYTE * self.nbytes
         spare = _SPARE_IF_MISSING if self.partial else _SPARE_PARAMETERS
-        if count > 4 * self.tensors + (_SPARE_IF_SPLIT if accounted else spare):
+        if count > 4 * self.tensors + (_SPARE_IF_SPLIT if fits_bytes else spare):
             self._refuse(f"it asks for more than {count - 1:,} tensors")
         if not self.partial and elements > _ELEMENTS_PER_BYTE * self.nbytes + _SPARE_ELEMENTS:
             self._refuse(
@@ -79,7 +78,7 @@ class SizeLimit:
         if func is torch.empty or kwargs.get("device") == "meta":
             return
         limit = max(_MIN_COMPUTED_BYTES, self.nbytes)
-        if _most_elements((*args, *kwargs.values())) * torch.float64.itemsize <= limit:
+        if _max_elements((*args, *kwargs.values())) * torch.float64.itemsize <= limit:
             return
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if any(tensor.is_meta for tensor in tensors):
@@ -87,8 +86,8 @@ class SizeLimit:
         args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
         try:
             result = func(*args, **(kwargs if tensors else {**kwargs, "device": "meta"}))
-        except (RuntimeError, TypeError, ValueError):  # It needs values, so it keeps their size.
-            return
+        except (RuntimeError, TypeError, ValueError):
+            return  # An operator that needs values keeps the size of its inputs.
         if isinstance(result, torch.Tensor) and (size := result.untyped_storage().nbytes()) > limit:
             self._refuse(f"it has the model compute a tensor of {format_bytes(size)}")
 
@@ -100,21 +99,21 @@ class SizeLimit:
         )
 
 
-def _whole_numbers(value: object, name: str) -> Iterator[tuple[str, int]]:
+def _integer_fields(value: object, name: str) -> Iterator[tuple[str, int]]:
     if isinstance(value, Mapping):
         for key, each in value.items():
-            yield from _whole_numbers(each, f"{name}.{key}".lstrip("."))
+            yield from _integer_fields(each, f"{name}.{key}".lstrip("."))
     elif isinstance(value, list | tuple):
         for each in value:
-            yield from _whole_numbers(each, name)
+            yield from _integer_fields(each, name)
     elif isinstance(value, int):
         yield name, value
 
 
-def _most_elements(value: object) -> float:
-    """An upper bound on what a call makes of its arguments, as sizes or by broadcasting."""
+def _max_elements(value: object) -> float:
+    """An upper bound on a call's result, whether arguments are taken as sizes or broadcast."""
     if isinstance(value, torch.Tensor):
         return max(1.0, value.numel())
     if isinstance(value, list | tuple):
-        return math.prod(map(_most_elements, value))
+        return math.prod(map(_max_elements, value))
     return max(1.0, min(abs(value), 1e30)) if isinstance(value, int | float) else 1.0

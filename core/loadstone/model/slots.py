@@ -11,9 +11,14 @@ from torch import nn
 
 from loadstone.model import bridge
 
+_DEFAULT_DISPATCH = torch.Tensor.__torch_dispatch__
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
 
 @dataclass(frozen=True)
 class Slot:
+    """One parameter or buffer of a module, with its full name in the model."""
+
     name: str
     module: nn.Module
     attribute: str
@@ -24,18 +29,17 @@ class Slot:
 
     @property
     def place(self) -> tuple[int, str]:
-        """Equal for two names of one slot, as when a module is used twice."""
+        """A key that is equal for two names of one slot, as when a module is used twice."""
         return id(self.module), self.attribute
 
     def get(self) -> torch.Tensor:
-        tensor = (self.module._buffers if self.is_buffer else self.module._parameters)[
-            self.attribute
-        ]
+        table = self.module._buffers if self.is_buffer else self.module._parameters
+        tensor = table[self.attribute]
         assert tensor is not None
         return tensor
 
     def set(self, tensor: torch.Tensor) -> None:
-        # Not setattr: registration hooks are global, and another thread may be building a model.
+        # setattr runs torch's global registration hooks, which another thread may be changing.
         if self.is_buffer:
             self.module._buffers[self.attribute] = tensor
         else:
@@ -44,7 +48,7 @@ class Slot:
 
 
 def slots_of(model: nn.Module, saved: bool = True) -> list[Slot]:
-    """The slot of each parameter and saved buffer, or else of each computed buffer."""
+    """The slots of the state dict, or with ``saved=False`` those of non-persistent buffers."""
     return [
         Slot(f"{path}.{attribute}" if path else attribute, module, attribute)
         for path, module in model.named_modules(remove_duplicate=False)
@@ -54,7 +58,7 @@ def slots_of(model: nn.Module, saved: bool = True) -> list[Slot]:
 
 
 def group_tied(slots: Sequence[Slot]) -> list[tuple[Slot, ...]]:
-    """The slots of one group hold the same tensor."""
+    """Group the slots that hold the same tensor."""
     groups: dict[int, list[Slot]] = {}
     for slot in slots:
         groups.setdefault(id(slot.get()), []).append(slot)
@@ -69,25 +73,21 @@ def untie(slots: Sequence[Slot]) -> torch.Tensor:
     """Give some of a tensor's slots an empty one of their own."""
     old = slots[0].get()
     empty = torch.empty_like(old)
-    own = nn.Parameter(empty, old.requires_grad) if isinstance(old, nn.Parameter) else empty
+    untied = nn.Parameter(empty, old.requires_grad) if isinstance(old, nn.Parameter) else empty
     for slot in slots:
-        slot.set(own)
-    return own
+        slot.set(untied)
+    return untied
 
 
 def assign(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
     """Put values in tied slots, keeping a parameter's class, attributes and trainability."""
     old = slots[0].get()
-    if (
-        isinstance(old, nn.Parameter)
-        and not old.is_meta
-        and old.device == values.device
-        and type(values) is torch.Tensor
-    ):
+    is_plain, same_device = type(values) is torch.Tensor, old.device == values.device
+    if isinstance(old, nn.Parameter) and is_plain and same_device and not old.is_meta:
         # The caller's optimizer may hold this very parameter.
         old.data, values = values, old
     elif isinstance(old, nn.Parameter):
-        if type(values) is torch.Tensor and type(old).__torch_dispatch__ is _PLAIN:
+        if is_plain and type(old).__torch_dispatch__ is _DEFAULT_DISPATCH:
             values = torch.Tensor._make_subclass(type(old), values, old.requires_grad)
         else:
             values = nn.Parameter(values, old.requires_grad)
@@ -97,32 +97,30 @@ def assign(slots: tuple[Slot, ...], values: torch.Tensor) -> None:
         slot.set(values)
 
 
-_PLAIN = torch.Tensor.__torch_dispatch__
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-
-
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """What a module holds beside the tables and hooks that every module has."""
-    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+    """A module's attributes, without the dicts and hooks that every module has."""
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
 
 
-def rebind(model: nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
+def rebind(model: nn.Module, replacements: Mapping[int, torch.Tensor]) -> None:
     """Point plain attributes, and lists and dicts among them, at the tensors that replaced theirs.
 
-    `successors` is keyed by the ``id`` of tensors that the caller keeps alive.
+    `replacements` is keyed by the ``id`` of tensors that the caller keeps alive.
     """
+    if not replacements:
+        return
 
-    def moved(value: object) -> object:
-        return successors.get(id(value), value)
+    def replace(value: object) -> object:
+        return replacements.get(id(value), value)
 
-    for module in model.modules() if successors else ():
+    for module in model.modules():
         attributes = vars(module)
         for name, value in plain_attributes(module).items():
             if type(value) is list:
-                value[:] = map(moved, value)
+                value[:] = map(replace, value)
             elif type(value) is dict:
-                value.update({key: moved(each) for key, each in value.items()})
-            elif type(value) is tuple and any(id(each) in successors for each in value):
-                attributes[name] = tuple(map(moved, value))
-            elif id(value) in successors:
-                attributes[name] = moved(value)
+                value.update({key: replace(each) for key, each in value.items()})
+            elif type(value) is tuple and any(id(each) in replacements for each in value):
+                attributes[name] = tuple(map(replace, value))
+            elif id(value) in replacements:
+                attributes[name] = replace(value)

@@ -17,24 +17,29 @@ _TOWER_NAME = re.compile(
 
 
 def tower_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules of the towers and their projectors; none, unless there is a language model too.
+    """The modules of the towers and their projectors, if there is a language model too.
 
     Where the language model is a model of its own within this one, everything outside it counts.
     """
     if not isinstance(model, PreTrainedModel):
         return set()
-    has_parts, text = bool(model.config.sub_configs), model.config.get_text_config()
-    rows = getattr(text, "vocab_size", None)
-    words = {m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == rows}
+    text_config = model.config.get_text_config()
+    vocab_size = getattr(text_config, "vocab_size", None)
+    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    token_embeddings = {each for each in embeddings if each.num_embeddings == vocab_size}
+    if not token_embeddings:
+        return set()
     towers: set[nn.Module] = set()
-    for name, module in list(model.named_modules())[1:] if words else ():
-        is_model = has_parts and isinstance(module, PreTrainedModel)
-        if _TOWER_NAME.search(name.rpartition(".")[2]) or (is_model and not _takes_text(module)):
-            parts = set(module.modules())
-            towers |= set() if parts & words else parts
+    for name, module in list(model.named_modules())[1:]:
+        is_model = model.config.sub_configs and isinstance(module, PreTrainedModel)
+        is_named = _TOWER_NAME.search(name.rpartition(".")[2])
+        is_tower = is_named or (is_model and not _takes_text(module))
+        if is_tower and token_embeddings.isdisjoint(module.modules()):
+            towers.update(module.modules())
     rest = [module for module in model.modules() if module not in towers]
-    language = [m for m in rest if isinstance(m, PreTrainedModel) and type(m.config) is type(text)]
-    if towers and language and text is not model.config:
+    models = (module for module in rest if isinstance(module, PreTrainedModel))
+    language = [each for each in models if type(each.config) is type(text_config)]
+    if towers and language and text_config is not model.config:
         inside = {part for module in language for part in module.modules()}
         towers.update(module for module in rest if module not in inside)
     heads = head_modules(model)
