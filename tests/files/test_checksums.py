@@ -19,7 +19,7 @@ import loadstone
 from loadstone import CheckpointError, LocalFile
 from loadstone.base.request import LoadRequest
 from loadstone.checksums import manifest
-from loadstone.checksums.known import check_files
+from loadstone.checksums.known import KnownChecksums
 from loadstone.checksums.stamp import BLANK_STAMP
 from loadstone.execution import block_reader
 from loadstone.sources import verification
@@ -290,7 +290,9 @@ def test_a_file_to_be_copied_may_be_edited_but_not_damaged(llama):
     (llama / "loadstone.json").write_text(json.dumps(manifest.manifest_of(paths)))
 
     def check():
-        check_files(loadstone.open_checkpoint(llama).folder, paths)
+        known = KnownChecksums(loadstone.open_checkpoint(llama).folder)
+        for name in paths:
+            known.check_file(name)
 
     for path, edited in [
         (notes, b'{"a": 2}'),

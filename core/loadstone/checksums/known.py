@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from loadstone.base.errors import CheckpointError
@@ -90,15 +89,11 @@ class KnownChecksums:
             known = [] if record.crcs else [published, record.sha256]
         return [each for each in known if each]
 
-
-def check_files(folder: Folder, names: Iterable[str]) -> None:
-    """Raise `CheckpointError` for a damaged file. One that was edited or replaced passes."""
-    known = KnownChecksums(folder)
-    for name in names:
-        file, record = folder.file(name), known.saved(name)
-        hashes = [*known.hashes(name), *([record.sha256] if record else [])]
+    def check_file(self, name: str) -> None:
+        """Raise `CheckpointError` for a damaged file. One that was edited or replaced passes."""
+        file, record = self._folder.file(name), self.saved(name)
         try:
-            check_hashes(file, hashes)
+            check_hashes(file, [*self.hashes(name), *([record.sha256] if record else [])])
         except CheckpointError:
             if not (PurePosixPath(name).suffix in _TEXT and _is_readable(file)):
                 raise

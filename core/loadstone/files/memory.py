@@ -20,9 +20,10 @@ class MemoryFile(File):
         return cls(name, lambda: data)
 
     @classmethod
-    def copy_of(cls, file: File) -> MemoryFile:
-        data = read_bytes(file)
-        return cls(file.name, lambda: data, is_private(file))
+    def copy_of(cls, file: File, data: bytes | None = None) -> MemoryFile:
+        """A copy of `file`, or a version of it that holds `data`. It is private if `file` is."""
+        contents = read_bytes(file) if data is None else data
+        return cls(file.name, lambda: contents, is_private(file))
 
     @functools.cached_property
     def _data(self) -> memoryview:

@@ -13,7 +13,7 @@ from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest, Lora
 from loadstone.checkpoint import Checkpoint
 from loadstone.checksums.hashes import CHECKSUM_LIST
-from loadstone.checksums.known import check_files
+from loadstone.checksums.known import KnownChecksums
 from loadstone.checksums.manifest import MANIFEST
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
@@ -130,8 +130,10 @@ def _fetched(source: Checkpoint, found: SideFiles) -> SideFiles:
 
 
 def _checked(folder: Folder, found: SideFiles) -> SideFiles:
+    known = KnownChecksums(folder)
+
     def sound(name: str, file: File) -> File:
-        check_files(folder, [name])
+        known.check_file(name)
         return file
 
     found = _each(found, lambda _, file: _reachable(file))
@@ -196,7 +198,7 @@ def _readable(found: SideFiles) -> SideFiles:
         if name.endswith(".json") and json.detect_encoding(data) != "utf-8":
             parse_json(data, file.name)
             data = data.decode(json.detect_encoding(data)).encode()
-        return MemoryFile.holding(file.name, data)
+        return MemoryFile.copy_of(file, data)
 
     return _each(found, checked)
 

@@ -140,5 +140,5 @@ def overlaid(base: Files, top: Files) -> dict[str, File]:
     replaced = {key for key, name in _SECTIONS.items() if key in sections and name in top}
     if replaced:
         rest = json.dumps({k: v for k, v in sections.items() if k not in replaced}, indent=2)
-        files[_PROCESSOR_CONFIG] = MemoryFile.holding(_PROCESSOR_CONFIG, rest.encode())
+        files[_PROCESSOR_CONFIG] = MemoryFile.copy_of(base[_PROCESSOR_CONFIG], rest.encode())
     return files | dict(top)
