@@ -24,14 +24,11 @@ class KnownChecksums:
 
     def __init__(self, folder: Folder):
         self._folder = folder
+        self._listed = functools.cache(lambda: listed_hashes(folder))
 
     @functools.cached_property
     def _saved(self) -> dict[str, Saved]:
         return saved_files(self._folder)
-
-    @functools.cached_property
-    def _listed(self) -> dict[str, KnownHash]:
-        return listed_hashes(self._folder)
 
     def saved(self, name: str) -> Saved | None:
         """The manifest's record of a file, unless another file has since taken that name."""
@@ -81,7 +78,7 @@ class KnownChecksums:
         """The hashes of a whole file that its CRC-32s in the manifest do not stand in for."""
         published = published_hash(self._folder.file(name))
         if name not in self._saved:
-            known = [published, self._listed.get(name)]
+            known = [published, self._listed().get(name)]
         elif (record := self.saved(name)) is None:
             known = [published]
         else:

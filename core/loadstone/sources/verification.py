@@ -59,11 +59,10 @@ class _Counter(Sink):
 
 def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     files, listed, saved, gone = weight_files(checkpoint), {}, {}, []
+    problems: list[str] = []
     if (folder := checkpoint.folder) is not None:
-        listed, saved = (
-            listed_hashes(folder),
-            {n: each.sha256 for n, each in saved_files(folder).items()},
-        )
+        listed = listed_hashes(folder, problems.append)
+        saved = {name: record.sha256 for name, record in saved_files(folder).items()}
         # Of a whole saved folder, the config and the tokenizer are checked too.
         for name in saved if folder.selected is None else ():
             if _has(folder, name):
@@ -74,7 +73,8 @@ def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     counters = {name: _Counter() for name in checkpoint}
     transfers = [Transfer(node_of(checkpoint[name]), sink) for name, sink in counters.items()]
     total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
-    checks, problems = [], [f"{name} was saved in this folder, and is gone." for name in gone]
+    problems += [f"{name} was saved in this folder, and is gone." for name in gone]
+    checks = []
     with progress_bar("Verifying", total, request.progress) as advance:
         for file in files.values():
             file.tally.strict = False
