@@ -8,20 +8,20 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 from loadstone.base.errors import without_secrets
+from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json
 
 if TYPE_CHECKING:
     import torch
 
-    from loadstone.files.folder import Folder
     from loadstone.lazy.tensor import LazyTensor
 
-#: Files that are not stored as files, by name. Each is made when it is needed.
+#: The files that a weight file carries inside it, each as a function that makes its contents.
 Embedded = Mapping[str, Callable[[], bytes]]
 
 
 class Checkpoint(Mapping[str, "LazyTensor"]):
-    """A mapping from a checkpoint's own names to lazy tensors, with what lies beside them.
+    """A mapping from a checkpoint's own names to lazy tensors, with its config and folder.
 
     Args:
         tensors: lazy tensors, or ordinary ones.
@@ -30,7 +30,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         format: the name of the file format, for reports.
         folder: where the tokenizer, the generation config and the like are.
         files: the names of the weight files in `folder`.
-        ranks: if each file holds one rank's piece of every tensor, the tensors of each, in the
+        ranks: if each file holds one rank's shard of every tensor, the tensors of each, in the
             order of `files`. The names in `tensors` then have the form ``file:name``.
         embedded: files that the weights carry inside them, such as ``config.json`` and
             ``tokenizer.json``. They take the place of `config` and of those in `folder`.
@@ -64,7 +64,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
 
     @functools.cached_property
     def config(self) -> Mapping[str, Any] | None:
-        """Made late if it is embedded, so that the tensors of any model can be opened."""
+        """An embedded config is made on first use, so that an unknown model's tensors open."""
         return self.json("config.json")
 
     def __getitem__(self, name: str) -> LazyTensor:

@@ -48,14 +48,14 @@ class Runtime(TorchFunctionMode):
         self.lock, self.chance = threading.RLock(), random.Random(seed)
         self.local = threading.local()
         self.streams, self.landed, self.buffers, self.issued, self.deepest = [], [], {}, 0, 0
-        own = UploadStreams.own
+        for_thread = UploadStreams.for_thread
 
         @contextlib.contextmanager
-        def own_and_watch(lanes):
-            with own(lanes) as lane, self:
-                yield lane
+        def watched(streams):
+            with for_thread(streams) as uploader, self:
+                yield uploader
 
-        monkeypatch.setattr(UploadStreams, "own", own_and_watch)
+        monkeypatch.setattr(UploadStreams, "for_thread", watched)
 
     def set_device(self, device):
         self.local.device = device

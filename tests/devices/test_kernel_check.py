@@ -19,7 +19,7 @@ KERNEL = "_weight_int4pack_mm_for_cpu"
 
 @pytest.fixture(autouse=True)
 def first_use(monkeypatch):
-    monkeypatch.setattr(probes, "_faults", {})
+    monkeypatch.setattr(probes, "_kernel_error_cache", {})
     monkeypatch.setenv("LOADSTONE_NATIVE", "0")  # The faults are put into torch's kernels.
 
 

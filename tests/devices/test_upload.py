@@ -127,7 +127,7 @@ def test_the_probe_finds_arithmetic_that_is_not_the_cpus(monkeypatch, encoding, 
             odd = divide and self.arrived and func.__name__ == "div_"
             return (divide if odd else func)(*args, **(kwargs or {}))
 
-    monkeypatch.setattr(probes, "_alike", {})
+    monkeypatch.setattr(probes, "_encodes_alike_cache", {})
     monkeypatch.setenv("LOADSTONE_NATIVE", "0")  # This device is the CPU, dividing in torch.
     with Device():
         assert probes.encodes_alike(encoding, CPU) == (divide is None)
@@ -157,7 +157,7 @@ def test_no_room_to_convert_is_a_resource_error(llama, runtime, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(upload.UploadStream, "fetch", full)
+    monkeypatch.setattr(upload.UploadStream, "read", full)
     with pytest.raises(loadstone.ResourceError, match="Lower staging_bytes"):
         loadstone.load(llama, dtype="bf16", **on(runtime))
 

@@ -58,7 +58,7 @@ def test_a_slow_rank_is_waited_for_however_long_it_is_busy(ranks, llama):
         from loadstone.distributed import rank_group
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(rank_group, "SILENCE_SECONDS", 2)
+            patch.setattr(rank_group, "DEAD_AFTER_SECONDS", 2)
             return load(llama, Rows("planning", lambda: time.sleep(3))).lm_head.weight
 
     assert torch.equal(torch.cat(ranks(3).run(slowly)), reference(llama).lm_head.weight)
@@ -72,7 +72,7 @@ def test_a_rank_that_is_killed_while_loading_ends_the_others(llama):
     def killed():
         from loadstone.distributed import rank_group
 
-        rank_group.SILENCE_SECONDS = 3
+        rank_group.DEAD_AFTER_SECONDS = 3
         return failure(llama, Rows("planning", die))
 
     with Ranks(3) as pool:
@@ -117,7 +117,7 @@ class Extra:
 
 
 @pytest.mark.parametrize(
-    ("odd", "message"),
+    ("differing", "message"),
     [
         (
             lambda f: failure(f, dtype="bf16"),
@@ -128,9 +128,9 @@ class Extra:
         (lambda f: failure(f.parent / "other"), "differ in the values of model."),
     ],
 )
-def test_ranks_that_were_asked_for_different_things_all_say_how(ranks, llama, odd, message):
+def test_ranks_that_were_asked_for_different_things_all_say_how(ranks, llama, differing, message):
     saved(llama.parent / "other", seed=1)
-    results = ranks(3).run(lambda: (odd if os.environ["RANK"] == "1" else failure)(llama))
+    results = ranks(3).run(lambda: (differing if os.environ["RANK"] == "1" else failure)(llama))
     assert all(message in each for each in results)
 
 

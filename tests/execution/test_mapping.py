@@ -38,7 +38,7 @@ def test_a_file_cut_off_between_reading_a_block_and_using_it_is_an_error(llama, 
         os.truncate(llama / "model.safetensors", 0)
         return block
 
-    monkeypatch.setattr(block_reader, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(block_reader, "_LARGE_BYTES", 0)
     monkeypatch.setattr(block_reader.BlockReader, "read", read_then_cut)
     with pytest.raises(loadstone.CheckpointError, match="ended early|changed while"):
         loadstone.load(llama, dtype="float16")

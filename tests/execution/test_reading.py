@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loadstone
-from loadstone.execution import block_reader as windowing
-from loadstone.execution import huge_pages, readahead
+from loadstone.execution import block_reader, huge_pages, readahead
 from loadstone.execution.executor import spans_of
 from loadstone.files import direct
 from loadstone.files.file import LocalFile
@@ -26,8 +25,8 @@ CHUNK = 16 * mmap.PAGESIZE
 def test_a_checkpoint_is_read_whole_into_memory_of_its_own(tmp_path):
     path = tmp_path / "model.safetensors"
     large = torch.randn(1031, 4099).bfloat16()
-    odd = {"scalar": torch.tensor(3), "empty": torch.empty(0, 4), "mask": torch.rand(7) > 0.5}
-    save_file({"large": large, **odd}, path)
+    unusual = {"scalar": torch.tensor(3), "empty": torch.empty(0, 4), "mask": torch.rand(7) > 0.5}
+    save_file({"large": large, **unusual}, path)
     with torch.inference_mode():
         tensors = loadstone.open_checkpoint(path).read()
     torch.testing.assert_close(tensors, load_file(path), rtol=0, atol=0)
@@ -57,22 +56,21 @@ def test_only_the_runs_that_a_source_needs_are_read_ahead(tmp_path):
 
 @pytest.fixture
 def fetched(monkeypatch):
-    chunks, fetch = [], readahead._Window.fetch
+    chunks, fetch = [], readahead._PageCache.fetch
     monkeypatch.setattr(readahead, "_CHUNK", CHUNK)
     monkeypatch.setattr(readahead, "_MIN_BYTES", 0)
-    monkeypatch.setattr(readahead._Window, "fetch", lambda *a: chunks.append(a[1]) or fetch(*a))
+    monkeypatch.setattr(readahead._PageCache, "fetch", lambda *a: chunks.append(a[1]) or fetch(*a))
     return chunks
 
 
 @pytest.fixture
 def cold(monkeypatch):
     # Whether pages can really be dropped depends on the file system that tests run on.
-    monkeypatch.setattr(readahead._Window, "seems_cached", lambda *_: False)
+    monkeypatch.setattr(readahead._PageCache, "seems_cached", lambda *_: False)
 
 
 def finish(spans):
-    for thread in readahead.ReadAhead(spans).threads:
-        thread.join()
+    readahead.ReadAhead(spans).finish()
 
 
 @linux
@@ -139,28 +137,28 @@ def test_the_head_start_is_bounded(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def windows(monkeypatch):
-    made, window = [], windowing._window
-    monkeypatch.setattr(windowing, "_MIN_WINDOW", 0)
-    monkeypatch.setattr(windowing, "HUGE_PAGE", mmap.PAGESIZE)
-    monkeypatch.setattr(windowing, "_window", lambda *where: made.append(where) or window(*where))
+def mappings(monkeypatch):
+    made, map_checked = [], block_reader.map_checked
+    monkeypatch.setattr(block_reader, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(block_reader, "HUGE_PAGE", mmap.PAGESIZE)
+    monkeypatch.setattr(block_reader, "map_checked", lambda *a: made.append(a) or map_checked(*a))
     return made
 
 
 @linux
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {"dtype": "float16"}])
-def test_blocks_are_converted_from_a_mapping_only_where_that_is_allowed(llama, windows, options):
+def test_blocks_are_converted_from_a_mapping_only_where_that_is_allowed(llama, mappings, options):
     copied = loadstone.load(llama, **options).state_dict()
-    assert not windows
+    assert not mappings
     mapped = loadstone.load(llama, mmap=True, **options).state_dict()
-    assert windows
+    assert mappings
     torch.testing.assert_close(mapped, copied, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {}])
 def test_convert_writes_the_same_bytes_from_large_blocks(llama, tmp_path, monkeypatch, options):
     loadstone.convert(llama, tmp_path / "small", **options)
-    monkeypatch.setattr(windowing, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(block_reader, "_LARGE_BYTES", 0)
     loadstone.convert(llama, tmp_path / "large", **options)
     assert contents(tmp_path / "large") == contents(tmp_path / "small")
 
@@ -168,7 +166,7 @@ def test_convert_writes_the_same_bytes_from_large_blocks(llama, tmp_path, monkey
 @linux
 @pytest.mark.parametrize(("kept", "message"), [(1, "changed while"), (0.5, "changed|ended early")])
 def test_a_file_that_has_changed_is_noticed_before_a_mapped_block_is_touched(
-    llama, windows, kept, message
+    llama, mappings, kept, message
 ):
     def replace(model):
         data = (llama / "model.safetensors").read_bytes()
@@ -182,7 +180,7 @@ def test_a_file_that_has_changed_is_noticed_before_a_mapped_block_is_touched(
 
     with pytest.raises(loadstone.CheckpointError, match=message):
         loadstone.load(llama, mmap=True, dtype="float16", plugins=[Meddler()])
-    assert windows
+    assert mappings
 
 
 @linux
@@ -220,7 +218,7 @@ def test_direct_reads_fill_their_own_bytes_and_no_others(tmp_path, offset, lengt
 
 @linux
 def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
-    llama, windows, monkeypatch
+    llama, mappings, monkeypatch
 ):
     path, execute = llama / "model.safetensors", to_model.execute
 
@@ -232,4 +230,4 @@ def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
     monkeypatch.setattr(to_model, "execute", execute_beside_a_writer)
     with pytest.raises(loadstone.CheckpointError, match="changed while"):
         loadstone.load(llama, mmap=True, dtype="float16")
-    assert windows
+    assert mappings

@@ -150,26 +150,26 @@ def test_crcs_are_taken_in_the_pass_that_reads(write, reads, kind):
 
 
 def test_blocks_that_are_converted_from_a_mapping_are_checked(write, model, monkeypatch):
-    monkeypatch.setattr(block_reader, "_MIN_WINDOW", 0)
+    monkeypatch.setattr(block_reader, "_LARGE_BYTES", 0)
     spoil(path := write("zip"), model.lm_head.weight)
     with pytest.raises(CheckpointError, match=DAMAGED):
         loadstone.load(path.parent, mmap=True, dtype="float16")
 
 
 @pytest.mark.parametrize("sound", [True, False])
-def test_pieces_in_any_order_with_gaps_and_overlaps_give_zlibs_crc(tmp_path, sound):
+def test_reads_in_any_order_with_gaps_and_overlaps_give_zlibs_crc(tmp_path, sound):
     chance = random.Random(0)
     (tmp_path / "file").write_bytes(data := chance.randbytes(5000))
     for _ in range(50):
         file = LocalFile(tmp_path / "file")
         file.expect_crc32(100, 4000, zlib.crc32(data[100:4100]) ^ (not sound), "wrong")
-        file.tally.strict = False
+        file.crc_checker.strict = False
         for _ in range(chance.randrange(12)):
             starts = chance.sample(range(4000), chance.choice([1, 1, 3]))
             file.read_checked([(at, memoryview(bytearray(chance.randrange(999)))) for at in starts])
-        [stretch] = file.tally.stretches
-        stretch.conclude(file.crc32)
-        assert stretch.matches is sound
+        [crc_range] = file.crc_checker.ranges
+        crc_range.check(file.crc32)
+        assert crc_range.matches is sound
 
 
 def test_the_manifest_holds_ordinary_crcs_and_the_file_an_ordinary_header(write, model):

@@ -66,7 +66,7 @@ def test_the_manifest_is_not_parsed_again_for_each_side_file(llama, tmp_path, mo
     for number in range(20):
         (llama / f"note{number}.txt").write_text("text")
     loadstone.convert(llama, tmp_path / "saved")
-    parsed, parse = [], known.saved_files
-    monkeypatch.setattr(known, "saved_files", lambda folder: parsed.append(1) or parse(folder))
+    parsed, parse = [], known.read_manifest
+    monkeypatch.setattr(known, "read_manifest", lambda folder: parsed.append(1) or parse(folder))
     loadstone.convert(tmp_path / "saved", tmp_path / "copy")
     assert len(parsed) < 10

@@ -1,4 +1,4 @@
-"""Terminal output in which names from a checkpoint stay text: no markup, no escape sequences."""
+"""Tables for the terminal, in which a checkpoint's names cannot act as markup or escapes."""
 
 from collections.abc import Collection, Iterable, Sequence
 

@@ -15,23 +15,23 @@ _WEB_PORT = (
     r"(?:(?:localhost|\[[^\]/@]*\]|[^/@:\s]*\.[^/@:\s]*):\d+[/?\s]|[^/@:\s]*:\d+[/?](?!\S*@\w[\w-]*[.:/]))"
 )
 _PASSWORD = r"[^/?:\s]*:(?:(?:(?!://)\S)*|[^/@\s][^/@\n]*)"
-# pathlib leaves a URL with one slash.
-_USER = re.compile(
+# The second alternative is for a URL that pathlib has left with one slash.
+_USERINFO = re.compile(
     rf"(?<=://)(?:(?!{_WEB_PORT}){_PASSWORD}|[^/?\s]*)@|(?<=\w\w:/)[^/?:\s]+:(?:(?!://)\S)*@"
 )
 _URL = re.compile(r"://\S*")
-# A bare ? is a glob's.
+# A ? with no key=value after it belongs to a glob.
 _QUERY = re.compile(r"\?(?=[^/\s]*=)[^\s'\"]*")
 _WEB_QUERY = re.compile(r"(https?://[^\s?#]*)[?#][^\s'\"]*", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 
 
-class _Discreet(Exception):
+class _RedactedException(Exception):
     def __init__(self, *args: object):
         super().__init__(*(without_secrets(a) if isinstance(a, str) else a for a in args))
 
 
-class LoadstoneError(_Discreet):
+class LoadstoneError(_RedactedException):
     """Base of every error that an option, a checkpoint, a plugin or the machine can cause."""
 
 
@@ -55,7 +55,7 @@ class PluginError(LoadstoneError):
     """A plugin is malformed, raised an exception, or conflicts with another."""
 
 
-class LoadstoneWarning(_Discreet, UserWarning):
+class LoadstoneWarning(_RedactedException, UserWarning):
     """Base of every warning that Loadstone gives."""
 
 
@@ -70,47 +70,47 @@ def warn(message: str) -> None:
 def without_secrets(text: object, url: str = "") -> str:
     """A source or a message as it may be shown: each URL in it loses its user, password and query.
 
-    Errors and warnings go through this by themselves. Give `url` with a library's words about it,
-    which may quote its credentials apart from it.
+    Errors and warnings are redacted automatically. Pass `url` along with a library's message about
+    that URL, because the message may quote the credentials on their own.
     """
-    shown = _URL.sub(lambda found: _QUERY.sub("", found[0]), _USER.sub("", str(text)))
+    shown = _URL.sub(lambda found: _QUERY.sub("", found[0]), _USERINFO.sub("", str(text)))
     shown = _WEB_QUERY.sub(r"\1", shown)
-    secrets = [part for user in _USER.findall(url) for part in re.split(r"[:/?#@]", user)]
+    secrets = [part for user in _USERINFO.findall(url) for part in re.split(r"[:/?#@]", user)]
     secrets += [
         pair.partition("=")[2] for query in _QUERY.findall(url) for pair in query.split("&")
     ]
     for secret in filter(None, secrets):
         for form in (secret, unquote(secret), quote(secret, safe="")):
-            # A short one is hidden only as a whole word, or it would blot out ordinary text.
-            edge = "" if len(form) >= _SHORTEST_SECRET else r"\b"
-            shown = re.sub(edge + re.escape(form) + edge, "***", shown)
+            # A short secret is hidden only as a whole word, or it would blot out ordinary text.
+            boundary = "" if len(form) >= _SHORTEST_SECRET else r"\b"
+            shown = re.sub(boundary + re.escape(form) + boundary, "***", shown)
     return shown
 
 
 @contextmanager
 def redact_errors() -> Iterator[None]:
-    """Keep credentials out of the errors of other code that a traceback would print."""
+    """Remove credentials from any error that leaves the block, and from its causes."""
     try:
         yield
     except Exception as error:
-        _hide_in_chain(error)
+        _redact_chain(error)
         raise
 
 
-def _hide_in_chain(error: BaseException) -> None:
-    def tells(each: BaseException) -> bool:
+def _redact_chain(error: BaseException) -> None:
+    def has_secrets(each: BaseException) -> bool:
         return without_secrets(each) != str(each)
 
-    if tells(error):
+    if has_secrets(error):
         error.args = (without_secrets(error),)
     seen = {id(error)}
     while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
         seen.add(id(cause))
-        if tells(cause):
-            # Many errors make their text from fields of their own, so it cannot be edited.
-            stand_in = Exception(f"{type(cause).__name__}: {without_secrets(cause)}")
-            stand_in.__cause__ = cause.__cause__ or cause.__context__
-            cause = stand_in.with_traceback(cause.__traceback__)
+        if has_secrets(cause):
+            # Many errors build their message from their own fields, so it cannot be edited.
+            replacement = Exception(f"{type(cause).__name__}: {without_secrets(cause)}")
+            replacement.__cause__ = cause.__cause__ or cause.__context__
+            cause = replacement.with_traceback(cause.__traceback__)
             if error.__cause__ is not None:
                 error.__cause__ = cause
             error.__context__ = cause

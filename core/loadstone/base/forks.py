@@ -1,7 +1,7 @@
-"""Keeping a forked child able to run a model and to load one.
+"""Fork handlers that leave a child process able to run a model and to load one.
 
-A child has only the thread that forked. Whatever the others held stays held for ever, and GNU
-OpenMP would wait for ever for the pool of threads that it no longer has.
+A child has only the thread that forked. Locks that other threads held are never released, and GNU
+OpenMP would wait forever for a thread pool that no longer exists.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from types import FrameType
 import torch
 from threadpoolctl import ThreadpoolController
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 0.002
 _OMP_PAUSE_SOFT = 1
 
@@ -33,9 +33,9 @@ class Lock:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        _at_fork(after_in_child=self._free)
+        _at_fork(after_in_child=self._reset)
 
-    def _free(self) -> None:
+    def _reset(self) -> None:
         if self._lock.acquire(blocking=False):  # It is free, or the child's own thread has it.
             self._lock.release()
         else:
@@ -48,23 +48,24 @@ class Lock:
         self._lock.release()
 
 
-def _holds_a_lock_of_python(top: FrameType) -> bool:
+def _holds_python_lock(top: FrameType) -> bool:
     """Whether Loadstone is importing on this stack, or computing a cached property, which before
     Python 3.12 locks that property of every instance."""
-    held = False
+    is_locked = False
     for frame, _ in traceback.walk_stack(top):
-        if held and frame.f_globals.get("__name__", "").startswith("loadstone"):
+        if is_locked and frame.f_globals.get("__name__", "").startswith("loadstone"):
             return True
-        held = held or frame.f_code.co_qualname in ("_find_and_load", "cached_property.__get__")
+        if frame.f_code.co_qualname in ("_find_and_load", "cached_property.__get__"):
+            is_locked = True
     return False
 
 
 def _wait_for_other_threads() -> None:
     """A child could never finish an import that another thread was in the middle of."""
-    own, deadline = threading.get_ident(), time.monotonic() + _PATIENCE_SECONDS
+    current, deadline = threading.get_ident(), time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
-        others = [top for thread, top in sys._current_frames().items() if thread != own]
-        if not any(map(_holds_a_lock_of_python, others)):
+        others = [top for thread, top in sys._current_frames().items() if thread != current]
+        if not any(map(_holds_python_lock, others)):
             return
         time.sleep(_POLL_SECONDS)
 
@@ -74,8 +75,8 @@ def _gnu_openmp() -> ThreadpoolController:
     return ThreadpoolController().select(prefix="libgomp")
 
 
-def _end_openmp_pool() -> None:
-    """Parent and child then each start a pool when they next need one."""
+def _stop_openmp_pool() -> None:
+    """The parent and the child each start a new pool when they next need one."""
     # With one thread no pool is needed, and one that an earlier fork left dead cannot be ended.
     if torch.get_num_threads() > 1:
         for library in _gnu_openmp().lib_controllers:
@@ -85,4 +86,4 @@ def _end_openmp_pool() -> None:
 
 # Handlers run in reverse order, and the wait must come last.
 _at_fork(before=_wait_for_other_threads)
-_at_fork(before=_end_openmp_pool)
+_at_fork(before=_stop_openmp_pool)

@@ -1,4 +1,4 @@
-"""What torchrun, Slurm, Open MPI and Intel MPI tell a process about its place. Imports no torch."""
+"""The rank and world size that torchrun, Slurm or MPI gives a process. This imports no torch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LAUNCHERS = {
     "Intel MPI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "Slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 }
-# Each is the same for all the ranks of one launch.
+# Each of these variables has the same value on all the ranks of one launch.
 _JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PBS_JOBID", "LSB_JOBID")
 _PORTS = range(20000, 30000)
 
@@ -45,76 +45,72 @@ class LaunchInfo:
 
 
 def launch_info(environment: Mapping[str, str] = os.environ) -> LaunchInfo:
-    def first(column: int) -> str | None:
-        """srun sets Intel MPI's rank and size, and only its own local variables."""
-        return next((n[column] for n in _LAUNCHERS.values() if environment.get(n[column])), None)
-
-    local_rank = _count(environment, name) if (name := first(2)) else 0
-    local_size = _on_this_node(environment, name) if (name := first(3)) else None
-    for launcher, (rank, size, *_) in _LAUNCHERS.items():
-        if environment.get(rank) and environment.get(size):
-            found = LaunchInfo(
-                launcher,
-                _count(environment, rank),
-                _count(environment, size),
-                local_rank,
-                local_size,
-            )
-            if found.rank >= found.world_size:
-                raise OptionError(f"{rank}={found.rank} is not below {size}={found.world_size}.")
-            return found
+    # srun sets Intel MPI's rank and size but only its own local variables, so each of the four
+    # variables is looked up on its own.
+    _, _, local_ranks, local_sizes = zip(*_LAUNCHERS.values(), strict=True)
+    name = next(filter(environment.get, local_ranks), None)
+    local_rank = _parse_count(environment, name) if name else 0
+    name = next(filter(environment.get, local_sizes), None)
+    local_size = _parse_local_size(environment, name) if name else None
+    for launcher, (rank_name, size_name, *_) in _LAUNCHERS.items():
+        if environment.get(rank_name) and environment.get(size_name):
+            rank, size = _parse_count(environment, rank_name), _parse_count(environment, size_name)
+            if rank >= size:
+                raise OptionError(f"{rank_name}={rank} is not below {size_name}={size}.")
+            return LaunchInfo(launcher, rank, size, local_rank, local_size)
     return LaunchInfo(local_rank=local_rank, local_size=local_size)
 
 
-def _count(environment: Mapping[str, str], name: str) -> int:
+def _parse_count(environment: Mapping[str, str], name: str) -> int:
     text = environment[name].strip()
-    if text == "-1" and name == "LOCAL_RANK":  # What older scripts set for "not distributed".
+    if text == "-1" and name == "LOCAL_RANK":  # Older scripts set this for "not distributed".
         return 0
     if not (text.isascii() and text.isdigit()):
         raise OptionError(f"The variable {name} is {text!r}, which is no whole number.")
     return int(text)
 
 
-def _on_this_node(environment: Mapping[str, str], name: str) -> int:
-    """Slurm writes "4(x2),3": each node's count, with repeats folded."""
+def _parse_local_size(environment: Mapping[str, str], name: str) -> int:
+    """Slurm gives every node's count and folds repeats, so "4(x2),3" means 4, 4 and 3."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment[name])
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))] or [1]
     node = environment.get("SLURM_NODEID", "")
     return counts[int(node)] if node.isdigit() and int(node) < len(counts) else max(counts)
 
 
-def rendezvous(here: LaunchInfo, environment: Mapping[str, str] = os.environ) -> tuple[str, str]:
+def rendezvous(launch: LaunchInfo, environment: Mapping[str, str] = os.environ) -> tuple[str, str]:
     """The host and the port at which rank 0 listens."""
-    host = environment.get("MASTER_ADDR") or _first_host(here, environment)
+    host = environment.get("MASTER_ADDR") or _find_main_host(launch, environment)
     job = [environment[name] for name in _JOB_IDS if name in environment]
-    if not job and here.launcher != "torchrun" and here.local_size == here.world_size:
+    if not job and launch.launcher != "torchrun" and launch.local_size == launch.world_size:
         job = [str(os.getppid())]
     port = _PORTS[zlib.crc32(" ".join(job).encode()) % len(_PORTS)] if job else 29500
     return host, environment.get("MASTER_PORT") or str(port)
 
 
-def _first_host(here: LaunchInfo, environment: Mapping[str, str]) -> str:
-    if here.world_size in (1, here.local_size):
+def _find_main_host(launch: LaunchInfo, environment: Mapping[str, str]) -> str:
+    if launch.world_size in (1, launch.local_size):
         return "127.0.0.1"
-    through_mpi = here.launcher in ("Open MPI", "Intel MPI")
+    is_mpi = launch.launcher in ("Open MPI", "Intel MPI")
     nodes = environment.get("SLURM_STEP_NODELIST")
     # mpirun starts its daemons in a step that leaves out its own node, which has rank 0.
-    if nodes and environment.get("SLURM_STEP_NUM_TASKS") == str(here.world_size):
-        return _first_of(nodes)
-    if through_mpi and importlib.util.find_spec("mpi4py"):
+    if nodes and environment.get("SLURM_STEP_NUM_TASKS") == str(launch.world_size):
+        return _first_slurm_host(nodes)
+    if is_mpi and importlib.util.find_spec("mpi4py"):
         world = importlib.import_module("mpi4py.MPI").COMM_WORLD
         return str(world.bcast(socket.gethostname()))
     if nodes := environment.get("SLURM_JOB_NODELIST"):
-        return _first_of(nodes)
-    listed = Path(environment.get("PBS_NODEFILE", ""))
-    if hosts := listed.read_text().split() if listed.is_file() else None:
+        return _first_slurm_host(nodes)
+    node_file = Path(environment.get("PBS_NODEFILE", ""))
+    if node_file.is_file() and (hosts := node_file.read_text().split()):
         return hosts[0]
+    hint = ", or install mpi4py" if is_mpi else ""
     raise OptionError(
-        f"{here.launcher} started {here.world_size} ranks, and nothing says where rank 0 runs. Set "
-        "MASTER_ADDR to its host name on every rank" + ", or install mpi4py" * through_mpi + "."
+        f"{launch.launcher} started {launch.world_size} ranks, and nothing says where rank 0 runs. "
+        f"Set MASTER_ADDR to its host name on every rank{hint}."
     )
 
 
-def _first_of(nodes: str) -> str:
+def _first_slurm_host(nodes: str) -> str:
     """The first host of a Slurm list such as ``rack[1-2]n[03,07],login``."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

@@ -1,4 +1,4 @@
-"""What lazy tensors and low-bit weights share: they look like tensors and hold no dense values."""
+"""The base class of lazy tensors and low-bit weights, which hold no dense values."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from loadstone.base.errors import OptionError, did_you_mean, without_secrets
+from loadstone.base.units import dtype_name
 
 if TYPE_CHECKING:
     import torch
@@ -32,7 +33,7 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp6
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 # Options of `from_pretrained` that go by another name here.
-_ELSEWHERE = {
+_RENAMED_OPTIONS = {
     "torch_dtype": "dtype=",
     "device_map": "device=",
     "quantization_config": "quantize=",
@@ -56,7 +57,7 @@ class Unseeded(int):
         return "None"
 
 
-def _repr(options: Lora | LoadRequest) -> str:
+def _redacted_repr(options: Lora | LoadRequest) -> str:
     names = (each.name for each in dataclasses.fields(options) if each.repr)
     fields = (without_secrets(f"{name}={getattr(options, name)!r}") for name in names)
     return f"{type(options).__name__}({', '.join(fields)})"
@@ -67,12 +68,12 @@ def _expect(option: str, value: object, valid: bool, expected: str) -> None:
         raise OptionError(f"{option} must be {expected}, not {value!r}.")
 
 
-def _expect_count(option: str, value: object, least: int) -> None:
-    valid = isinstance(value, int) and not isinstance(value, bool) and value >= least
-    _expect(option, value, valid, f"a whole number of at least {least:,}")
+def _expect_count(option: str, value: object, minimum: int) -> None:
+    valid = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+    _expect(option, value, valid, f"a whole number of at least {minimum:,}")
 
 
-def _globs(option: str, value: object) -> tuple[str, ...]:
+def _parse_globs(option: str, value: object) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,)
     globs = tuple(value) if isinstance(value, Iterable) else (value,)
@@ -104,7 +105,7 @@ class Quantization:
         if self.group_size is not None:
             _expect_count("group_size", self.group_size, 1)
         _expect("towers", self.towers, isinstance(self.towers, bool), "True or False")
-        object.__setattr__(self, "skip", _globs("skip", self.skip))
+        object.__setattr__(self, "skip", _parse_globs("skip", self.skip))
 
 
 @dataclass(frozen=True)
@@ -126,16 +127,15 @@ class Lora:
     revision: str | None = None
     subfolder: str | os.PathLike[str] | None = None
 
-    __repr__ = _repr
+    __repr__ = _redacted_repr
 
     def __post_init__(self) -> None:
         finite = isinstance(self.weight, int | float) and math.isfinite(self.weight)
         _expect("weight", self.weight, finite, "a number")
         _expect("trainable", self.trainable, isinstance(self.trainable, bool), "True or False")
-        plain = self.name is None or (
-            isinstance(self.name, str) and bool(re.fullmatch(r"[\w-]+", self.name))
-        )
-        _expect("name", self.name, plain, "letters, digits, - and _")
+        if self.name is not None:
+            plain = isinstance(self.name, str) and bool(re.fullmatch(r"[\w-]+", self.name))
+            _expect("name", self.name, plain, "letters, digits, - and _")
 
 
 @dataclass(frozen=True)
@@ -183,18 +183,19 @@ class LoadRequest:
     #: Set by `plan`: no weights will be read, so a source must not download them.
     headers_only: bool = False
 
-    __repr__ = _repr
+    __repr__ = _redacted_repr
 
     def __post_init__(self) -> None:
         is_path = isinstance(self.source, str | os.PathLike) and self.source != ""
         _expect("source", self.source, is_path, "a Hub id, a path or a URL")
-        self._set(
-            source=os.fsdecode(self.source),
-            dtype=parse_dtype(self.dtype),
-            allow_missing=_globs("allow_missing", self.allow_missing),
-            seed=Unseeded() if self.seed is None else self.seed,
-            freeze=_globs("freeze", self.freeze),
-        )
+        for option, parsed in (
+            ("source", os.fsdecode(self.source)),
+            ("dtype", parse_dtype(self.dtype)),
+            ("allow_missing", _parse_globs("allow_missing", self.allow_missing)),
+            ("seed", Unseeded() if self.seed is None else self.seed),
+            ("freeze", _parse_globs("freeze", self.freeze)),
+        ):
+            object.__setattr__(self, option, parsed)
         for option, kinds, expected in (
             ("quantize", str | Quantization | None, "a scheme's name or a Quantization"),
             ("layout", str | None, "a layout's name"),
@@ -220,19 +221,14 @@ class LoadRequest:
         valid = sharding in (None, "layer", "tp", "fsdp")
         _expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
         for lora in self.loras:
-            valid = isinstance(lora, Lora) or (
-                hasattr(lora, "peft_type") and not isinstance(lora, type)
-            )
+            is_peft_config = hasattr(lora, "peft_type") and not isinstance(lora, type)
+            valid = isinstance(lora, Lora) or is_peft_config
             _expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
         _expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
         _expect_count("seed", self.seed, 0)
         _expect_count("world_size", self.world_size, 1)
         _expect_count("rank", self.rank, 0)
         _expect("rank", self.rank, self.rank < self.world_size, f"below {self.world_size}")
-
-    def _set(self, **values: object) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
 
     def for_source(self, source: str | os.PathLike[str]) -> LoadRequest:
         """A request for another source, with the same credentials, cache and plugins."""
@@ -248,8 +244,8 @@ class LoadRequest:
     def loras(self) -> tuple[Lora | PeftConfig, ...]:
         """Each adapter asked for: a saved one, or the config of a new one."""
         given: Any = () if self.lora is None else self.lora
-        each = given if isinstance(given, list | tuple) else [given]
-        return tuple(Lora(x) if isinstance(x, str | os.PathLike) else x for x in each)
+        loras = given if isinstance(given, list | tuple) else [given]
+        return tuple(Lora(each) if isinstance(each, str | os.PathLike) else each for each in loras)
 
     @property
     def quantization(self) -> Quantization | None:
@@ -268,9 +264,9 @@ def parse_dtype(value: object) -> str | torch.dtype:
         return "auto"
     import torch
 
-    name = str(value).removeprefix("torch.")
+    name = dtype_name(value)
     dtype = getattr(torch, _DTYPE_ALIASES.get(name, name), None)
-    if not isinstance(dtype, torch.dtype) or str(dtype).removeprefix("torch.") not in _DTYPES:
+    if not isinstance(dtype, torch.dtype) or dtype_name(dtype) not in _DTYPES:
         raise OptionError(
             f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {value!r}. "
             "For int8 and int4, use quantize=."
@@ -278,8 +274,8 @@ def parse_dtype(value: object) -> str | torch.dtype:
     return dtype
 
 
-_ALL = [option.name for option in dataclasses.fields(LoadRequest)]
-PLAN_OPTIONS = tuple(name for name in _ALL if name not in ("headers_only", "local_rank"))
+_ALL_OPTIONS = [option.name for option in dataclasses.fields(LoadRequest)]
+PLAN_OPTIONS = tuple(name for name in _ALL_OPTIONS if name not in ("headers_only", "local_rank"))
 LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in ("world_size", "rank"))
 SOURCE_OPTIONS = (
     "checkpoint_sharding",
@@ -296,17 +292,17 @@ SOURCE_OPTIONS = (
 def make_request(
     *args: Any, known: Sequence[str] = LOAD_OPTIONS, options: Mapping[str, Any]
 ) -> LoadRequest:
-    """A request, with an option that is not among the `known` refused by name."""
+    """Build a request. An option that is not in `known` is refused, with a hint."""
     for name in options:
-        if name in _ALL and name not in known:
-            hint = " It is for plan()." * (name in PLAN_OPTIONS and name not in LOAD_OPTIONS)
+        if name in known:
+            continue
+        if name in _ALL_OPTIONS:
+            hint = " It is for plan()." if name in PLAN_OPTIONS and name not in LOAD_OPTIONS else ""
             raise OptionError(f"The option {name!r} does not apply here.{hint}")
-        if name not in known:
-            hint = f" Use {_ELSEWHERE[name]}." if name in _ELSEWHERE else did_you_mean(name, known)
-            raise OptionError(
-                f"Unknown option {name!r}."
-                + (hint or " Config overrides go in config={...}, and see model_kwargs=.")
-            )
+        if name in _RENAMED_OPTIONS:
+            raise OptionError(f"Unknown option {name!r}. Use {_RENAMED_OPTIONS[name]}.")
+        hint = " Config overrides go in config={...}, and see model_kwargs=."
+        raise OptionError(f"Unknown option {name!r}.{did_you_mean(name, known) or hint}")
     return LoadRequest(*args, **options)
 
 
@@ -316,15 +312,15 @@ def takes_options(
     """Give a function of one request the signature of the request's constructor."""
 
     def decorate(function: Callable[[LoadRequest], R]) -> Callable[P, R]:
-        def front(*args: P.args, **options: P.kwargs) -> R:
+        def wrapper(*args: P.args, **options: P.kwargs) -> R:
             return function(make_request(*args, known=known, options=options))
 
         for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-            setattr(front, attribute, getattr(function, attribute))
+            setattr(wrapper, attribute, getattr(function, attribute))
         parameters = inspect.signature(declaration).parameters
-        front.__signature__ = inspect.signature(function).replace(  # type: ignore[attr-defined]
+        wrapper.__signature__ = inspect.signature(function).replace(  # type: ignore[attr-defined]
             parameters=[parameters[name] for name in known]
         )
-        return front
+        return wrapper
 
     return decorate

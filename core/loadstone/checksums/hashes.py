@@ -41,7 +41,7 @@ def listed_hashes(folder: Folder, report: Callable[[str], None] = warn) -> dict[
     for name in filter(CHECKSUM_LIST.fullmatch, folder.names()):
         file = folder.file(name)
         try:
-            text = file.read(0, min(file.size, _MAX_LIST_BYTES)).decode("utf-8-sig")
+            text = file.read_prefix(_MAX_LIST_BYTES).decode("utf-8-sig")
         except UnicodeDecodeError:
             report(f"{file.name} is not UTF-8, so its checksums are not checked. Save it as UTF-8.")
             continue
@@ -63,19 +63,19 @@ def published_hash(file: File) -> KnownHash | None:
     return KnownHash("sha256", file.sha256, "its source") if file.sha256 else None
 
 
-def digests_of(
+def compute_digests(
     file: File, algorithms: Iterable[str], advance: Callable[[int], None] = lambda count: None
 ) -> dict[str, str]:
-    running = {name: hashlib.new(name, usedforsecurity=False) for name in algorithms}
-    for chunk in file.chunks(0, file.size) if running else ():
-        for each in running.values():
-            each.update(chunk)
+    hashers = {name: hashlib.new(name, usedforsecurity=False) for name in algorithms}
+    for chunk in file.chunks(0, file.size):
+        for hasher in hashers.values():
+            hasher.update(chunk)
         advance(len(chunk))
-    return {name: each.hexdigest() for name, each in running.items()}
+    return {name: hasher.hexdigest() for name, hasher in hashers.items()}
 
 
 def check_hashes(file: File, known: Sequence[KnownHash]) -> None:
-    found = digests_of(file, {each.algorithm for each in known})
+    found = compute_digests(file, {each.algorithm for each in known}) if known else {}
     for each in known:
         if found[each.algorithm] != each.digest:
             raise CheckpointError(

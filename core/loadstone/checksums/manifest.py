@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from loadstone.base.errors import CheckpointError
 from loadstone.checksums.hashes import SHA256, KnownHash, remedy_for
 from loadstone.checksums.stamp import fill_stamp
-from loadstone.files.crc import Piece
+from loadstone.files.crc import PartialCrc
 from loadstone.files.file import LocalFile
 from loadstone.files.folder import Folder
 from loadstone.files.names import relative_name
@@ -29,13 +29,13 @@ _CRC = re.compile(r"[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
-class Saved:
+class FileRecord:
     """What a manifest says of one file. It may give nothing but the SHA-256."""
 
     sha256: KnownHash
     size: int | None = None
     stamp: str | None = None
-    crcs: Sequence[Piece] = ()
+    crcs: Sequence[PartialCrc] = ()
 
 
 def sha256(path: Path) -> str:
@@ -46,12 +46,12 @@ def sha256(path: Path) -> str:
 def manifest_of(paths: Mapping[str, Path]) -> dict[str, Any]:
     """The manifest of the files at these paths, under the names that they are to have.
 
-    It first fills in their blank stamps. ``sha256`` gives each name's hash, and ``contents`` tells
-    more of the file with each hash.
+    It first fills in their blank stamps. ``sha256`` maps each name to a hash, and ``contents`` maps
+    each hash to the file's size, stamp and CRC-32s.
     """
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        records = [_record(name, path, pool) for name, path in paths.items()]
+        records = [_make_record(name, path, pool) for name, path in paths.items()]
         hashes = dict(zip(paths, pool.map(sha256, paths.values()), strict=True))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -59,11 +59,11 @@ def manifest_of(paths: Mapping[str, Path]) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "sha256": hashes, "contents": contents}
 
 
-def _blocks(size: int, step: int) -> list[tuple[int, int]]:
-    return [(start, min(start + step, size)) for start in range(0, size, step)]
+def _blocks(size: int, block_bytes: int) -> list[tuple[int, int]]:
+    return [(start, min(start + block_bytes, size)) for start in range(0, size, block_bytes)]
 
 
-def _record(name: str, path: Path, pool: ThreadPoolExecutor) -> dict[str, Any]:
+def _make_record(name: str, path: Path, pool: ThreadPoolExecutor) -> dict[str, Any]:
     file = LocalFile(path)
     if not name.endswith(".safetensors") or not file.size:
         return {"size": file.size}
@@ -94,29 +94,31 @@ def check_version(record: Mapping[str, Any] | None, where: str) -> None:
         )
 
 
-def saved_files(folder: Folder) -> dict[str, Saved]:
+def read_manifest(folder: Folder) -> dict[str, FileRecord]:
     manifest, where = folder.json(MANIFEST), f"{MANIFEST} of {folder.name}"
     contents = (manifest or {}).get("contents", {})
     return {
-        name: _saved(known, contents.get(known.digest) if isinstance(contents, dict) else {}, where)
+        name: _parse_record(
+            known, contents.get(known.digest) if isinstance(contents, dict) else {}, where
+        )
         for name, known in hashes_in(manifest, where).items()
     }
 
 
-def _saved(known: KnownHash, record: object, where: str) -> Saved:
+def _parse_record(known: KnownHash, record: object, where: str) -> FileRecord:
     match record:
         case None:
-            return Saved(known)
+            return FileRecord(known)
         case {"size": int(size), **rest} if "crc32" not in rest:
-            return Saved(known, size)
+            return FileRecord(known, size)
         case {
             "size": int(size),
             "stamp": str() | None as stamp,
-            "block_bytes": int(step),
+            "block_bytes": int(block_bytes),
             "crc32": str(text),
-        } if step > 0 and len(crcs := _CRC.findall(text)) == -(-size // step):
-            pairs = zip(_blocks(size, step), crcs, strict=True)
-            return Saved(known, size, stamp, [(*block, int(crc, 16)) for block, crc in pairs])
+        } if block_bytes > 0 and len(crcs := _CRC.findall(text)) == -(-size // block_bytes):
+            pairs = zip(_blocks(size, block_bytes), crcs, strict=True)
+            return FileRecord(known, size, stamp, [(*block, int(crc, 16)) for block, crc in pairs])
     raise CheckpointError(
         f"{where} is damaged: a file's checksums are malformed. The model loads without that file."
     )
@@ -136,7 +138,8 @@ def hashes_in(manifest: Mapping[str, Any] | None, where: str) -> dict[str, Known
     }
 
 
-def recorded_name(name: str, who: str) -> str:
+def recorded_name(name: str, origin: str) -> str:
+    """`relative_name` for a name that a save records, which must also be printable."""
     if not name.isprintable():
-        raise CheckpointError(f"{who} names {name!r}, which is not a file inside its folder.")
-    return relative_name(name, who)
+        raise CheckpointError(f"{origin} names {name!r}, which is not a file inside its folder.")
+    return relative_name(name, origin)

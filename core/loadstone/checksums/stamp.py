@@ -36,21 +36,21 @@ def fill_stamp(path: Path, value: int) -> str | None:
     return f"{value:08x}"
 
 
-def stamp_of(file: File) -> str | None:
-    found = _STAMP.search(file.read(0, min(file.size, _HEAD_BYTES)))
+def read_stamp(file: File) -> str | None:
+    found = _STAMP.search(file.read_prefix(_HEAD_BYTES))
     return found and found[1].decode()
 
 
-def _header(file: File) -> tuple[bytes, dict[str, Any]]:
+def _read_header(file: File) -> tuple[bytes, dict[str, Any]]:
     text = file.read(8, min(int.from_bytes(file.read(0, 8), "little"), MAX_JSON_BYTES))
     header = parse_json(text, f"The header of {file.name}")
     return text, {key: entry for key, entry in header.items() if key != "__metadata__"}
 
 
-def is_whole(file: File) -> bool:
+def is_complete(file: File) -> bool:
     """Whether a safetensors file has a header, and ends where that says."""
     try:
-        text, header = _header(file)
+        text, header = _read_header(file)
         end: int = max((entry["data_offsets"][1] for entry in header.values()), default=0)
         return file.size == 8 + len(text) + end
     except (CheckpointError, LookupError, TypeError):
@@ -58,15 +58,16 @@ def is_whole(file: File) -> bool:
 
 
 def is_from_loadstone(file: File) -> bool | None:
-    """Who wrote a whole file that has no stamp, or None if its header does not tell.
+    """Whether Loadstone wrote a complete file that has no stamp, or None if that is unclear.
 
     Loadstone pads a header to 64 bytes and puts layer 2 before layer 10. The safetensors library
     pads to 8, and sorts names as text.
     """
-    text, header = _header(file)
+    text, header = _read_header(file)
     if (8 + len(text)) % 64:
         return False
     if text.endswith(b" " * 8):
         return True
     names = list(header)
-    return False if names == sorted(names) != sorted(names, key=natural_order) else None
+    is_sorted_as_text = names == sorted(names) and names != sorted(names, key=natural_order)
+    return False if is_sorted_as_text else None

@@ -22,7 +22,7 @@ class Backend:
         name: such as ``"cpu"``.
         device: where the weights go.
         priority: for ``device="auto"``, the highest wins. The CPU has 0. A backend that comes
-            from a `DeviceKind` has that one's.
+            from a `DeviceKind` has the kind's priority.
         collective: the ``torch.distributed`` backend for this device.
         dtypes: the floating dtypes it computes in; None for all.
         group_size: the default group size for int4, if its kernels need another than 32.
@@ -71,7 +71,7 @@ class Backend:
 class DeviceKind:
     """A kind of device that a plugin drives, whether or not this machine has one.
 
-    The core calls its functions only if it is in the running, so they are the place for imports.
+    The core calls its functions only if it may be chosen, so they are the place for imports.
 
     Attributes:
         name: what ``device=`` calls it. Of the kinds with one name, only the one of highest

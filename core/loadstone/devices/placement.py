@@ -14,11 +14,12 @@ from loadstone.devices.backend import DeviceKind
 if TYPE_CHECKING:
     import torch
 
+# This lasts as long as each process group does, since later loads use the same group.
 _GROUP_DEVICES: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
 
 
 def note_group_device(group: Any, device: torch.device) -> None:
-    """Later loads take the device that a process group was started for."""
+    """Record the device that a process group was started for, so that later loads take it."""
     _GROUP_DEVICES[group] = device
 
 
@@ -34,17 +35,18 @@ def selected_index(kind: DeviceKind) -> int | None:
     devices: list[torch.device | None] = [default if default.index else None]
     if dist.is_available() and (group := dist.group.WORLD) is not None:
         devices += [group.bound_device_id, _GROUP_DEVICES.get(group)]
-    own = (each for each in devices if each and each.type in (kind.name, *kind.aliases))
-    return next((each.index for each in own if each.index is not None), None)
+    matching = (each for each in devices if each and each.type in (kind.name, *kind.aliases))
+    return next((each.index for each in matching if each.index is not None), None)
 
 
 def check_one_for_each_rank(kind: DeviceKind, count: int, local_rank: int) -> None:
-    """All ranks of a crowded machine are refused, so that none waits for the others."""
+    """Refuse on every rank if a machine has too few devices, so that none is left waiting."""
     ranks = max(launch_info().local_size or 0, local_rank + 1)
-    if ranks > count and not (count == 1 and _may_be_this_ranks_own(kind)):
+    if ranks > count and not (count == 1 and _may_be_exclusive(kind)):
+        devices = "devices" if count > 1 else "device"
         raise OptionError(
             f"This machine runs at least {ranks} ranks, and has {count} visible {kind.name} "
-            f"device{'s' * (count > 1)}{visibility_note(kind)}. Launch at most {count} here, or "
+            f"{devices}{visibility_note(kind)}. Launch at most {count} here, or "
             f"make ranks share a device by giving each an index, as in device='{kind.name}:0'."
         )
 
@@ -54,21 +56,21 @@ def visibility_note(kind: DeviceKind) -> str:
     return "" if value is None else f" with {kind.visibility}={value!r}"
 
 
-def _may_be_this_ranks_own(kind: DeviceKind) -> bool:
-    """Whether each rank may see another single device, as with Slurm's ``--gpus-per-task=1``."""
+def _may_be_exclusive(kind: DeviceKind) -> bool:
+    """Whether each rank may see a device of its own, as with Slurm's ``--gpus-per-task=1``."""
     if kind.visibility is None:
         return True
     if (value := os.environ.get(kind.visibility)) is None:
         return False
-    # What a rank has inherited from its launcher, the other ranks have too.
-    parent = _parents_environment()
+    # A value that this rank inherited from its launcher is the same on the other ranks.
+    parent = _parent_environment()
     return (
         launch_info(parent).launcher == launch_info().launcher
         or parent.get(kind.visibility) != value
     )
 
 
-def _parents_environment() -> Mapping[str, str]:
+def _parent_environment() -> Mapping[str, str]:
     import psutil
 
     try:

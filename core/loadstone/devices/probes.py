@@ -1,6 +1,6 @@
-"""Trying a device's kernels and arithmetic on small generated matrices, once in a process.
+"""Checks of a device's kernels and arithmetic on small generated matrices, once in a process.
 
-That happens while a load is planned, so a weight whose kernel fails is never packed for it, the
+They run while a load is planned, so a weight whose kernel fails is never packed for it, the
 report is true, and a forward pass has nothing to look up.
 """
 
@@ -13,6 +13,7 @@ import torch
 
 from loadstone.base.errors import ResourceError, warn
 from loadstone.base.forks import Lock
+from loadstone.base.tensor_bytes import as_bytes
 from loadstone.base.units import dtype_name
 from loadstone.devices.backend import Backend
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
@@ -22,12 +23,12 @@ _ROWS, _COLUMNS = 128, 512
 # Kernels often take one path for a single row, and another for a batch that fills no whole tile.
 _BATCHES = (1, 19)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# As a share of the outputs' root mean square. Rounding to bfloat16 costs up to 0.02, and dropping
-# one of the columns over 0.1.
+# The largest error, as a share of the outputs' root mean square. Rounding to bfloat16 costs up to
+# 0.02, and dropping one of the columns costs over 0.1.
 _TOLERANCE = 0.05
 
-_faults: dict[Hashable, str | None] = {}
-_alike: dict[Hashable, bool] = {}
+_kernel_error_cache: dict[Hashable, str | None] = {}
+_encodes_alike_cache: dict[Hashable, bool] = {}
 _lock = Lock()
 
 
@@ -39,17 +40,17 @@ def with_checked_kernels(backend: Backend) -> Backend:
         packing = backend.pack(encoding, rows, columns)
         if packing is None or packing.kernel is None:
             return packing
-        key = backend.name, backend.device, _kind(packing)
+        key = backend.name, backend.device, _kernel_key(packing)
         with _lock:
-            if key not in _faults:
-                _faults[key] = _fault(backend, packing)
-        if _faults[key] is None:
+            if key not in _kernel_error_cache:
+                _kernel_error_cache[key] = _find_kernel_error(backend, packing)
+        if (error := _kernel_error_cache[key]) is None:
             return packing
         if key not in warned:
             warned.add(key)
             warn(
                 f"The kernel {packing.kernel} failed its check on {backend.device}: "
-                f"{_faults[key]}. {encoding.name} layers will dequantize their weights instead, "
+                f"{error}. {encoding.name} layers will dequantize their weights instead, "
                 "which is correct but slower."
             )
         return None
@@ -57,52 +58,52 @@ def with_checked_kernels(backend: Backend) -> Backend:
     return dataclasses.replace(backend, pack=pack)
 
 
-def _kind(packing: Packing) -> Hashable:
-    return type(packing), packing.kernel, _identity(packing.encoding)
+def _kernel_key(packing: Packing) -> Hashable:
+    return type(packing), packing.kernel, _encoding_key(packing.encoding)
 
 
-def _identity(encoding: Encoding) -> Hashable:
+def _encoding_key(encoding: Encoding) -> Hashable:
     # A plugin's encoding may hold what cannot be hashed.
     return type(encoding), repr(encoding)
 
 
-def _columns_for(encoding: Encoding) -> int:
+def _probe_columns(encoding: Encoding) -> int:
     return -(-_COLUMNS // encoding.column_unit) * encoding.column_unit
 
 
-def _random(rows: int, columns: int) -> torch.Tensor:
+def _random_matrix(rows: int, columns: int) -> torch.Tensor:
     """Values that bfloat16 holds exactly, and that leave torch's own generator alone."""
     generator = torch.Generator().manual_seed(rows)
     values = torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu")
     return values.bfloat16().float()
 
 
-def _fields(encoding: Encoding, rows: int, columns: int) -> Fields:
+def _random_fields(encoding: Encoding, rows: int, columns: int) -> Fields:
     if not isinstance(encoding, SymmetricInt):
-        return encoding.encode(_random(rows, columns) / 16)
+        return encoding.encode(_random_matrix(rows, columns) / 16)
     # Other tools' folders hold codes and scales that our rounding never gives, such as -128.
     limit, generator = 1 << (encoding.bits - 1), torch.Generator().manual_seed(0)
     codes = torch.empty(rows, columns, dtype=torch.int8, device="cpu")
-    noise = _random(rows, encoding.groups(columns))
+    noise = _random_matrix(rows, encoding.groups(columns))
     return {
         "codes": codes.random_(-limit, limit, generator=generator),
         "scales": ((noise.sign() + noise / 4) / (9 * limit)).to(encoding.scale_dtype),
     }
 
 
-def _small(backend: Backend, packing: Packing) -> Packing:
+def _small_packing(backend: Backend, packing: Packing) -> Packing:
     """A packing of the same kind for a small matrix, if the backend has one."""
-    for columns in (_columns_for(packing.encoding), packing.columns):
+    for columns in (_probe_columns(packing.encoding), packing.columns):
         small = backend.pack(packing.encoding, _ROWS, columns)
-        if small is not None and _kind(small) == _kind(packing):
+        if small is not None and _kernel_key(small) == _kernel_key(packing):
             return small
     return packing
 
 
-def _fault(backend: Backend, packing: Packing) -> str | None:
+def _find_kernel_error(backend: Backend, packing: Packing) -> str | None:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return _compare(backend, _small(backend, packing))
+            return _compare_with_reference(backend, _small_packing(backend, packing))
     except torch.OutOfMemoryError as error:
         raise ResourceError(f"{backend.device} has no memory left: {error}") from error
     except Exception as error:
@@ -110,9 +111,9 @@ def _fault(backend: Backend, packing: Packing) -> str | None:
         return f"{type(error).__name__}: {summary}"
 
 
-def _compare(backend: Backend, packing: Packing) -> str | None:
+def _compare_with_reference(backend: Backend, packing: Packing) -> str | None:
     encoding, device = packing.encoding, backend.device
-    fields = _fields(encoding, packing.rows, packing.columns)
+    fields = _random_fields(encoding, packing.rows, packing.columns)
     stored = {
         key: torch.empty(shape, dtype=dtype, device=device)
         if backend.allocate is None
@@ -124,10 +125,11 @@ def _compare(backend: Backend, packing: Packing) -> str | None:
     read = packing.read(stored, 0, packing.rows)
     if not torch.equal(encoding.decode({key: part.cpu() for key, part in read.items()}), weight):
         return "a packed weight reads back changed"
-    offered = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
-    for dtype in [packing.compute_dtype] if packing.compute_dtype else offered:
+    supported = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
+    dtypes = [packing.compute_dtype] if packing.compute_dtype else supported
+    for dtype in dtypes:
         for batch in _BATCHES:
-            inputs = _random(batch, packing.columns)
+            inputs = _random_matrix(batch, packing.columns)
             outputs = packing.linear(stored, inputs.to(device, dtype, copy=True))
             if outputs is None:
                 continue
@@ -142,17 +144,17 @@ def _compare(backend: Backend, packing: Packing) -> str | None:
 
 def encodes_alike(encoding: Encoding, device: torch.device) -> bool:
     """Whether a device quantizes to the CPU's bits. Not all divide exactly, or keep subnormals."""
-    key = device, _identity(encoding)
+    key = device, _encoding_key(encoding)
     with _lock:
-        if key not in _alike:
-            _alike[key] = _encodes_alike(encoding, device)
-    return _alike[key]
+        if key not in _encodes_alike_cache:
+            _encodes_alike_cache[key] = _compare_encoding(encoding, device)
+    return _encodes_alike_cache[key]
 
 
-def _encodes_alike(encoding: Encoding, device: torch.device) -> bool:
+def _compare_encoding(encoding: Encoding, device: torch.device) -> bool:
     # With eight bits of precision, hundreds of these fall exactly halfway between two codes, where
     # a quotient that is off in its last bit rounds the other way.
-    values = _random(4 * _ROWS, _columns_for(encoding))
+    values = _random_matrix(4 * _ROWS, _probe_columns(encoding))
     values[0], values[1, ::2], values[1, 1::2] = 0.0, 0.0, -0.0
     values[2:4] *= 2.0**-124
     values[4:_ROWS] *= 1.1  # These need all of float32.
@@ -164,7 +166,4 @@ def _encodes_alike(encoding: Encoding, device: torch.device) -> bool:
 
 
 def _bits(fields: Fields) -> dict[str, bytes]:
-    return {
-        key: field.cpu().contiguous().view(torch.uint8).numpy().tobytes()
-        for key, field in fields.items()
-    }
+    return {key: as_bytes(t.cpu().contiguous()).numpy().tobytes() for key, t in fields.items()}

@@ -1,21 +1,22 @@
 """The upload path that accelerators share.
 
-Each worker thread has a lane: a side stream, and a ring of pinned buffers. It reads a file into one
-buffer while the device is still copying from another, and queues casting and quantizing behind
-the copy. Lanes share nothing, so they need no lock and one's wait holds up no other.
+Each worker thread has an upload stream: a side stream and a ring of pinned buffers. It reads a file
+into one buffer while the device is still copying from another, and queues casting and quantizing
+behind the copy. The streams share nothing, so they need no lock and none waits for another.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from loadstone.base.errors import ResourceError
+from loadstone.base.tensor_bytes import as_bytes
 from loadstone.base.units import format_bytes
 from loadstone.devices.backend import Backend
 from loadstone.lazy.node import Node
@@ -24,90 +25,80 @@ from loadstone.lazy.stored import bytes_of
 
 _BUFFERS = 2
 _MAX_BUFFER_BYTES = 64 << 20
-# Every accelerator converts among these as the CPU does. Some have no float64 or float8 at all.
+# Every accelerator converts among these dtypes as the CPU does. Some lack float64 or float8.
 _CONVERTIBLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class UploadStream:
-    """One thread's way to the device. Creating it makes its stream that thread's current one."""
+    """One thread's uploads. Creating it makes its side stream that thread's current stream."""
 
     def __init__(self, backend: Backend, buffer_bytes: int):
         runtime: Any = backend.runtime
         self.device = backend.device
         self._dtypes = [d for d in _CONVERTIBLE if backend.dtypes is None or d in backend.dtypes]
-        # First, or pinning memory would open a context on device 0.
+        # This comes first, or pinning memory would open a context on device 0.
         runtime.set_device(self.device)
         self.stream = runtime.Stream(self.device)
         runtime.set_stream(self.stream)
-        self._size = buffer_bytes
+        self._capacity = buffer_bytes
         # Each buffer, oldest first, with the event that follows the last copy from it.
         self._ring: deque[tuple[torch.Tensor, Any]] = deque()
 
-    def converts(self, *dtypes: torch.dtype) -> bool:
+    def can_convert(self, *dtypes: torch.dtype) -> bool:
         return all(dtype in self._dtypes for dtype in dtypes)
 
-    def fetch(self, source: Node, region: Region) -> torch.Tensor:
-        """A region on the device, for work on this lane's stream."""
+    def read(self, source: Node, region: Region) -> torch.Tensor:
+        """Read a region onto the device, for work that is queued on this stream."""
         block = torch.empty(region.shape, dtype=source.dtype, device=self.device)
-        self.fill(block, source, region)
+        self.read_into(block, source, region)
         return block
 
-    def fill(self, target: torch.Tensor, source: Node, region: Region) -> None:
+    def read_into(self, target: torch.Tensor, source: Node, region: Region) -> None:
         """Queue the copy of a region into contiguous device memory of the same dtype."""
-        extent = source.extent(region)
-        if extent is None:
-            self._send(target, source.read(region))
+        if (extent := source.extent(region)) is None:
+            self._copy_values(target, source.read(region))
             return
-        for start, buffer, piece in self._pieces(target):
-            extent[0].read_checked([(extent[1] + start, bytes_of(buffer))])
-            self._copy(piece, buffer)
+        file, offset = extent
+        self._copy(target, lambda at, buffer: file.read_checked([(offset + at, bytes_of(buffer))]))
 
     def upload(self, values: torch.Tensor) -> torch.Tensor:
-        """`fetch`, for values that are on the CPU already."""
+        """Like `read`, for values that are already in CPU memory."""
         block = torch.empty(values.shape, dtype=values.dtype, device=self.device)
-        self._send(block, values)
+        self._copy_values(block, values)
         return block
 
-    def _send(self, target: torch.Tensor, values: torch.Tensor) -> None:
-        data = _as_bytes(values.contiguous())
-        for start, buffer, piece in self._pieces(target):
-            buffer.copy_(data[start : start + len(buffer)])
-            self._copy(piece, buffer)
+    def _copy_values(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        data = as_bytes(values.contiguous())
+        self._copy(target, lambda at, buffer: buffer.copy_(data[at : at + len(buffer)]))
 
-    def _pieces(self, target: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """Each piece of `target` with its offset, and a buffer that no copy is reading."""
-        data = _as_bytes(target)
-        for start in range(0, len(data), self._size):
-            piece = data[start : start + self._size]
+    def _copy(self, target: torch.Tensor, fill: Callable[[int, torch.Tensor], object]) -> None:
+        """Copy through the ring. `fill` writes the bytes from an offset into a pinned buffer."""
+        data = as_bytes(target)
+        for start in range(0, len(data), self._capacity):
+            chunk = data[start : start + self._capacity]
             if len(self._ring) < _BUFFERS:
-                self._ring.appendleft((self._pinned(), None))
-            buffer, copied = self._ring[0]
-            if copied is not None:
-                copied.synchronize()
-            yield start, buffer[: len(piece)], piece
+                self._ring.appendleft((self._allocate_pinned(), None))
+            buffer, last_copy = self._ring[0]
+            if last_copy is not None:
+                last_copy.synchronize()
+            staged = buffer[: len(chunk)]
+            fill(start, staged)
+            chunk.copy_(staged, non_blocking=True)
+            self._ring.append((self._ring.popleft()[0], self.stream.record_event()))
 
-    def _copy(self, piece: torch.Tensor, buffer: torch.Tensor) -> None:
-        piece.copy_(buffer, non_blocking=True)
-        self._ring.append((self._ring.popleft()[0], self.stream.record_event()))
-
-    def _pinned(self) -> torch.Tensor:
+    def _allocate_pinned(self) -> torch.Tensor:
         pin = self.device.type != "cpu"
         try:
-            return torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=pin)
+            return torch.empty(self._capacity, dtype=torch.uint8, device="cpu", pin_memory=pin)
         except RuntimeError as error:
             raise ResourceError(
-                f"Cannot pin {format_bytes(self._size)} of memory for uploads to {self.device}. "
-                f"Lower staging_bytes=, or raise the limit on locked memory. {error}"
+                f"Cannot pin {format_bytes(self._capacity)} of memory for uploads to "
+                f"{self.device}. Lower staging_bytes=, or raise the limit on locked memory. {error}"
             ) from error
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    # Not view(-1): a contiguous tensor of one element may have any stride.
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-
 class UploadStreams:
-    """The lanes of one load. Leaving it waits for all that they queued, after an error too."""
+    """The upload streams of one load. Leaving it waits for their work, even after an error."""
 
     def __init__(self, backend: Backend, budget: int):
         """`budget` is the pinned memory that one thread may take."""
@@ -115,7 +106,7 @@ class UploadStreams:
         self._runtime: Any = backend.runtime
         # torch rounds pinned allocations up to a power of two.
         self.buffer_bytes = min(1 << (budget // _BUFFERS).bit_length() - 1, _MAX_BUFFER_BYTES)
-        self._lanes: dict[int, UploadStream] = {}
+        self._streams: dict[int, UploadStream] = {}
         self._closed = False
 
     def __enter__(self) -> UploadStreams:
@@ -125,29 +116,27 @@ class UploadStreams:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        for lane in list(self._lanes.values()):
-            lane.stream.synchronize()
-        self._lanes.clear()
-        # The allocator keeps freed working blocks for their own stream, which is now done with.
+        for uploader in list(self._streams.values()):
+            uploader.stream.synchronize()
+        self._streams.clear()
+        # The allocator reserves freed blocks for the stream that used them, which is now finished.
         with self._runtime.device(self._backend.device):
             self._runtime.empty_cache()
 
     @contextmanager
-    def own(self) -> Iterator[UploadStream]:
-        """The calling worker's lane."""
-        lane = self._lanes.get(threading.get_ident())
-        if lane is None:
-            lane = self._lanes[threading.get_ident()] = UploadStream(
-                self._backend, self.buffer_bytes
-            )
+    def for_thread(self) -> Iterator[UploadStream]:
+        """The calling thread's stream, which is made on first use."""
+        thread = threading.get_ident()
+        if (uploader := self._streams.get(thread)) is None:
+            uploader = self._streams[thread] = UploadStream(self._backend, self.buffer_bytes)
         try:
-            yield lane
+            yield uploader
         except torch.OutOfMemoryError as error:
             raise ResourceError(
-                f"The weights fit on {lane.device}, but the blocks that are being converted there "
-                f"do not. Lower staging_bytes=. {error}"
+                f"The weights fit on {uploader.device}, but the blocks that are being converted "
+                f"there do not. Lower staging_bytes=. {error}"
             ) from error
         finally:
             # An interrupt does not wait for a stuck read, whose copy must not outlive its target.
             if self._closed:
-                lane.stream.synchronize()
+                uploader.stream.synchronize()

@@ -7,9 +7,10 @@ import datetime
 import os
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from loadstone.base.errors import OptionError, RankError
 from loadstone.base.forks import Lock
@@ -18,11 +19,8 @@ from loadstone.base.request import LoadRequest
 from loadstone.devices.backend import Backend
 from loadstone.devices.placement import note_group_device
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
-_STARTING = Lock()
-_MESHES: weakref.WeakKeyDictionary[Any, dict[object, DeviceMesh]] = weakref.WeakKeyDictionary()
+_START_LOCK = Lock()
+_MESH_CACHE: weakref.WeakKeyDictionary[Any, dict[object, DeviceMesh]] = weakref.WeakKeyDictionary()
 
 
 def has_group() -> bool:
@@ -30,11 +28,10 @@ def has_group() -> bool:
 
 
 def with_rank(request: LoadRequest) -> LoadRequest:
-    here = launch_info()
-    rank, size = (
-        (dist.get_rank(), dist.get_world_size()) if has_group() else (here.rank, here.world_size)
-    )
-    return dataclasses.replace(request, rank=rank, world_size=size, local_rank=here.local_rank)
+    launch = launch_info()
+    rank = dist.get_rank() if has_group() else launch.rank
+    size = dist.get_world_size() if has_group() else launch.world_size
+    return dataclasses.replace(request, rank=rank, world_size=size, local_rank=launch.local_rank)
 
 
 def start_group(
@@ -44,22 +41,22 @@ def start_group(
         raise OptionError("This build of PyTorch has no torch.distributed, which ranks need.")
     if collective is None and backend.device.type != "cpu" and backend.collective != "gloo":
         collective = f"cpu:gloo,{backend.device.type}:{backend.collective}"
-    with _STARTING:
+    with _START_LOCK:
         backend.activate()
         if has_group():
             return
-        here = launch_info()
+        launch = launch_info()
         store, where = None, ""
-        if here.world_size == 1 and "MASTER_PORT" not in os.environ:
+        if launch.world_size == 1 and "MASTER_PORT" not in os.environ:
             store = dist.HashStore()  # type: ignore[attr-defined]
         else:
-            host, port = rendezvous(here)
+            host, port = rendezvous(launch)
             where = f" at {host}:{port}"
             exported = {
-                "RANK": here.rank,
-                "WORLD_SIZE": here.world_size,
-                "LOCAL_RANK": here.local_rank,
-                "LOCAL_WORLD_SIZE": here.local_size,
+                "RANK": launch.rank,
+                "WORLD_SIZE": launch.world_size,
+                "LOCAL_RANK": launch.local_rank,
+                "LOCAL_WORLD_SIZE": launch.local_size,
                 "MASTER_ADDR": host,
                 "MASTER_PORT": port,
             }
@@ -69,27 +66,26 @@ def start_group(
                 collective or backend.collective,
                 timeout=timeout,
                 store=store,
-                rank=here.rank,
-                world_size=here.world_size,
+                rank=launch.rank,
+                world_size=launch.world_size,
             )
         except (RuntimeError, ValueError, AssertionError) as error:
+            summary = str(error).partition("\n")[0]
             raise RankError(
-                f"Rank {here.rank} of {here.world_size} could not join a process group{where}: "
-                f"{str(error).partition(chr(10))[0]}"
+                f"Rank {launch.rank} of {launch.world_size} could not join a process group{where}: "
+                f"{summary}"
             ) from error
         note_group_device(dist.group.WORLD, backend.device)
 
 
 def device_mesh(backend: Backend, axes: Mapping[str, int]) -> DeviceMesh:
-    """All ranks as a mesh with these axes, the last of which joins neighbours. For strategies.
+    """A device mesh of all ranks for a strategy. Adjacent ranks differ in the last axis.
 
     Call it on every rank, when a change is applied. It starts a process group if there is none, and
     the same axes give the same mesh.
     """
-    from torch.distributed.device_mesh import init_device_mesh
-
     start_group(backend)
-    meshes = _MESHES.setdefault(dist.group.WORLD, {})
+    meshes = _MESH_CACHE.setdefault(dist.group.WORLD, {})
     key = backend.device.type, *axes.items()
     if key not in meshes:
         shape, names = tuple(axes.values()), tuple(axes)

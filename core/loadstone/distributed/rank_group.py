@@ -24,20 +24,21 @@ import torch.distributed as dist
 from loadstone.base.errors import RankError, join_names
 from loadstone.base.launchers import launch_info
 
-#: A rank that has given no sign of life for this long is dead. A slow one still gives signs.
-SILENCE_SECONDS = 20
+#: A rank that sends no heartbeat for this long is dead. A slow rank still sends them.
+DEAD_AFTER_SECONDS = 20
 
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _POLL_SECONDS = 0.1
-_FAREWELL_SECONDS = 8
-_WATCHED = 8
+_LEAVE_SECONDS = 8
+_MONITORED_RANKS = 8
 
 
-def _attempt() -> str:
+def _restart_count() -> str:
     """Ranks may have been at different rounds when torchrun restarted them. Each machine counts
     its own restarts, so the number is of use only if there is one machine."""
-    here = launch_info()
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") * (here.local_size == here.world_size)
+    launch = launch_info()
+    is_one_machine = launch.local_size == launch.world_size
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_machine else ""
 
 
 class RankGroup:
@@ -73,62 +74,62 @@ class RankGroup:
 
 
 class StoreRankGroup(RankGroup):
-    def __init__(self, ranks: Sequence[int], doing: str):
+    def __init__(self, ranks: Sequence[int], activity: str):
         super().__init__(ranks, dist.get_rank())
         world: Any = dist.group.WORLD
-        self._shared = world.get_group_store()
-        self._doing, self._exchanges, self._checked = doing, 0, 0.0
+        self._world_store = world.get_group_store()
+        self._activity, self._all_gathers, self._last_check = activity, 0, 0.0
         # torchrun's store outlives a process group and a restart, so the count is kept in it too.
-        name = f"loadstone/{_attempt()}/{hash(self.ranks)}"
-        with self._reaching_store():
-            self._prefix = f"{name}/{self._shared.add(f'{name}/rounds of {self.rank}', 1)}"
-        self.store = self._view(self._shared)
-        at = self.ranks.index(self.rank)
-        watched = (self.ranks[at + 1 :] + self.ranks[:at])[:_WATCHED]
-        self._pulses = dict.fromkeys(watched, (0, 0.0))
+        name = f"loadstone/{_restart_count()}/{hash(self.ranks)}"
+        with self._store_errors():
+            self._prefix = f"{name}/{self._world_store.add(f'{name}/rounds of {self.rank}', 1)}"
+        self.store = self._prefixed(self._world_store)
+        index = self.ranks.index(self.rank)
+        monitored = (self.ranks[index + 1 :] + self.ranks[:index])[:_MONITORED_RANKS]
+        self._heartbeats = dict.fromkeys(monitored, (0, 0.0))
         self._stop = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="loadstone-pulse", daemon=True)
-        self._heart.start()
-        # A rank that dies before it arrives has had no pulse, but gloo sees its sockets close.
-        self._arrival: Any = None
+        self._thread = threading.Thread(target=self._beat, name="loadstone-heartbeat", daemon=True)
+        self._thread.start()
+        # A rank that dies before it joins has sent no heartbeat, but gloo sees its sockets close.
+        self._join_probe: Any = None
         if len(self.ranks) == world.size() and "cpu:gloo" in dist.get_backend_config():
-            self._arrival = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
+            self._join_probe = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
 
-    def _view(self, store: Any) -> dist.distributed_c10d.PrefixStore:
+    def _prefixed(self, store: Any) -> dist.distributed_c10d.PrefixStore:
         return dist.distributed_c10d.PrefixStore(self._prefix, store)
 
     def _beat(self) -> None:
         with suppress(RuntimeError):  # `check_alive` reports a store that is gone.
-            # On a connection of its own, since another thread may block the shared one.
-            store = self._view(self._shared.clone())
-            store.add(f"pulse/{self.rank}", 1)
-            while not self._stop.wait(_PULSE_SECONDS):
-                store.add(f"pulse/{self.rank}", 1)
+            # This thread has its own connection, since another thread may block the shared one.
+            store = self._prefixed(self._world_store.clone())
+            store.add(f"heartbeat/{self.rank}", 1)
+            while not self._stop.wait(_HEARTBEAT_SECONDS):
+                store.add(f"heartbeat/{self.rank}", 1)
 
     @contextmanager
-    def _reaching_store(self) -> Iterator[None]:
+    def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except dist.DistError as error:
             raise RankError(
-                f"Rank 0, or the launcher that holds the ranks' store, died while {self._doing}."
+                f"Rank 0, or the launcher that holds the ranks' store, died while {self._activity}."
             ) from error
 
     def all_gather(self, value: Any) -> dict[int, Any]:
-        self._exchanges += 1
-        keys = {rank: f"{self._exchanges}/{rank}" for rank in self.ranks}
-        with self._reaching_store():
+        self._all_gathers += 1
+        keys = {rank: f"{self._all_gathers}/{rank}" for rank in self.ranks}
+        with self._store_errors():
             self.store.set(keys[self.rank], json.dumps(value))
             started = time.monotonic()
             while not self.store.check(list(keys.values())):
                 self.check_alive()
                 waited = time.monotonic() - started
-                if waited > self._shared.timeout.total_seconds():
+                if waited > self._world_store.timeout.total_seconds():
                     late = [str(r) for r, key in keys.items() if not self.store.check([key])]
-                    self._declare(
+                    self._fail(
                         f"Rank {join_names(late)} kept the others waiting for {waited:.0f} s while "
-                        f"{self._doing}. Every rank must make the same calls. If it is only slow, "
-                        "pass a longer timeout to init_distributed."
+                        f"{self._activity}. Every rank must make the same calls. If it is only "
+                        "slow, pass a longer timeout to init_distributed."
                     )
                 time.sleep(min(_POLL_SECONDS, 0.001 + waited / 10))
             values = self.store.multi_get(list(keys.values()))
@@ -141,73 +142,74 @@ class StoreRankGroup(RankGroup):
             return
         gathered = self.all_gather(texts)
         for name in dict.fromkeys(name for each in gathered.values() for name in each):
-            sides = defaultdict(list)
+            ranks_by_value = defaultdict(list)
             for rank, each in gathered.items():
-                sides[each.get(name, "nothing")].append(str(rank))
-            if len(sides) > 1:
-                has = "; ".join(
-                    f"rank {join_names(ranks, 4)}: {text}" for text, ranks in sides.items()
+                ranks_by_value[each.get(name, "nothing")].append(str(rank))
+            if len(ranks_by_value) > 1:
+                values = "; ".join(
+                    f"rank {join_names(ranks, 4)}: {text}" for text, ranks in ranks_by_value.items()
                 )
                 raise RankError(
-                    f"The ranks differ in {name} ({has}). All must load the same model."
+                    f"The ranks differ in {name} ({values}). All must load the same model."
                 )
 
     def check_alive(self) -> None:
         now = time.monotonic()
-        if now - self._checked < _POLL_SECONDS:
+        if now - self._last_check < _POLL_SECONDS:
             return
-        self._checked = now
-        with self._reaching_store():
+        self._last_check = now
+        with self._store_errors():
             if self.store.check(["failure"]):
                 raise RankError(self.store.get("failure").decode())
-            self._check_arrival()
-            for rank, (count, since) in self._pulses.items():
-                if (latest := self.store.add(f"pulse/{rank}", 0)) != count:
-                    self._pulses[rank] = latest, now
-                elif count and now - since > SILENCE_SECONDS:
-                    self._declare(
-                        f"Rank {rank} died while {self._doing}: it has given no sign of life for "
-                        f"{SILENCE_SECONDS} s. If it was killed, it may have run out of memory."
+            self._check_join_probe()
+            for rank, (count, since) in self._heartbeats.items():
+                if (latest := self.store.add(f"heartbeat/{rank}", 0)) != count:
+                    self._heartbeats[rank] = latest, now
+                elif count and now - since > DEAD_AFTER_SECONDS:
+                    self._fail(
+                        f"Rank {rank} died while {self._activity}: it has sent no heartbeat for "
+                        f"{DEAD_AFTER_SECONDS} s. If it was killed, it may have run out of memory."
                     )
 
-    def _check_arrival(self) -> None:
-        if self._arrival is None or not self._arrival.is_completed():
+    def _check_join_probe(self) -> None:
+        if self._join_probe is None or not self._join_probe.is_completed():
             return
-        arrival, self._arrival = self._arrival, None
+        probe, self._join_probe = self._join_probe, None
         try:
-            arrival.wait()
+            probe.wait()
         except RuntimeError:
-            if absent := [str(r) for r in self.ranks if not self.store.add(f"pulse/{r}", 0)]:
-                self._declare(f"Rank {' or '.join(absent)} ended before it began {self._doing}.")
+            if absent := [str(r) for r in self.ranks if not self.store.add(f"heartbeat/{r}", 0)]:
+                self._fail(f"Rank {' or '.join(absent)} ended before it began {self._activity}.")
 
-    def _declare(self, failure: str) -> None:
-        raise RankError(self.post(failure))
+    def _fail(self, failure: str) -> None:
+        raise RankError(self.report_failure(failure))
 
-    def post(self, failure: str) -> str:
-        """Tell the others of a failure. Returns the first that any rank told of."""
-        return self.store.compare_set("failure", "", failure).decode(errors="replace")
+    def report_failure(self, failure: str) -> str:
+        """Tell the others of a failure. Returns the first failure that any rank reported."""
+        text = failure.encode(errors="backslashreplace").decode()  # It may quote an invalid path.
+        return self.store.compare_set("failure", "", text).decode(errors="replace")
 
     def run_monitored(self, work: Callable[[], None]) -> None:
-        outcome: Future[None] = Future()
+        future: Future[None] = Future()
 
         def run() -> None:
             try:
                 work()
-                outcome.set_result(None)
+                future.set_result(None)
             except BaseException as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
 
-        # A daemon, so that a download which is no longer needed does not keep the rank alive.
+        # A daemon thread lets a failed rank exit without waiting for a download.
         threading.Thread(target=run, name="loadstone-work", daemon=True).start()
-        while not wait([outcome], _POLL_SECONDS).done:
+        while not wait([future], _POLL_SECONDS).done:
             self.check_alive()
-        outcome.result()
+        future.result()
 
     def leave(self) -> None:
         """Rank 0 leaves last, because the store may end with its process."""
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _LEAVE_SECONDS
         self._stop.set()
-        self._heart.join(_FAREWELL_SECONDS)
+        self._thread.join(_LEAVE_SECONDS)
         with suppress(RuntimeError):
             self.store.add("left", 1)
             while self.rank == 0 and self.store.add("left", 0) < len(self.ranks):
@@ -217,24 +219,19 @@ class StoreRankGroup(RankGroup):
 
 
 @contextmanager
-def rank_group(ranks: Sequence[int], doing: str) -> Iterator[RankGroup]:
+def rank_group(ranks: Sequence[int], activity: str) -> Iterator[RankGroup]:
     """Every rank leaves this block with an exception, or none does."""
     if len(ranks) == 1:
         yield RankGroup(ranks, ranks[0])
         return
-    group = StoreRankGroup(ranks, doing)
+    group = StoreRankGroup(ranks, activity)
     try:
         yield group
         group.barrier()
     except BaseException as error:
-        cause = f"Rank {group.rank} failed while {doing}: {type(error).__name__}: {error}"
+        cause = f"Rank {group.rank} failed while {activity}: {type(error).__name__}: {error}"
         with suppress(RuntimeError):
-            group.post(str(error) if isinstance(error, RankError) else _encodable(cause))
+            group.report_failure(str(error) if isinstance(error, RankError) else cause)
         raise
     finally:
         group.leave()
-
-
-def _encodable(text: str) -> str:
-    """Text that can be encoded, though it quotes a path that cannot."""
-    return text.encode(errors="backslashreplace").decode()

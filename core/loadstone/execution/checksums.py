@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,18 +17,16 @@ from loadstone.base.errors import CheckpointError
 from loadstone.checksums.hashes import KnownHash, check_hashes
 from loadstone.checksums.known import KnownChecksums
 from loadstone.distributed.rank_group import RankGroup
-from loadstone.execution.executor import Workers
-from loadstone.files.crc import CrcRange, Piece
+from loadstone.execution.executor import Task, Workers
+from loadstone.files.crc import CrcRange, PartialCrc
 from loadstone.files.disks import is_in_hub_cache
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 
 _MIN_THREADS = 4
 _NEARLY_ALL = 0.75
-# Reading this much more, to check a stretch of which little was needed, is never a burden.
+# Reading this much more, to check a range of which little was needed, is never a burden.
 _SMALL_BYTES = 8 << 20
-
-Check = Callable[[], None]
 
 
 class WeightFiles(Protocol):
@@ -40,36 +38,29 @@ class WeightFiles(Protocol):
 
 @dataclass
 class FileChecks:
-    """What is still to be checked of a file."""
+    """The CRC ranges and the hashes of a file that are still to be checked."""
 
     file: File
     stretches: Sequence[CrcRange]
     hashes: Sequence[KnownHash]
 
-    def each(self) -> list[Check]:
-        checks: list[Check] = [
-            functools.partial(_check_stretch, self.file, stretch) for stretch in self.stretches
-        ]
-        return [functools.partial(check_hashes, self.file, self.hashes), *checks]
 
-
-def _check_stretch(file: File, stretch: CrcRange) -> None:
-    stretch.conclude(file.crc32)
-    if not stretch.matches:
-        raise CheckpointError(stretch.complaint)
+def _check_range(file: File, crc_range: CrcRange) -> None:
+    crc_range.check(file.crc32)
+    if not crc_range.matches:
+        raise CheckpointError(crc_range.error_message)
 
 
 def run_checks(files: Iterable[FileChecks], group: RankGroup) -> None:
-    def task(check: Check) -> int:
-        check()
-        return 0
-
-    checks = [check for each in files if each.stretches or each.hashes for check in each.each()]
-    if checks:
-        with Workers(
-            max(torch.get_num_threads(), _MIN_THREADS), lambda _: group.check_alive()
-        ) as workers:
-            workers.run(functools.partial(task, check) for check in checks)
+    tasks: list[Task] = []
+    for checks in files:
+        if checks.hashes:
+            tasks.append(functools.partial(check_hashes, checks.file, checks.hashes))
+        tasks += (functools.partial(_check_range, checks.file, each) for each in checks.stretches)
+    if tasks:
+        threads = max(torch.get_num_threads(), _MIN_THREADS)
+        with Workers(threads, lambda _: group.check_alive()) as workers:
+            workers.run(tasks)
 
 
 def check_read(
@@ -86,56 +77,57 @@ def check_read(
         if (folder := checkpoint.folder) is not None:
             known = KnownChecksums(folder)
             files += [(folder.file(name), known.hashes(name)) for name in checkpoint.files]
-    told = group.all_gather([_progress(file) for file, _ in files])
-    due, left = [], []
+    gathered = group.all_gather([_describe_reads(file) for file, _ in files])
+    to_check, unchecked = [], []
     for index, (file, hashes) in enumerate(files):
-        progress = {rank: each[index] for rank, each in told.items()}
-        own, unread = _share(file, progress, group, thorough)
-        is_read = 2 * sum(each["read"] for each in progress.values()) >= file.size
-        # The cache's files were hashed as they were downloaded.
+        reads = {rank: each[index] for rank, each in gathered.items()}
+        assigned, skipped = _assign_ranges(file, reads, group, thorough)
+        is_half_read = 2 * sum(each["bytes"] for each in reads.values()) >= file.size
+        # The Hub cache's files were hashed as they were downloaded.
         is_cached = file.path is not None and is_in_hub_cache(file.path)
-        is_due = thorough or (is_read and not is_cached and not file.tally.stretches)
-        is_own = group.ranks[index % len(group.ranks)] == group.rank
-        due.append(FileChecks(file, own, hashes if is_due and is_own else ()))
-        left.append(FileChecks(file, unread, () if is_due else hashes))
-    run_checks(due, group)
+        needs_hash = thorough or (is_half_read and not is_cached and not file.crc_checker.ranges)
+        is_assigned = group.ranks[index % len(group.ranks)] == group.rank
+        to_check.append(FileChecks(file, assigned, hashes if needs_hash and is_assigned else ()))
+        if skipped or (hashes and not needs_hash):
+            unchecked.append(FileChecks(file, skipped, () if needs_hash else hashes))
+    run_checks(to_check, group)
     group.barrier()
-    return [each for each in left if each.stretches or each.hashes]
+    return unchecked
 
 
-def _progress(file: File) -> dict[str, Any]:
-    """What this rank has read of a file, for the others."""
-    stretches = file.tally.stretches
-    begun = (each for each in stretches if each.read_bytes and not each.matches)
+def _describe_reads(file: File) -> dict[str, Any]:
+    """What this rank has read of a file, as JSON for the other ranks."""
+    ranges = file.crc_checker.ranges
+    started = (each for each in ranges if each.read_bytes and not each.matches)
     return {
-        "read": file.tally.read_bytes,
-        "sound": [each.start for each in stretches if each.matches],
-        "begun": [[each.start, each.read_bytes, each.pieces] for each in begun],
+        "bytes": file.crc_checker.read_bytes,
+        "passed": [each.start for each in ranges if each.matches],
+        "started": [[each.start, each.read_bytes, each.partial_crcs] for each in started],
     }
 
 
-def _share(
-    file: File, progress: Mapping[int, Any], group: RankGroup, thorough: bool
+def _assign_ranges(
+    file: File, reads: Mapping[int, Any], group: RankGroup, thorough: bool
 ) -> tuple[list[CrcRange], list[CrcRange]]:
-    """The stretches for this rank to finish, with every rank's pieces, and those that none will."""
-    sound = {start for each in progress.values() for start in each["sound"]}
-    counts: dict[int, dict[int, int]] = defaultdict(dict)
-    pieces: dict[int, list[Piece]] = defaultdict(list)
-    for rank, each in progress.items():
-        for start, count, theirs in each["begun"]:
-            counts[start][rank] = count
-            pieces[start] += map(tuple, theirs)
-    own, unread = [], []
-    for stretch in (each for each in file.tally.stretches if not each.matches):
-        length, readers = stretch.stop - stretch.start, counts[stretch.start]
+    """The CRC ranges that this rank is to check, and those that no rank will."""
+    passed = {start for each in reads.values() for start in each["passed"]}
+    bytes_by_rank: dict[int, dict[int, int]] = defaultdict(dict)
+    partial_crcs: dict[int, list[PartialCrc]] = defaultdict(list)
+    for rank, each in reads.items():
+        for start, count, crcs in each["started"]:
+            bytes_by_rank[start][rank] = count
+            partial_crcs[start] += map(tuple, crcs)
+    assigned, skipped = [], []
+    for crc_range in (each for each in file.crc_checker.ranges if not each.matches):
+        length, readers = crc_range.stop - crc_range.start, bytes_by_rank[crc_range.start]
         read = sum(readers.values())
-        if stretch.read_bytes >= _NEARLY_ALL * length:
-            own.append(stretch)  # Other ranks may have read another copy of the file.
-        elif stretch.start in sound:
+        if crc_range.read_bytes >= _NEARLY_ALL * length:
+            assigned.append(crc_range)  # Other ranks may have read another copy of the file.
+        elif crc_range.start in passed:
             continue
         elif not read or not (thorough or length - read <= max(read, _SMALL_BYTES)):
-            unread.append(stretch)
+            skipped.append(crc_range)
         elif max(readers, key=readers.__getitem__) == group.rank:
-            stretch.pieces = pieces[stretch.start]
-            own.append(stretch)
-    return own, unread
+            crc_range.partial_crcs = partial_crcs[crc_range.start]
+            assigned.append(crc_range)
+    return assigned, skipped

@@ -23,17 +23,17 @@ from loadstone.lazy.stored import Stored
 
 _MAX_THREADS = 32
 _REMOTE_THREADS = 8
-_UNSTAGED_THREADS = 16  # They only wait for a disk.
+_UNSTAGED_THREADS = 16  # Threads that need no staging memory only wait for a disk.
 # One reader cannot fill a PCIe link, and a launcher often gives torch just one thread.
 _UPLOAD_THREADS = 8
 _MIN_STAGING_PER_THREAD = 8 << 20
-# A run of a file has no working copies to keep in cache, and each read costs interpreter time.
+# A contiguous read has no working copies to keep in cache, and each read costs interpreter time.
 _PLAIN_READ_ELEMENTS = 4 * BLOCK_ELEMENTS
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
 
-#: Does some work and returns the bytes that count as progress.
-Task = Callable[[], int]
+#: Does some work, and may return the bytes that count as progress.
+Task = Callable[[], int | None]
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,19 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class _Uploading(Sink):
-    """Takes a sink's regions through the lane of whichever thread moves them."""
+class _UploadSink(Sink):
+    """Fills a sink on an accelerator through the upload stream of the calling thread."""
 
     sink: MemorySink
-    lanes: UploadStreams
+    streams: UploadStreams
 
     @property
     def row_unit(self) -> int | None:
         return self.sink.row_unit
 
     def move(self, source: Node, region: Region) -> None:
-        with self.lanes.own() as lane:
-            self.sink.move_through(lane, source, region)
+        with self.streams.for_thread() as uploader:
+            self.sink.move_through(uploader, source, region)
 
 
 def execute(
@@ -67,18 +67,32 @@ def execute(
     advance: Callable[[int], None],
     backend: Backend | None = None,
 ) -> None:
-    """Run transfers. `advance` is told, on the calling thread, of the source bytes done.
+    """Run transfers, and call `advance` on this thread with the source bytes that are done.
 
-    Those that end on `backend`'s device get there in the way that it asks for.
+    Transfers to `backend`'s device take the upload path that the backend asks for.
     """
     if not transfers:
         return
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
     with ReadAhead(span for transfer in transfers for span in spans_of(transfer.source)):
-        _execute(transfers, staging_bytes, advance, backend)
+        if any(_is_remote(transfer.source) for transfer in transfers):
+            threads = max(threads, _REMOTE_THREADS)
+        if any(transfer.block_bytes for transfer in transfers):
+            threads = max(threads, _UNSTAGED_THREADS)
+        if backend is not None and backend.runtime is not None:
+            _run_uploads(transfers, max(threads, _UPLOAD_THREADS), staging_bytes, advance, backend)
+            return
+        threads, budget = _divide_staging(staging_bytes, threads)
+        with Workers(threads, advance) as workers:
+            if backend is not None and backend.whole_tensors:
+                for transfer in transfers:
+                    _run_on_host(transfer, workers, budget)
+            else:
+                _run(transfers, workers, budget)
 
 
 def spans_of(source: Node) -> Iterator[Span]:
-    """The runs of files that a source takes whole. What it cuts into pieces is left out."""
+    """The contiguous spans of files that a source reads. Strided reads are left out."""
     whole = Region.whole(source.shape)
     pending = [(source, whole)] if whole.numel else []
     while pending:
@@ -90,40 +104,22 @@ def spans_of(source: Node) -> Iterator[Span]:
             pending += [part for part in reversed(node.parts(region)) if part[1].numel]
 
 
-def _execute(
-    transfers: Sequence[Transfer],
-    staging_bytes: int,
-    advance: Callable[[int], None],
-    backend: Backend | None,
-) -> None:
-    threads = min(torch.get_num_threads(), _MAX_THREADS)
-    if any(_is_remote(transfer.source) for transfer in transfers):
-        threads = max(threads, _REMOTE_THREADS)
-    if any(transfer.block_bytes for transfer in transfers):
-        threads = max(threads, _UNSTAGED_THREADS)
-    if backend is not None and backend.runtime is not None:
-        _upload(transfers, max(threads, _UPLOAD_THREADS), staging_bytes, advance, backend)
-        return
-    threads = max(1, min(threads, staging_bytes // _MIN_STAGING_PER_THREAD))
-    budget = staging_bytes // threads
-    with Workers(threads, advance) as workers:
-        if backend is not None and backend.whole_tensors:
-            for transfer in transfers:
-                _run_on_host(transfer, workers, budget)
-        else:
-            _run(transfers, workers, budget)
+def _divide_staging(staging_bytes: int, max_threads: int) -> tuple[int, int]:
+    """The number of threads that the staging memory allows, and the budget of each."""
+    threads = max(1, min(max_threads, staging_bytes // _MIN_STAGING_PER_THREAD))
+    return threads, staging_bytes // threads
 
 
 def _run(transfers: Sequence[Transfer], workers: Workers, budget: int) -> None:
-    whole = [transfer for transfer in transfers if transfer.source.unsplit_bytes()]
+    unsplit = [transfer for transfer in transfers if transfer.source.unsplit_bytes()]
     streamed = [transfer for transfer in transfers if not transfer.source.unsplit_bytes()]
     workers.run(task for transfer in streamed for task in _tasks(transfer, budget))
-    # One at a time, so that only the largest of them adds to the peak.
-    for transfer in whole:
-        _run_whole(transfer, workers, budget)
+    # These run one at a time, so that only the largest of them adds to the peak.
+    for transfer in unsplit:
+        _run_unsplit(transfer, workers, budget)
 
 
-def _upload(
+def _run_uploads(
     transfers: Sequence[Transfer],
     threads: int,
     staging_bytes: int,
@@ -131,11 +127,10 @@ def _upload(
     backend: Backend,
 ) -> None:
     # Half of a thread's share is pinned, and half is for blocks that are put together on the CPU.
-    threads = max(1, min(threads, staging_bytes // (2 * _MIN_STAGING_PER_THREAD)))
-    budget = staging_bytes // (2 * threads)
-    with UploadStreams(backend, budget) as lanes, Workers(threads, advance) as workers:
+    threads, budget = _divide_staging(staging_bytes // 2, threads)
+    with UploadStreams(backend, budget) as streams, Workers(threads, advance) as workers:
         routed = [
-            Transfer(each.source, _Uploading(each.sink, lanes))
+            Transfer(each.source, _UploadSink(each.sink, streams))
             if isinstance(each.sink, MemorySink) and each.sink.tensors[0].device == backend.device
             else each
             for each in transfers
@@ -160,26 +155,22 @@ def _is_remote(source: Node) -> bool:
     )
 
 
-def _lies_in_order(source: Node) -> bool:
+def _is_contiguous(source: Node) -> bool:
     nodes = source.inputs if isinstance(source, Encoded) else [source]
     return all(node.extent(Region.whole(node.shape)) for node in nodes)
 
 
-def _in_memory(source: Node) -> Node:
+def _read_into_memory(source: Node) -> Node:
     if isinstance(source, Encoded):
-        return source.with_inputs([_in_memory(node) for node in source.inputs])
+        return source.with_inputs([_read_into_memory(node) for node in source.inputs])
     return InMemory(source.read(Region.whole(source.shape)))
 
 
-def _run_whole(transfer: Transfer, workers: Workers, budget: int) -> None:
-    held: list[Node] = []
-
-    def read() -> int:
-        held.append(_in_memory(transfer.source))
-        return 0
-
-    workers.run([read])
-    workers.run(_tasks(Transfer(held.pop(), transfer.sink), budget))
+def _run_unsplit(transfer: Transfer, workers: Workers, budget: int) -> None:
+    # A worker does the read, so that Ctrl-C still reaches this thread.
+    loaded: list[Node] = []
+    workers.run([lambda: loaded.append(_read_into_memory(transfer.source))])
+    workers.run(_tasks(Transfer(loaded.pop(), transfer.sink), budget))
 
 
 def _regions(transfer: Transfer, elements: int) -> Iterator[Region]:
@@ -197,11 +188,11 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     elements = min(BLOCK_ELEMENTS, ceiling)
     if transfer.block_bytes is not None:
         elements = ceiling = transfer.block_bytes // source.dtype.itemsize
-    elif _lies_in_order(source):
+    elif _is_contiguous(source):
         elements = min(_PLAIN_READ_ELEMENTS, ceiling)
-        if isinstance(transfer.sink, _Uploading):
-            # It is read straight into the ring, and a device prefers few large operations.
-            elements = ceiling = transfer.sink.lanes.buffer_bytes // source.dtype.itemsize
+        if isinstance(transfer.sink, _UploadSink):
+            # The file is read straight into the ring, and a device prefers few large operations.
+            elements = ceiling = transfer.sink.streams.buffer_bytes // source.dtype.itemsize
     # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
     while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
         cost = source.cost(first)
@@ -275,4 +266,4 @@ class Workers:
                     task = None if self._stopped else next(queue, None)
                 if task is None:
                     return
-                done = task()
+                done = task() or 0

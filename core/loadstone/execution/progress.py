@@ -12,15 +12,16 @@ from loadstone.distributed.rank_group import RankGroup
 
 @contextmanager
 def progress_bar(
-    label: str, total: int, wanted: bool | None, group: RankGroup | None = None
+    label: str, total: int, show: bool | None, group: RankGroup | None = None
 ) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, by default only if that is a terminal. Yields its advance.
+    """A bar on standard error, by default only if that is a terminal. Yields its `advance`.
 
-    Of a group only the main rank shows one, and advancing it raises if another rank has failed.
+    Only the main rank shows the bar. On every rank, `advance` raises if another rank has failed.
     """
     group = group or RankGroup()
-    shown = sys.stderr is not None and sys.stderr.isatty() if wanted is None else wanted
-    if not shown or not group.is_main:
+    if show is None:
+        show = sys.stderr is not None and sys.stderr.isatty()
+    if not show or not group.is_main:
         yield lambda count: group.check_alive()
         return
     with progress.Progress(

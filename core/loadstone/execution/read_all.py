@@ -15,7 +15,6 @@ from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.readahead import is_cold
 from loadstone.execution.sinks import DenseSink
 from loadstone.files.direct import DirectFile
-from loadstone.files.file import File
 from loadstone.lazy.region import Region
 from loadstone.lazy.stored import Stored
 from loadstone.lazy.tensor import node_of
@@ -24,31 +23,28 @@ from loadstone.lazy.tensor import node_of
 _DIRECT_BLOCK_BYTES = 16 << 20
 
 
-def _best_way(file: File) -> File:
-    return DirectFile(file) if is_cold(file) else file
-
-
 def read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    results, transfers, best_way = {}, [], functools.cache(_best_way)
+    """Read tensors into CPU memory. A large file that is not cached is read with O_DIRECT."""
+    results, transfers = {}, []
+    open_direct = functools.cache(lambda file: DirectFile(file) if is_cold(file) else None)
     # The executor's threads may not write to tensors that were made under inference mode.
     with torch.inference_mode(False):
         for name, tensor in tensors.items():
-            node, skew, block = node_of(tensor), 0, None
-            if type(node) is Stored:
-                file = best_way(node.file)
+            node, page_offset, block_bytes = node_of(tensor), 0, None
+            if type(node) is Stored and (file := open_direct(node.file)):
                 node = Stored(file, node.offset, node.shape, node.dtype, node.strides, node.name)
                 # float32 matmul sums in another order for a weight not aligned to 16 bytes.
-                unit = 16 if node.dtype.itemsize >= 4 else node.dtype.itemsize
-                if isinstance(file, DirectFile) and node.offset % unit == 0:
-                    skew = file.skew(node.offset)
-                if isinstance(file, DirectFile) and node.extent(Region.whole(node.shape)):
-                    block = _DIRECT_BLOCK_BYTES
+                alignment = 16 if node.dtype.itemsize >= 4 else node.dtype.itemsize
+                if node.offset % alignment == 0:
+                    page_offset = file.page_offset(node.offset)
+                if node.extent(Region.whole(node.shape)):
+                    block_bytes = _DIRECT_BLOCK_BYTES
             try:
-                results[name] = huge_pages.allocate(node.shape, node.dtype, skew)
+                results[name] = huge_pages.allocate(node.shape, node.dtype, page_offset)
             except (MemoryError, RuntimeError) as error:
                 size = format_bytes(node.nbytes)
                 raise ResourceError(f"Cannot allocate {size} for {name}: {error}") from error
             sink = DenseSink(name, results[name], lambda values: values)
-            transfers.append(Transfer(node, sink, block))
+            transfers.append(Transfer(node, sink, block_bytes))
     execute(transfers, LoadRequest.staging_bytes, lambda done: None)
     return results

@@ -15,6 +15,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -29,23 +30,23 @@ Span = tuple[File, int, int]
 _THREADS = 8
 _CHUNK = 8 << 20
 _MIN_BYTES = 64 << 20
-_HEAD_START = 2 << 30  # More than a fast disk reads while a model is built.
+_HEAD_START = 2 << 30  # This is more than a fast disk reads while a model is built.
 _MADV_POPULATE_READ = 22  # From Linux 5.14. Unlike touching a page, it cannot raise SIGBUS.
 
 
-class _Window:
-    """A mapping of one file that nothing is read through."""
+class _PageCache:
+    """Queries and fills the page cache of one file, through a mapping that is never read."""
 
     def __init__(self, path: Path, memory: Memory):
         self._memory = memory
         # For a file that the caller may not write, Linux reports every page as cached.
-        self.tells = os.access(path, os.W_OK) or path.stat().st_uid == os.geteuid()
+        self.is_observable = os.access(path, os.W_OK) or path.stat().st_uid == os.geteuid()
         advise(memory, mmap.MADV_HUGEPAGE)
 
     def seems_cached(self, chunk: int) -> bool:
-        # The start may have come with a header, or with the chunk before.
+        # The chunk's first page may have come with a header, or with the chunk before.
         last = min((chunk + 1) * _CHUNK, len(self._memory)) - 1
-        return self.tells and is_resident(self._memory, last)
+        return self.is_observable and is_resident(self._memory, last)
 
     def fetch(self, chunk: int) -> None:
         if len(pages := self._memory[chunk * _CHUNK :][:_CHUNK]):
@@ -54,22 +55,21 @@ class _Window:
             advise(pages, mmap.MADV_DONTNEED)
 
 
-def _window(file: File) -> _Window | None:
+def _open_cache(file: File) -> _PageCache | None:
     path = file.path
-    try:
-        memory = map_file(path) if path and is_on_local_disk(path) else None
-        return None if path is None or memory is None else _Window(path, memory)
-    except OSError:
-        return None
+    with suppress(OSError):
+        if path and is_on_local_disk(path) and (memory := map_file(path)) is not None:
+            return _PageCache(path, memory)
+    return None
 
 
 def is_cold(file: File) -> bool:
     """Whether a file is large, on a local disk, and known to be mostly out of the page cache."""
-    window = _window(file) if sys.platform == "linux" and file.size >= _MIN_BYTES else None
-    if window is None or not window.tells:
+    cache = _open_cache(file) if sys.platform == "linux" and file.size >= _MIN_BYTES else None
+    if cache is None or not cache.is_observable:
         return False
     chunks = range(-(-file.size // _CHUNK))
-    return 2 * sum(map(window.seems_cached, chunks)) < len(chunks)
+    return 2 * sum(map(cache.seems_cached, chunks)) < len(chunks)
 
 
 class ReadAhead:
@@ -79,19 +79,19 @@ class ReadAhead:
     """
 
     def __init__(self, spans: Iterable[Span]):
-        self._queue: deque[tuple[_Window, int]] = deque()
-        self.threads: list[threading.Thread] = []
+        self._queue: deque[tuple[_PageCache, int]] = deque()
+        self._threads: list[threading.Thread] = []
         spans = list(spans)
         if sys.platform != "linux" or sum(length for _, _, length in spans) < _MIN_BYTES:
             return
-        window_of = functools.cache(_window)
+        cache_of = functools.cache(_open_cache)
         chunks = dict.fromkeys(
-            (window, chunk)
+            (cache, chunk)
             for file, start, length in spans
-            if (window := window_of(file))
+            if (cache := cache_of(file))
             for chunk in range(start // _CHUNK, -(-(start + length) // _CHUNK))
         )
-        missing = [(window, chunk) for window, chunk in chunks if not window.seems_cached(chunk)]
+        missing = [(cache, chunk) for cache, chunk in chunks if not cache.seems_cached(chunk)]
         self._queue.extend(missing[: psutil.virtual_memory().available // (2 * _CHUNK)])
         for _ in range(min(_THREADS, len(self._queue))):
             thread = threading.Thread(target=self._drain, name="loadstone-readahead", daemon=True)
@@ -99,18 +99,18 @@ class ReadAhead:
                 thread.start()
             except RuntimeError:  # The process may have no more threads.
                 break
-            self.threads.append(thread)
+            self._threads.append(thread)
 
     def _drain(self) -> None:
         while True:
             try:
-                window, chunk = self._queue.popleft()
+                cache, chunk = self._queue.popleft()
             except IndexError:
                 return
-            window.fetch(chunk)
+            cache.fetch(chunk)
 
     def finish(self) -> None:
-        for thread in self.threads:
+        for thread in self._threads:
             thread.join()
 
     def __enter__(self) -> ReadAhead:
@@ -122,10 +122,10 @@ class ReadAhead:
 
 
 def head_start(files: Iterable[File]) -> Iterator[Span]:
-    """What is worth fetching while it is not yet known in which order the files are needed."""
-    left = _HEAD_START
+    """The spans to fetch while the model is built, before the order of the reads is known."""
+    remaining = _HEAD_START
     for file in files:
-        if left and file.path is not None and file.path.is_file():
-            length = min(left, file.size)
-            left -= length
+        if remaining and file.path is not None and file.path.is_file():
+            length = min(remaining, file.size)
+            remaining -= length
             yield file, 0, length

@@ -57,12 +57,12 @@ class MemorySink(Sink):
         """The same sink, filling other tensors of the same shapes."""
 
     @abstractmethod
-    def move_through(self, lane: UploadStream, source: Node, region: Region) -> None:
-        """`move`, with the copy and the conversion queued on a lane."""
+    def move_through(self, uploader: UploadStream, source: Node, region: Region) -> None:
+        """`move`, with the copy and the conversion queued on an upload stream."""
 
 
 def checked_copy(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
-    """Copy with a cast, refusing one that overflows, or that changes a value to an integer."""
+    """Copy with a cast. Raise if a value overflows, or if an integer dtype cannot hold it."""
     target.copy_(values)
     if not (target.is_floating_point() or target.is_complex()):
         if values.dtype != target.dtype and not torch.equal(target.to(values), values):
@@ -78,10 +78,10 @@ def checked_copy(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
     wide = values if values.dtype == torch.float64 else values.float()
     if -largest <= wide.amin() and wide.amax() <= largest:
         return
-    lost = wide[wide.isfinite() & target.isinf().to(wide.device)]
-    if len(lost):
+    overflowed = wide[wide.isfinite() & target.isinf().to(wide.device)]
+    if len(overflowed):
         raise CheckpointError(
-            f"{name} holds {lost[0].item():g}, which overflows {dtype_name(target.dtype)}. "
+            f"{name} holds {overflowed[0].item():g}, which overflows {dtype_name(target.dtype)}. "
             "Use a dtype of wider range, such as bfloat16."
         )
 
@@ -108,16 +108,16 @@ class DenseSink(MemorySink):
         else:
             checked_copy(self.name, target, self.upload(self.read(source, region)))
 
-    def move_through(self, lane: UploadStream, source: Node, region: Region) -> None:
+    def move_through(self, uploader: UploadStream, source: Node, region: Region) -> None:
         target = self.tensor[region.slices]
         if target.dtype == source.dtype and target.is_contiguous():
-            lane.fill(target, source, region)
-        elif lane.converts(source.dtype, target.dtype):
-            checked_copy(self.name, target, lane.fetch(source, region))
+            uploader.read_into(target, source, region)
+        elif uploader.can_convert(source.dtype, target.dtype):
+            checked_copy(self.name, target, uploader.read(source, region))
         else:
             values = torch.empty(region.shape, dtype=target.dtype, device="cpu")
             checked_copy(self.name, values, source.read(region))
-            target.copy_(lane.upload(values))
+            target.copy_(uploader.upload(values))
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,8 @@ class FieldSink(Sink):
     ) -> None:
         *stack, (first, last), _ = region.bounds
         step = max(1, elements // (source.shape[-1] * self.row_unit)) * self.row_unit
-        for *matrix, start in itertools.product(
-            *(range(*s) for s in stack), range(first, last, step)
-        ):
+        ranges = [range(*bounds) for bounds in stack]
+        for *matrix, start in itertools.product(*ranges, range(first, last, step)):
             within = tuple(index - low for index, (low, _) in zip(matrix, stack, strict=True))
             rows = slice(start - first, start - first + step)
             try:
@@ -187,19 +186,20 @@ class PackedSink(FieldSink, MemorySink):
         direct = self.cut is None and source.skips_fields(self.packed.packing)
         return region.numel if direct else BLOCK_ELEMENTS
 
-    def move_through(self, lane: UploadStream, source: Node, region: Region) -> None:
+    def move_through(self, uploader: UploadStream, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
         if not source.is_pending or (
-            lane.converts(source.dtype) and encodes_alike(source.encoding, lane.device)
+            uploader.can_convert(source.dtype) and encodes_alike(source.encoding, uploader.device)
         ):
-            parts = [lane.fetch(node, part) for node, part in source.parts(region)]
+            parts = [uploader.read(node, part) for node, part in source.parts(region)]
             # A device has no cache to fit, so each matrix of the region is one block.
             self._encode(source, region, parts, region.numel * self.row_unit, self.write)
             return
 
+        # The device would round differently, so the CPU quantizes and the fields are uploaded.
         def write(matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
             fields = source.fields_from(block).items()
-            self._write_fields(matrix, start, {key: lane.upload(part) for key, part in fields})
+            self._write_fields(matrix, start, {key: uploader.upload(part) for key, part in fields})
 
         parts = [node.read(part) for node, part in source.parts(region)]
         self._encode(source, region, parts, BLOCK_ELEMENTS, write)

@@ -1,7 +1,7 @@
 """Checking a file's CRC-32s in the pass that reads it.
 
-The CRCs of adjacent pieces combine into that of the whole, so each thread takes the CRC of what it
-has just read, in any order and at any offsets.
+The CRCs of adjacent ranges combine into the CRC of their union. So each thread computes the CRC of
+the bytes that it has just read, in any order and at any offsets.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -17,98 +17,93 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from loadstone.base.errors import CheckpointError
 
 #: A start, a stop, and the CRC-32 of the bytes between them.
-Piece = tuple[int, int, int]
-#: Reads from a start to a stop, and gives the CRC-32.
-CrcOf = Callable[[int, int], int]
+PartialCrc = tuple[int, int, int]
+#: Reads the bytes from a start to a stop, and returns their CRC-32.
+ReadCrc = Callable[[int, int], int]
 
 _START = operator.attrgetter("start")
 
 
 @dataclass(eq=False, slots=True)
 class CrcRange:
-    """Bytes of a file whose CRC-32 is known."""
+    """A range of a file whose CRC-32 is known. `matches` is None until it has been checked."""
 
     start: int
     stop: int
     crc: int
-    #: The message for when they differ.
-    complaint: str
-    pieces: list[Piece] = field(default_factory=list)
-    #: How much was read here, with repeats.
+    error_message: str
+    partial_crcs: list[PartialCrc] = field(default_factory=list)
+    #: The bytes that were read of this range. A byte that was read twice counts twice.
     read_bytes: int = 0
     matches: bool | None = None
 
-    def conclude(self, crc_of: CrcOf) -> None:
-        """Compare, reading again whatever the pieces leave out."""
+    def check(self, read_crc: ReadCrc) -> None:
+        """Set `matches`, reading whatever the partial CRCs do not cover."""
         if self.matches is not None:
             return
-        crc = 0
-        for start, stop, part in self._chain():
-            crc = crc32_combine(crc, crc_of(start, stop) if part is None else part, stop - start)
-        self.matches, self.pieces = crc == self.crc, []
-
-    def _chain(self) -> Iterator[tuple[int, int, int | None]]:
-        at = self.start
-        for start, stop, crc in sorted(self.pieces, key=lambda piece: (piece[0], -piece[1])):
-            if start > at:
-                yield at, start, None
-            if start >= at:
-                yield start, stop, crc
-                at = stop
-        if at < self.stop:
-            yield at, self.stop, None
+        crc, position = 0, self.start
+        for start, stop, partial in sorted(self.partial_crcs, key=lambda p: (p[0], -p[1])):
+            if start > position:
+                crc = crc32_combine(crc, read_crc(position, start), start - position)
+            if start >= position:
+                crc, position = crc32_combine(crc, partial, stop - start), stop
+        if position < self.stop:
+            crc = crc32_combine(crc, read_crc(position, self.stop), self.stop - position)
+        self.matches, self.partial_crcs = crc == self.crc, []
 
 
-class Tally:
-    """What has been read of one file's tensors, and how that compares with its CRC-32s."""
+class CrcChecker:
+    """Compares what is read of one file's tensors with the file's known CRC-32s."""
 
     def __init__(self) -> None:
-        #: In order, and with no overlap.
-        self.stretches: list[CrcRange] = []
+        #: The ranges are sorted and do not overlap.
+        self.ranges: list[CrcRange] = []
         self.read_bytes = 0
-        #: Whether reading a damaged stretch is an error. A report of all damage turns it off.
+        #: Whether reading a damaged range raises. `verify` turns it off to report all damage.
         self.strict = True
         self._lock = threading.Lock()
 
-    def expect(self, start: int, stop: int, crc: int, complaint: str) -> None:
+    def expect(self, new: CrcRange) -> None:
+        """Add a range, unless it is empty or overlaps one that is already known."""
         with self._lock:
-            at = bisect.bisect_left(self.stretches, start, key=_START)
-            near = self.stretches[max(at - 1, 0) : at + 1]
-            if start < stop and not any(each.start < stop and start < each.stop for each in near):
-                self.stretches.insert(at, CrcRange(start, stop, crc, complaint))
+            index = bisect.bisect_left(self.ranges, new.start, key=_START)
+            neighbours = self.ranges[max(index - 1, 0) : index + 1]
+            overlaps = any(each.start < new.stop and new.start < each.stop for each in neighbours)
+            if new.start < new.stop and not overlaps:
+                self.ranges.insert(index, new)
 
-    def add(self, ranges: Sequence[tuple[int, memoryview]], crc_of: CrcOf) -> None:
-        """Count what has been read, and check each stretch once that much has been read of it."""
-        if len(ranges) == 1:
-            offset, data = ranges[0]
-            for stretch in self._within(offset, offset + len(data)):
-                start, stop = max(offset, stretch.start), min(offset + len(data), stretch.stop)
-                if stretch.matches is None:
-                    stretch.pieces.append(
-                        (start, stop, crc32(data[start - offset : stop - offset]))
-                    )
-                self._count(stretch, stop - start, crc_of)
-        count = sum(len(data) for _, data in ranges)
-        if len(ranges) > 1 and count:
-            # A run for each row would be too many pieces to keep, so these are read again.
-            low, high = min(at for at, _ in ranges), max(at + len(data) for at, data in ranges)
-            for stretch in self._within(low, high):
-                overlap = min(high, stretch.stop) - max(low, stretch.start)
-                self._count(stretch, -(-overlap * count // (high - low)), crc_of)
+    def update(self, reads: Sequence[tuple[int, memoryview]], read_crc: ReadCrc) -> None:
+        """Record the data read at some offsets, and check each range that is now fully read."""
+        count = sum(len(data) for _, data in reads)
+        if len(reads) == 1:
+            offset, data = reads[0]
+            for crc_range in self._overlapping(offset, offset + count):
+                start, stop = max(offset, crc_range.start), min(offset + count, crc_range.stop)
+                if crc_range.matches is None:
+                    crc = crc32(data[start - offset : stop - offset])
+                    crc_range.partial_crcs.append((start, stop, crc))
+                self._advance(crc_range, stop - start, read_crc)
+        elif count:
+            # A partial CRC for each row would be too many to keep, so these bytes are read again.
+            low, high = min(at for at, _ in reads), max(at + len(data) for at, data in reads)
+            for crc_range in self._overlapping(low, high):
+                overlap = min(high, crc_range.stop) - max(low, crc_range.start)
+                self._advance(crc_range, -(-overlap * count // (high - low)), read_crc)
         with self._lock:
             self.read_bytes += count
 
-    def _count(self, stretch: CrcRange, count: int, crc_of: CrcOf) -> None:
+    def _advance(self, crc_range: CrcRange, count: int, read_crc: ReadCrc) -> None:
         with self._lock:
-            stretch.read_bytes += count
-            is_due = 0 <= stretch.read_bytes - (stretch.stop - stretch.start) < count
-        if is_due:
-            stretch.conclude(crc_of)
-        if stretch.matches is False and self.strict:
-            raise CheckpointError(stretch.complaint)
+            crc_range.read_bytes += count
+            # Only the read that completes the range checks it.
+            completes = 0 <= crc_range.read_bytes - (crc_range.stop - crc_range.start) < count
+        if completes:
+            crc_range.check(read_crc)
+        if crc_range.matches is False and self.strict:
+            raise CheckpointError(crc_range.error_message)
 
-    def _within(self, start: int, stop: int) -> list[CrcRange]:
+    def _overlapping(self, start: int, stop: int) -> list[CrcRange]:
         with self._lock:
-            first = max(bisect.bisect_right(self.stretches, start, key=_START) - 1, 0)
-            last = bisect.bisect_left(self.stretches, stop, key=_START)
-            return [each for each in self.stretches[first:last] if each.stop > start]
+            first = max(bisect.bisect_right(self.ranges, start, key=_START) - 1, 0)
+            last = bisect.bisect_left(self.ranges, stop, key=_START)
+            return [each for each in self.ranges[first:last] if each.stop > start]

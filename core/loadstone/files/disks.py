@@ -1,4 +1,4 @@
-"""What the place of a file says about mapping it."""
+"""Whether a file is safe to map, judging by its file system and its place in the Hub cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import psutil
 
 _SNAPSHOT = re.compile(r"/models--[^/]+/snapshots/[0-9a-f]{40}/")
 _BLOB = re.compile(r"/models--[^/]+/blobs/[0-9a-f]{40,64}$")
-# Page faults crawl on these, and a dropped connection would kill the process.
+# Page faults are very slow on these file systems, and a dropped connection would kill the process.
 _NETWORK = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "9p", "beegfs", "wekafs", "afs",
             "virtiofs", "gluster", "panfs", "webdav", "davfs", "afpfs", "macfuse")  # fmt: skip
 
@@ -30,7 +30,7 @@ def is_on_local_disk(path: Path) -> bool:
 
 
 def is_in_hub_cache(path: Path) -> bool:
-    """Whether it is one of the cache's files, or will be once it is downloaded."""
+    """Whether a path is one of the cache's files, or will be once it is downloaded."""
     if _BLOB.search(path.resolve().as_posix()):
         return True
     if not _SNAPSHOT.search((path.parent.resolve() / path.name).as_posix()):
@@ -49,5 +49,5 @@ def _is_on_read_only_mount(path: Path) -> bool:
 
 
 def is_safe_to_map(path: Path) -> bool:
-    """Whether nothing rewrites it in place, which would change a model or end its process."""
+    """Whether nothing rewrites a file in place, which would change a model or end its process."""
     return (is_in_hub_cache(path) or _is_on_read_only_mount(path)) and is_on_local_disk(path)

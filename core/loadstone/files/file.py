@@ -7,14 +7,13 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
 from loadstone.base.errors import CheckpointError
-from loadstone.files.crc import Tally
+from loadstone.files.crc import CrcChecker, CrcRange
 
 _CHUNK_BYTES = 2 << 20
 
@@ -62,8 +61,16 @@ class File(ABC):
             self.read_into([(offset, memoryview(buffer))])
         return bytes(buffer)
 
+    def read_prefix(self, limit: int) -> bytes:
+        """The first `limit` bytes, or all of a shorter file."""
+        return self.read(0, min(self.size, limit))
+
+    def check_unchanged(self) -> None:
+        """Raise if the file has changed since its header was read, which every read notices."""
+        self.read(0, 1)
+
     def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
-        """A range from start to end. Each chunk is valid until the next is taken."""
+        """Read a range in order. Each chunk is valid only until the next one is taken."""
         step = max(_CHUNK_BYTES, 8 * self.request_cost)
         buffer = memoryview(bytearray(min(stop - start, step)))
         for offset in range(start, stop, step):
@@ -71,24 +78,24 @@ class File(ABC):
             yield buffer[: stop - offset]
 
     def crc32(self, start: int, stop: int) -> int:
-        """The CRC-32 of a range, which is read for it."""
+        """Read a range and return its CRC-32."""
         return functools.reduce(lambda crc, chunk: crc32(chunk, crc), self.chunks(start, stop), 0)
 
     def expect_crc32(self, offset: int, count: int, crc: int, complaint: str) -> None:
-        """For a format that stores checksums. If these bytes differ, reading the tensors in them
-        raises `CheckpointError` with the `complaint`."""
-        self.tally.expect(offset, offset + count, crc, complaint)
+        """Declare a checksum that the format stores. If these bytes differ from it, reading the
+        tensors in them raises `CheckpointError` with `complaint` as its message."""
+        self.crc_checker.expect(CrcRange(offset, offset + count, crc, complaint))
 
     @property
-    def tally(self) -> Tally:
-        # A subclass need not call a constructor, and two threads must get the same one.
-        tally: Tally = vars(self).get("_tally") or vars(self).setdefault("_tally", Tally())
-        return tally
+    def crc_checker(self) -> CrcChecker:
+        # A subclass need not call a constructor, and two threads must get the same checker.
+        state: dict[str, CrcChecker] = vars(self)
+        return state.get("_crc_checker") or state.setdefault("_crc_checker", CrcChecker())
 
     def read_checked(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         """`read_into` for the bytes of tensors, which count towards the file's checksums."""
         self.read_into(ranges)
-        self.tally.add(ranges, self.crc32)
+        self.crc_checker.update(ranges, self.crc32)
 
 
 class LocalFile(File):
@@ -120,7 +127,7 @@ class LocalFile(File):
         return self._status.st_size
 
     def pinned(self) -> LocalFile:
-        """This file, as it is now if it has not been looked at yet."""
+        """Record the file's state now, unless it is recorded, so that a later change is noticed."""
         _ = self._status
         return self
 
@@ -131,21 +138,16 @@ class LocalFile(File):
             return False
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
-        with self._open() as handle:
-            for offset, buffer in ranges:
-                handle.seek(offset)
-                while buffer:
-                    count = handle.readinto(buffer)
-                    if not count:
-                        raise CheckpointError(f"{self.name} ended early: it is cut off.")
-                    buffer = buffer[count:]
-
-    @contextmanager
-    def _open(self) -> Iterator[FileIO]:
         expected = _identity(self._status)
         try:
             with FileIO(self._path) as handle:
-                yield handle
+                for offset, buffer in ranges:
+                    handle.seek(offset)
+                    while buffer:
+                        count = handle.readinto(buffer)
+                        if not count:
+                            raise CheckpointError(f"{self.name} ended early: it is cut off.")
+                        buffer = buffer[count:]
                 if _identity(os.fstat(handle.fileno())) != expected:
                     raise CheckpointError(
                         f"{self.name} changed while it was being read. "

@@ -34,12 +34,12 @@ class Folder(ABC):
         """The names of the files directly in this folder, and of its subfolders with a ``/``."""
 
     def names_in(self, subfolder: str) -> Sequence[str]:
-        """The same for a subfolder, such as ``a/b/``, whose files a save or a conversion copies."""
+        """The names in a subfolder, such as ``a/b/``, whose files a save or a conversion copies."""
         raise CheckpointError(f"{self.name} cannot list its subfolders.")
 
     @abstractmethod
     def file(self, name: str) -> File:
-        """One of those files, or one in a subfolder, the same object each time."""
+        """A file in this folder or in a subfolder. One name always gives the same object."""
 
     def fetch(self, names: Sequence[str]) -> None:  # noqa: B027
         """Make these files ready to be read in full. Called once a plan has passed its checks."""

@@ -1,4 +1,4 @@
-"""The one reader of JSON, for the files that people edit and the headers that they do not."""
+"""Parsing JSON files and headers, with limits and with errors that say what to correct."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ MAX_JSON_BYTES = 100 << 20
 MAX_JSON_DEPTH = 64
 
 _LFS_POINTER = b"version https://git-lfs"
-_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
+_WEB_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 
 
 def check_content(file: File) -> None:
     """Refuse what failed downloads leave behind: an empty file, an LFS pointer, a web page."""
-    start = file.read(0, min(file.size, 64))
+    start = file.read_prefix(64)
     if not start:
         raise CheckpointError(f"{file.name} is empty. Download or copy it again.")
     if start.startswith(_LFS_POINTER):
         raise CheckpointError(
             f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
         )
-    if _PAGE.match(start):
+    if _WEB_PAGE.match(start):
         raise CheckpointError(f"{file.name} is a web page, left by a download that failed.")
 
 
@@ -48,16 +48,17 @@ def parse_json(data: bytes, where: str) -> dict[str, Any]:
             key two different values.
     """
 
-    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def check_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
-        for key, value in pairs if len(result) < len(pairs) else ():
-            if result[key] is not value and result[key] != value:
-                raise CheckpointError(f"{where} gives {key!r} twice, with different values.")
+        if len(result) < len(pairs):
+            for key, value in pairs:
+                if result[key] is not value and result[key] != value:
+                    raise CheckpointError(f"{where} gives {key!r} twice, with different values.")
         return result
 
     too_deep = CheckpointError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels.")
     try:
-        value = json.loads(data, object_pairs_hook=unambiguous)
+        value = json.loads(data, object_pairs_hook=check_duplicates)
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:

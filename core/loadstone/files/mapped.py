@@ -13,9 +13,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from loadstone.base.errors import CheckpointError
+from loadstone.files.file import File
+
 Memory = NDArray[np.uint8]
 
-# Without it, Linux refuses to map a file that is larger than memory. Python names it from 3.13.
+# Without this flag, Linux refuses to map a file that is larger than memory. Python 3.13 names it.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -38,18 +41,17 @@ class _Pages:
     """The base of an array, which unmaps its memory when the last view of it has gone."""
 
     def __init__(self, address: int, length: int):
-        data = address, False
         self.__array_interface__ = {
             "version": 3,
             "shape": (length,),
             "typestr": "|u1",
-            "data": data,
+            "data": (address, False),
         }
         weakref.finalize(self, _libc().munmap, address, length).atexit = False
 
 
 def map_file(path: Path, start: int = 0, stop: int | None = None) -> Memory | None:
-    """Private, copy-on-write memory, or None if the system refuses. `start` is on a page."""
+    """Map copy-on-write from a page-aligned `start`. Returns None if the system refuses."""
     try:
         with path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
@@ -66,10 +68,21 @@ def map_file(path: Path, start: int = 0, stop: int | None = None) -> Memory | No
     return None if address == _MAP_FAILED else np.asarray(_Pages(address, length))
 
 
+def map_checked(file: File, start: int = 0, stop: int | None = None) -> Memory | None:
+    """`map_file` for memory that tensors will view, so the file must be the one that was opened."""
+    assert file.path is not None
+    if (memory := map_file(file.path, start, stop)) is None:
+        return None
+    file.check_unchanged()
+    if start + len(memory) != (file.size if stop is None else stop):
+        raise CheckpointError(f"{file.name} changed while it was being read.")
+    return memory
+
+
 def advise(memory: Memory, advice: int) -> None:
     """``madvise`` the pages of some mapped memory. The system may ignore it."""
-    skew = memory.ctypes.data % mmap.PAGESIZE
-    _libc().madvise(memory.ctypes.data - skew, skew + len(memory), advice)
+    page_offset = memory.ctypes.data % mmap.PAGESIZE
+    _libc().madvise(memory.ctypes.data - page_offset, page_offset + len(memory), advice)
 
 
 def is_resident(memory: Memory, offset: int) -> bool:

@@ -43,14 +43,13 @@ def read_bytes(file: File) -> bytes:
 
 
 def is_private(file: File) -> bool:
-    """Whether only its owner may read a file that is no model's, in a folder that others may."""
+    """Whether only its owner may read a file, although others may read its folder."""
     if isinstance(file, MemoryFile):
         return file._is_private
-    # The safetensors library makes all its files so.
+    # The safetensors library gives all its files that mode, so it says nothing about them.
     if not isinstance(file, LocalFile) or file.name.endswith(".safetensors"):
         return False
     with suppress(OSError):
-        return not file.path.stat().st_mode & 0o044 and bool(
-            file.path.parent.stat().st_mode & 0o044
-        )
+        folder_is_shared = bool(file.path.parent.stat().st_mode & 0o044)
+        return folder_is_shared and not file.path.stat().st_mode & 0o044
     return False

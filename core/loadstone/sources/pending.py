@@ -31,7 +31,7 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 PENDING = "loadstone_pending"
-#: A hidden name. Its group is the prefix that the files of one save share.
+#: Matches a hidden name. Its group is the prefix that the files of one save share.
 STAGED = re.compile(r"(\.loadstone-[0-9a-f]{8}-)[\w.-]+")
 
 
@@ -46,7 +46,7 @@ class PendingSave:
 
     @property
     def config(self) -> str:
-        """The name of the file that commits."""
+        """The name of the config file whose replacement commits the save."""
         return CONFIG if CONFIG in self.staged else ADAPTER_CONFIG
 
     def record(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class PendingSave:
             return None
         if name == CONFIG and "transformers_weights" not in config:
             return None
-        record, who = config[PENDING], f"The config of {where}"
+        record, origin = config[PENDING], f"The config of {where}"
         if is_newer(record):
             check_version(record, where)
         match record:
@@ -79,42 +79,44 @@ class PendingSave:
                 and all(isinstance(at, str) and STAGED.fullmatch(at) for at in staged.values())
             ):
                 return cls(
-                    {recorded_name(name, who): hidden for name, hidden in staged.items()},
-                    {recorded_name(name, who): digest for name, digest in stale.items()},
+                    {recorded_name(name, origin): hidden for name, hidden in staged.items()},
+                    {recorded_name(name, origin): digest for name, digest in stale.items()},
                 )
-        raise CheckpointError(f"{who} has a damaged {PENDING}. Copy or save the model again.")
+        raise CheckpointError(f"{origin} has a damaged {PENDING}. Copy or save the model again.")
 
 
 def as_committed(folder: Folder) -> Folder:
     """A folder as it will be once any save that has been committed in it is finished."""
-    if pending := PendingSave.of(folder.json(CONFIG), folder.name, CONFIG) or _of_adapter(folder):
-        folder = _Committed(folder, pending)
-    elif _saved_since_listing(folder):
+    if pending := PendingSave.of(folder.json(CONFIG), folder.name, CONFIG) or _pending_adapter_save(
+        folder
+    ):
+        folder = _CommittedFolder(folder, pending)
+    elif _was_saved_since_listing(folder):
         raise CheckpointError(f"{folder.name} was saved to while it was being read. Load it again.")
-    # This file is read late. Looking at it now makes that read notice a save in between.
+    # The generation config is read late. Pinning it now makes that read notice a save in between.
     with suppress(CheckpointError):
-        if GENERATION_CONFIG in folder.names():
-            file = folder.file(GENERATION_CONFIG)
-            _ = isinstance(file, LocalFile) and file.size
+        file = folder.file(GENERATION_CONFIG) if GENERATION_CONFIG in folder.names() else None
+        if isinstance(file, LocalFile):
+            file.pinned()
     return folder
 
 
-def _of_adapter(folder: Folder) -> PendingSave | None:
+def _pending_adapter_save(folder: Folder) -> PendingSave | None:
     config = None
-    with suppress(CheckpointError):  # A damaged one matters only to those who open the adapter.
+    with suppress(CheckpointError):  # A damaged config matters only if the adapter is opened.
         config = folder.json(ADAPTER_CONFIG)
     return PendingSave.of(config, folder.name, ADAPTER_CONFIG)
 
 
-def _saved_since_listing(folder: Folder) -> bool:
-    """If so, the listing could lead from the new config to old weights under other names."""
+def _was_saved_since_listing(folder: Folder) -> bool:
+    """A listing from before a save could pair the new config with the old weights."""
     if CONFIG not in folder.names() or MANIFEST in folder.names():
         return False
     config = folder.file(CONFIG)
     return isinstance(config, LocalFile) and config.path.with_name(MANIFEST).is_file()
 
 
-class _Committed(Folder):
+class _CommittedFolder(Folder):
     def __init__(self, folder: Folder, pending: PendingSave):
         self.name, self.selected, self._folder = folder.name, folder.selected, folder
         present = set(folder.names())
@@ -129,15 +131,12 @@ class _Committed(Folder):
                 "Give the folder as the source."
             )
         self._pending = pending
-        self._staged = {name: at for name, at in pending.staged.items() if at in present}
-        self._names = self._with_changes("", folder.names())
+        self._staged = {n: hidden for n, hidden in pending.staged.items() if hidden in present}
+        self._names = self._apply_changes("", folder.names())
 
-    def _with_changes(self, subfolder: str, present: Sequence[str]) -> list[str]:
-        kept = {
-            n
-            for n in present
-            if not STAGED.fullmatch(n) and subfolder + n not in self._pending.stale
-        }
+    def _apply_changes(self, subfolder: str, present: Sequence[str]) -> list[str]:
+        visible = (name for name in present if not STAGED.fullmatch(name))
+        kept = {name for name in visible if subfolder + name not in self._pending.stale}
         below = (n.removeprefix(subfolder) for n in self._pending.staged if n.startswith(subfolder))
         return sorted(kept | {"".join(name.partition("/")[:2]) for name in below})
 
@@ -150,9 +149,9 @@ class _Committed(Folder):
 
     def names_in(self, subfolder: str) -> Sequence[str]:
         try:
-            return self._with_changes(subfolder, self._folder.names_in(subfolder))
+            return self._apply_changes(subfolder, self._folder.names_in(subfolder))
         except CheckpointError:
-            if staged := self._with_changes(subfolder, ()):  # The save has yet to make it.
+            if staged := self._apply_changes(subfolder, ()):  # The save has yet to make it.
                 return staged
             raise
 

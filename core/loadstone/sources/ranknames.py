@@ -1,4 +1,4 @@
-"""The ranks that files' names tell, such as ``consolidated.01.pth`` or ``mp_rank_01/model.pt``."""
+"""Ranks in file names, such as ``consolidated.01.pth`` or ``mp_rank_01/model.pt``."""
 
 import re
 from collections.abc import Sequence
@@ -31,10 +31,10 @@ def in_rank_order(files: Sequence[str], where: str) -> list[str]:
             "Only one can be joined. If the others are replicas, give a glob of one as the source."
         )
     ranks = varying[0] if varying else axes[-1]
-    stated = _WORLD_SIZE.search(files[0])
-    if len(files) == 1 and not stated:
+    world_size = _WORLD_SIZE.search(files[0])
+    if len(files) == 1 and not world_size:
         return list(files)  # It may be a whole copy. If it is not, its shapes will show.
-    count = max(max(ranks) + 1, int(stated[1]) if stated else 0)
+    count = max(max(ranks) + 1, int(world_size[1]) if world_size else 0)
     if absent := sorted(set(range(count)) - set(ranks)):
         raise CheckpointError(
             f"{where} lacks the file of rank {join_names(map(str, absent))}: it has "

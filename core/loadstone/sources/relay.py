@@ -1,4 +1,4 @@
-"""The first rank reads for those that cannot see the files, one block at a time."""
+"""The main rank reads, one block at a time, for the ranks that cannot see the files."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ _MESSAGE_BYTES = 8 << 20
 
 class RelayingPlugins(PluginManager):
     """The plugins of one load. On the main rank they remember the folders that were opened, and on
-    another rank they can stand those in for its own.
+    another rank they can return the main rank's folders in place of local ones.
 
     Attributes:
-        ask: set on a rank whose own folders did not serve.
+        ask: calls the main rank. It is set on a rank that could not open the source itself.
         relayed: the names of the folders that it then took from the main rank.
     """
 
     def __init__(self, plugins: PluginManager):
         vars(self).update(vars(plugins))
-        self._own = plugins
+        self._wrapped = plugins
         self._folders: dict[str, Folder] = {}
         self.ask: RpcCall | None = None
         self.relayed: list[str] = []
@@ -42,34 +42,34 @@ class RelayingPlugins(PluginManager):
     ) -> list[Claim[Checkpoint | Folder | FileFormat]]:
         key = repr((request.source, request.revision, str(request.subfolder or "")))
         if self.ask is not None and (listing := decode_json(self.ask(["list", key]))) is not None:
-            theirs = _RelayedFolder(self.ask, key, *listing)
-            if not self._has_all(request, theirs.names()):
-                self.relayed.append(theirs.name)
-                claims = self._own.resolve_checkpoint(request)
-                formats = [claim for claim in claims if isinstance(claim.answer, FileFormat)]
-                return [Claim("'relay'", theirs), *formats]
-        place, readers = locate(request, self._own)
-        if isinstance(place.answer, Folder):
-            self._folders.setdefault(key, place.answer)
-        return [place, *readers]
+            relayed = _RelayedFolder(self.ask, key, *listing)
+            if not self._has_all(request, relayed.names()):
+                self.relayed.append(relayed.name)
+                claims = self._wrapped.resolve_checkpoint(request)
+                readers = [claim for claim in claims if isinstance(claim.answer, FileFormat)]
+                return [Claim("'relay'", relayed), *readers]
+        location, formats = locate(request, self._wrapped)
+        if isinstance(location.answer, Folder):
+            self._folders.setdefault(key, location.answer)
+        return [location, *formats]
 
     def _has_all(self, request: LoadRequest, names: Sequence[str]) -> bool:
         try:
-            own = locate(request, self._own)[0].answer
-            return not isinstance(own, Folder) or set(names) <= set(own.names())
+            local = locate(request, self._wrapped)[0].answer
+            return not isinstance(local, Folder) or set(names) <= set(local.names())
         except CheckpointError:
             return False
 
-    def answer(self, question: Any) -> torch.Tensor:
-        """Only the files within folders that this load has opened are served."""
-        verb, key, *details = question
+    def answer(self, message: Any) -> torch.Tensor:
+        """Respond to another rank. Only files within the folders of this load are served."""
+        method, key, *details = message
         folder = self._folders.get(key)
-        if verb == "list":
+        if method == "list":
             return encode_json(folder and _listing(folder))
         assert folder is not None
         if (path := PurePath(details[0])).anchor or ".." in path.parts:
             raise CheckpointError(f"{details[0]} is not within {folder.name}.")
-        if verb == "size":
+        if method == "size":
             try:
                 return encode_json(folder.file(details[0]).size)
             except CheckpointError as error:
@@ -91,11 +91,11 @@ def _listing(folder: Folder) -> list[Any] | None:
 
 
 class _RelayedFolder(Folder):
-    """It has nothing to fetch: the main rank fetches the same files for itself."""
+    """A folder of the main rank. It has nothing to fetch, since the main rank fetches its files."""
 
     def __init__(
         self,
-        ask: RpcCall,
+        call: RpcCall,
         key: str,
         name: str,
         names: list[str],
@@ -103,7 +103,7 @@ class _RelayedFolder(Folder):
         revision: str | None,
     ):
         self.name, self.selected = name, selected
-        self._ask, self._key, self._names, self._revision = ask, key, names, revision
+        self._call, self._key, self._names, self._revision = call, key, names, revision
         self._files: dict[str, File] = {}
 
     @property
@@ -114,37 +114,37 @@ class _RelayedFolder(Folder):
         return self._names
 
     def file(self, name: str) -> File:
-        def ask(verb: str, *details: Any) -> torch.Tensor:
-            return self._ask([verb, self._key, name, *details])
+        def call(method: str, *details: Any) -> torch.Tensor:
+            return self._call([method, self._key, name, *details])
 
-        return self._files.setdefault(name, _RelayedFile(f"{self.name}/{name}", ask))
+        return self._files.setdefault(name, _RelayedFile(f"{self.name}/{name}", call))
 
 
 class _RelayedFile(File):
     request_cost = 1 << 18
 
-    def __init__(self, name: str, ask: Callable[..., torch.Tensor]):
-        self.name, self._ask = name, ask
+    def __init__(self, name: str, call: Callable[..., torch.Tensor]):
+        self.name, self._call = name, call
         self._size: int | str | None = None
 
     @property
     def size(self) -> int:
         if self._size is None:
-            self._size = decode_json(self._ask("size"))
+            self._size = decode_json(self._call("size"))
         if not isinstance(self._size, int):
             raise CheckpointError(self._size)
         return self._size
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         for batch in _batches(ranges):
-            data = self._ask("read", [(offset, len(buffer)) for offset, buffer in batch])
+            data = self._call("read", [(offset, len(buffer)) for offset, buffer in batch])
             parts = data.split([len(buffer) for _, buffer in batch])
             for (_, buffer), part in zip(batch, parts, strict=True):
                 buffer[:] = part.numpy().data
 
 
 def _batches(ranges: Sequence[tuple[int, memoryview]]) -> Iterator[list[tuple[int, memoryview]]]:
-    """Bounded messages, since the main rank holds one for each rank that it serves."""
+    """Split reads into bounded messages, since the main rank holds one for each client."""
     batch: list[tuple[int, memoryview]] = []
     room = _MESSAGE_BYTES
     for offset, buffer in ranges:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from loadstone.base.errors import CheckpointError, join_names, redact_errors
 from loadstone.base.request import LoadRequest
@@ -15,13 +14,11 @@ from loadstone.checksums.manifest import MANIFEST, check_version
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import check_content
+from loadstone.lazy.tensor import LazyTensor, node_of
 from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources import ranknames, weightset
-from loadstone.sources.pending import as_committed
-
-if TYPE_CHECKING:
-    from loadstone.lazy.tensor import LazyTensor
+from loadstone.sources.pending import CONFIG, as_committed
 
 MAX_TENSORS = 1_000_000
 
@@ -31,21 +28,23 @@ _HEADER_THREADS = 8
 def locate(
     request: LoadRequest, plugins: PluginManager
 ) -> tuple[Claim[Checkpoint | Folder], list[Claim[FileFormat]]]:
-    places: list[Claim[Checkpoint | Folder]] = []
+    """The folder or checkpoint that wins the request's source, and every file format."""
+    locations: list[Claim[Checkpoint | Folder]] = []
     formats: list[Claim[FileFormat]] = []
     for claim in plugins.resolve_checkpoint(request):
         if isinstance(claim.answer, FileFormat):
             formats.append(Claim(claim.plugin, claim.answer))
         else:
-            places.append(Claim(claim.plugin, claim.answer))
-    if not places:
+            locations.append(Claim(claim.plugin, claim.answer))
+    if not locations:
         raise CheckpointError(
             f"No installed plugin can open {request.source!r}.{plugins.failures()}"
         )
     subject = f"the source {request.source!r}"
-    return highest_priority(
-        places, lambda p: p.priority if isinstance(p, Folder) else 0, subject
-    ), formats
+    best = highest_priority(
+        locations, lambda p: p.priority if isinstance(p, Folder) else 0, subject
+    )
+    return best, formats
 
 
 def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
@@ -55,18 +54,18 @@ def open_source(request: LoadRequest, plugins: PluginManager) -> Checkpoint:
 
 
 def open_located(
-    place: Claim[Checkpoint | Folder],
+    location: Claim[Checkpoint | Folder],
     formats: list[Claim[FileFormat]],
     request: LoadRequest,
     file: str | None = None,
 ) -> Checkpoint:
     """`file` names the weights to read in a folder, instead of the model's own."""
-    if isinstance(place.answer, Checkpoint):
-        return place.answer
-    folder = place.answer
-    with blame_plugin(place.plugin, f"reading {folder.name}"):
+    if isinstance(location.answer, Checkpoint):
+        return location.answer
+    folder = location.answer
+    with blame_plugin(location.plugin, f"reading {folder.name}"):
         folder = as_committed(folder)
-        config = folder.json("config.json")
+        config = folder.json(CONFIG)
         check_version(folder.json(MANIFEST), folder.name)
         if not request.weights:
             embedded = embedded_in(folder, formats)
@@ -74,29 +73,31 @@ def open_located(
                 {}, name=folder.name, config=config, format="none", folder=folder, embedded=embedded
             )
         named = config if file is None else {"transformers_weights": file}
-        chosen = weightset.choose(folder, [claim.answer for claim in formats], named)
-    rivals = [
+        chosen = weightset.choose_weights(folder, [claim.answer for claim in formats], named)
+    first = chosen.files[0]
+    # Two formats of one priority that could both read the file are a conflict.
+    readers = [
         claim
         for claim in formats
-        if claim.answer is chosen.format or chosen.files[0].endswith(tuple(claim.answer.suffixes))
+        if claim.answer.priority == chosen.format.priority
+        and (claim.answer is chosen.format or first.endswith(tuple(claim.answer.suffixes)))
     ]
-    level = [claim for claim in rivals if claim.answer.priority == chosen.format.priority]
-    reader = highest_priority(level, lambda _: 0, f"the file {chosen.files[0]}")
+    reader = highest_priority(readers, lambda _: 0, f"the file {first}")
     contents = _read_headers(folder, chosen, reader.plugin)
     if config is not None:
-        # A save replaces the config before any weights, so this read notices one that overtook us.
-        folder.file("config.json").read(0, 1)
-    ranks = _rank_files(folder, contents, chosen, request.checkpoint_sharding)
-    beside = tuple(chosen.format.data_suffixes)
+        # A save replaces the config before any weights, so this notices a save during the reads.
+        folder.file(CONFIG).check_unchanged()
+    ranks = _find_rank_files(folder, contents, chosen, request.checkpoint_sharding)
+    data_suffixes = tuple(chosen.format.data_suffixes)
     return Checkpoint(
-        _qualified(contents) if ranks else _merge(folder, contents, chosen.index),
+        _qualify_names(contents) if ranks else _merge_files(folder, contents, chosen.index),
         name=folder.name,
         config=config,
         format=chosen.format.name,
         folder=folder,
-        files=ranks or [*chosen.files, *(n for n in folder.names() if n.endswith(beside))],
+        files=ranks or [*chosen.files, *(n for n in folder.names() if n.endswith(data_suffixes))],
         ranks=[contents[name] for name in ranks],
-        embedded=_embedded(folder, chosen, reader.plugin),
+        embedded=_read_embedded(folder, chosen, reader.plugin),
     )
 
 
@@ -106,18 +107,18 @@ def embedded_in(folder: Folder, formats: list[Claim[FileFormat]]) -> Embedded:
     names = folder.selected or folder.names()
     if not any(name.endswith((*suffixes, weightset.GGUF)) for name in names):
         return {}
-    config = folder.json("config.json")
+    config = folder.json(CONFIG)
     try:
-        chosen = weightset.choose(folder, [claim.answer for claim in formats], config)
+        chosen = weightset.choose_weights(folder, [claim.answer for claim in formats], config)
     except CheckpointError:
         if folder.selected is None and config is not None:
             return {}  # The folder describes its model, whichever weights are meant.
         raise
     plugin = next(claim.plugin for claim in formats if claim.answer is chosen.format)
-    return _embedded(folder, chosen, plugin)
+    return _read_embedded(folder, chosen, plugin)
 
 
-def _embedded(folder: Folder, chosen: weightset.WeightSet, plugin: str) -> Embedded:
+def _read_embedded(folder: Folder, chosen: weightset.WeightSet, plugin: str) -> Embedded:
     if chosen.format.embedded is None:
         return {}
     with blame_plugin(plugin, f"reading {chosen.files[0]}"):
@@ -165,28 +166,26 @@ def _read_headers(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _rank_files(
+def _find_rank_files(
     folder: Folder,
     contents: Mapping[str, Mapping[str, LazyTensor]],
     chosen: weightset.WeightSet,
     sharding: str | None,
 ) -> list[str]:
-    """The files in the order of their ranks, or none if they do not share tensors as pieces."""
+    """The files in rank order if they hold shards of the same tensors, and otherwise none."""
     if sharding == "layer":
         return []
     if sharding is None:
         first, *others = contents.values()
-        alike = all(tensors.keys() == first.keys() for tensors in others)
-        if chosen.index or not alike or not ranknames.is_series(chosen.files):
+        same_names = all(tensors.keys() == first.keys() for tensors in others)
+        if chosen.index or not same_names or not ranknames.is_series(chosen.files):
             return []
     files = ranknames.in_rank_order(chosen.files, folder.name)
     return files if len(files) > 1 else []
 
 
-def _qualified(contents: Mapping[str, Mapping[str, LazyTensor]]) -> dict[str, LazyTensor]:
-    """Every piece as ``file:name``, which is also what plans and errors will call it."""
-    from loadstone.lazy.tensor import node_of
-
+def _qualify_names(contents: Mapping[str, Mapping[str, LazyTensor]]) -> dict[str, LazyTensor]:
+    """Name every shard ``file:name``, which is also what plans and errors will call it."""
     for file, tensors in contents.items():
         for node in {node for tensor in tensors.values() for node in node_of(tensor).walk()}:
             if node.name is not None and not node.name.startswith(f"{file}:"):
@@ -194,27 +193,27 @@ def _qualified(contents: Mapping[str, Mapping[str, LazyTensor]]) -> dict[str, La
     return {f"{file}:{key}": each[key] for file, each in contents.items() for key in each}
 
 
-def _merge(
+def _merge_files(
     folder: Folder,
     contents: Mapping[str, Mapping[str, LazyTensor]],
     index: Mapping[str, str] | None,
 ) -> dict[str, LazyTensor]:
     index = index or {}
     stored = {key for tensors in contents.values() for key in tensors}
-    if lost := [f"{key} (in {name})" for key, name in index.items() if key not in stored]:
+    if missing := [f"{key} (in {name})" for key, name in index.items() if key not in stored]:
         raise CheckpointError(
             f"The index of {folder.name} lists tensors that are not in their files: "
-            f"{join_names(lost)}."
+            f"{join_names(missing)}."
         )
     if any(key not in contents[name] for key, name in index.items()):
-        index = {}  # It is left from another sharding into as many files.
-    homes = dict(index)
+        index = {}  # The index is left from another sharding into as many files.
+    file_of = dict(index)
     for name, tensors in contents.items():
         for key in tensors:
-            if homes.setdefault(key, name) != name and key not in index:
+            if file_of.setdefault(key, name) != name and key not in index:
                 raise CheckpointError(
-                    f"{key} is in both {homes[key]} and {name} of {folder.name}, and no index says "
-                    "which to use. Give one file, or a glob of one set, as the source. If each "
-                    "file holds one rank's pieces, pass checkpoint_sharding='tp' or 'fsdp'."
+                    f"{key} is in both {file_of[key]} and {name} of {folder.name}, and no index "
+                    "says which to use. Give one file, or a glob of one set, as the source. If "
+                    "each file holds one rank's pieces, pass checkpoint_sharding='tp' or 'fsdp'."
                 )
-    return {key: contents[name][key] for key, name in homes.items()}
+    return {key: contents[name][key] for key, name in file_of.items()}

@@ -57,20 +57,20 @@ def is_preprocessor(name: str) -> bool:
     return is_tokenizer(name) or bool(_PROCESSOR.fullmatch(name))
 
 
-def _json(files: Files, name: str) -> dict[str, Any]:
-    """A damaged file says nothing here. Whoever builds the tokenizer reports it."""
+def _read_json(files: Files, name: str) -> dict[str, Any]:
+    """A damaged file counts as empty here. Whoever builds the tokenizer reports the damage."""
     with suppress(CheckpointError):
         return read_json(files[name]) if name in files else {}
     return {}
 
 
-def _text(token: object) -> object:
+def _token_text(token: object) -> object:
     return token.get("content") if isinstance(token, dict) else token
 
 
 def token_ids(files: Files) -> dict[str, int]:
     """Each token's id, as far as the files that are text give them."""
-    fast = _json(files, "tokenizer.json")
+    fast = _read_json(files, "tokenizer.json")
     ids: dict[Any, Any] = {}
     match fast.get("model"):
         case {"vocab": dict(table)}:
@@ -81,21 +81,21 @@ def token_ids(files: Files) -> dict[str, int]:
             lines = read_bytes(files["vocab.txt"]).decode("utf-8-sig", "replace").split("\n")
             ids = {token.removesuffix("\r"): at for at, token in enumerate(lines) if token}
         case _:
-            ids = _json(files, "vocab.json")
-    ids |= _json(files, _ADDED_TOKENS)
+            ids = _read_json(files, "vocab.json")
+    ids |= _read_json(files, _ADDED_TOKENS)
     if isinstance(added := fast.get("added_tokens"), list):
-        ids |= {str(_text(each)): each.get("id") for each in added if isinstance(each, dict)}
-    if isinstance(added := _json(files, _CONFIG).get("added_tokens_decoder"), dict):
-        ids |= {str(_text(token)): int(at) for at, token in added.items() if at.isdecimal()}
+        ids |= {str(_token_text(each)): each.get("id") for each in added if isinstance(each, dict)}
+    if isinstance(added := _read_json(files, _CONFIG).get("added_tokens_decoder"), dict):
+        ids |= {str(_token_text(token)): int(at) for at, token in added.items() if at.isdecimal()}
     return {token: at for token, at in ids.items() if type(at) is int}
 
 
 def special_token_ids(files: Files) -> dict[str, int]:
     """Those of ``bos_token_id``, ``eos_token_id`` and ``pad_token_id`` that a tokenizer has."""
-    named = _json(files, _CONFIG)
-    if "added_tokens_decoder" not in named:  # Only then does transformers read the older file.
-        named |= _json(files, _SPECIAL_TOKENS)
-    tokens = {key: _text(named.get(key)) for key in ("bos_token", "eos_token", "pad_token")}
+    config = _read_json(files, _CONFIG)
+    if "added_tokens_decoder" not in config:  # Only then does transformers read the older file.
+        config |= _read_json(files, _SPECIAL_TOKENS)
+    tokens = {key: _token_text(config.get(key)) for key in ("bos_token", "eos_token", "pad_token")}
     ids = token_ids(files) if any(tokens.values()) else {}
     return {f"{key}_id": ids[t] for key, t in tokens.items() if isinstance(t, str) and t in ids}
 
@@ -105,38 +105,41 @@ def share_a_vocabulary(first: Files, second: Files) -> bool:
     for name in filter(is_vocabulary, first.keys() & second.keys()):
         if name != "merges.txt" and read_bytes(first[name]) == read_bytes(second[name]):
             return True
-    (few, binary), (many, _) = sorted(
-        [(token_ids(first), first), (token_ids(second), second)], key=lambda each: len(each[0])
-    )
-    if models := [name for name in binary if name.endswith((".model", ".spm"))]:
+    smaller, few, many = first, token_ids(first), token_ids(second)
+    if len(few) > len(many):
+        smaller, few, many = second, many, few
+    if models := [name for name in smaller if name.endswith((".model", ".spm"))]:
         # SentencePiece's file holds each piece as UTF-8, in the order of the ids.
-        data, place, found = read_bytes(binary[models[0]]), 0, 0
+        data, position, found = read_bytes(smaller[models[0]]), 0, 0
         sample = sorted(many, key=many.__getitem__)[:_SAMPLED_TOKENS]
         for token in sample:
-            if (at := data.find(token.encode(errors="replace"), place, place + 1000)) >= 0:
-                place, found = at, found + 1
+            if (at := data.find(token.encode(errors="replace"), position, position + 1000)) >= 0:
+                position, found = at, found + 1
         return found >= _AGREEING_SHARE * len(sample) > 0
     agreeing = sum(many.get(token) == at for token, at in few.items())
     return agreeing >= _AGREEING_SHARE * len(few) > 0
 
 
 def overlaid(base: Files, top: Files) -> dict[str, File]:
-    """`top`'s files, and those of `base` that neither have their names nor would overrule them."""
+    """`top`'s files, and those of `base` that neither have their names nor would override them."""
     if not (base and top):
         return {**base, **top}
-    config, overruling = _json(top, _CONFIG), set()
+    config, overridden = _read_json(top, _CONFIG), set()
     mixes = any(map(is_vocabulary, top)) and any(map(is_vocabulary, base.keys() - top.keys()))
     if mixes and not share_a_vocabulary(base, top):
-        overruling |= {*filter(is_vocabulary, base), _ADDED_TOKENS, _SPECIAL_TOKENS}
+        overridden |= {*filter(is_vocabulary, base), _ADDED_TOKENS, _SPECIAL_TOKENS}
     if config.get("chat_template") or any(map(_TEMPLATE.fullmatch, top)):
-        overruling.add("chat_template.json")
+        overridden.add("chat_template.json")
     if config.get("chat_template"):
-        overruling |= set(filter(_TEMPLATE.fullmatch, base))
-    older = _json(base, _SPECIAL_TOKENS)
-    if any(_text(older[key]) != _text(config[key]) for key in older.keys() & config.keys()):
-        overruling.add(_SPECIAL_TOKENS)
-    files = {name: file for name, file in base.items() if name not in overruling}
-    sections = _json(base, _PROCESSOR_CONFIG)
+        overridden |= set(filter(_TEMPLATE.fullmatch, base))
+    special_tokens = _read_json(base, _SPECIAL_TOKENS)
+    if any(
+        _token_text(special_tokens[key]) != _token_text(config[key])
+        for key in special_tokens.keys() & config.keys()
+    ):
+        overridden.add(_SPECIAL_TOKENS)
+    files = {name: file for name, file in base.items() if name not in overridden}
+    sections = _read_json(base, _PROCESSOR_CONFIG)
     replaced = {key for key, name in _SECTIONS.items() if key in sections and name in top}
     if replaced:
         rest = json.dumps({k: v for k, v in sections.items() if k not in replaced}, indent=2)

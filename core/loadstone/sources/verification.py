@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
-from loadstone.checksums.hashes import KnownHash, digests_of, listed_hashes, published_hash
-from loadstone.checksums.manifest import MANIFEST, saved_files
+from loadstone.checksums.hashes import KnownHash, compute_digests, listed_hashes, published_hash
+from loadstone.checksums.manifest import MANIFEST, read_manifest
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.sinks import Sink
@@ -42,7 +42,7 @@ class Verification:
 
 
 @dataclass
-class _Counter(Sink):
+class _NonFiniteCounter(Sink):
     nans: int = 0
     infinities: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -62,28 +62,25 @@ def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     problems: list[str] = []
     if (folder := checkpoint.folder) is not None:
         listed = listed_hashes(folder, problems.append)
-        saved = {name: record.sha256 for name, record in saved_files(folder).items()}
-        # Of a whole saved folder, the config and the tokenizer are checked too.
-        for name in saved if folder.selected is None else ():
-            if _has(folder, name):
-                files.setdefault(name, folder.file(name))
-            else:
-                gone.append(name)
+        saved = {name: record.sha256 for name, record in read_manifest(folder).items()}
+        if folder.selected is None:  # In a whole saved folder, the side files are checked too.
+            gone = [name for name in saved if not _exists(folder, name)]
+            files |= {name: folder.file(name) for name in saved if name not in gone}
         folder.fetch(list(files))
-    counters = {name: _Counter() for name in checkpoint}
+    counters = {name: _NonFiniteCounter() for name in checkpoint}
     transfers = [Transfer(node_of(checkpoint[name]), sink) for name, sink in counters.items()]
     total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
     problems += [f"{name} was saved in this folder, and is gone." for name in gone]
     checks = []
     with progress_bar("Verifying", total, request.progress) as advance:
         for file in files.values():
-            file.tally.strict = False
+            file.crc_checker.strict = False
         execute(transfers, request.staging_bytes, advance)
         for name, file in files.items():
             known = published_hash(file), listed.get(name), saved.get(name)
-            check, faults = _check_file(name, file, [each for each in known if each], advance)
+            check, found = _check_file(name, file, [each for each in known if each], advance)
             checks.append(check)
-            problems += faults
+            problems += found
     problems += [f"{name} holds {c.nans:,} NaN." for name, c in counters.items() if c.nans]
     # Masks hold infinities on purpose.
     notes = [f"{n} holds {c.infinities:,} infinite." for n, c in counters.items() if c.infinities]
@@ -96,7 +93,7 @@ def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     return Verification(checkpoint.name, len(checkpoint), checks, problems, notes)
 
 
-def _has(folder: Folder, name: str) -> bool:
+def _exists(folder: Folder, name: str) -> bool:
     if "/" not in name:
         return name in folder.names()
     try:
@@ -108,16 +105,17 @@ def _has(folder: Folder, name: str) -> bool:
 def _check_file(
     name: str, file: File, known: list[KnownHash], advance: Callable[[int], None]
 ) -> tuple[FileCheck, list[str]]:
-    found = digests_of(file, {"sha256", *(each.algorithm for each in known)}, advance)
-    faults = [
+    found = compute_digests(file, {"sha256", *(each.algorithm for each in known)}, advance)
+    problems = [
         f"{name} has the {each.algorithm} {found[each.algorithm]}, but {each.origin} gives "
         f"{each.digest}. It has been changed or damaged."
         for each in known
         if found[each.algorithm] != each.digest
     ]
-    stretches = file.tally.stretches
-    for stretch in stretches:
-        stretch.conclude(file.crc32)
-    faults = faults or list(dict.fromkeys(each.complaint for each in stretches if not each.matches))
-    matches = not faults if known or stretches else None
-    return FileCheck(name, file.size, found["sha256"], matches), faults
+    ranges = file.crc_checker.ranges
+    for crc_range in ranges:
+        crc_range.check(file.crc32)
+    if not problems:
+        problems = list(dict.fromkeys(each.error_message for each in ranges if not each.matches))
+    matches = not problems if known or ranges else None
+    return FileCheck(name, file.size, found["sha256"], matches), problems

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -27,6 +26,7 @@ _NOT_WEIGHTS = re.compile(
 _IPEX_LLM = "pytorch_npu_model.pt"
 GGUF = ".gguf"
 _SHARD = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,6})\..*)")
+_NUMBER = re.compile(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+")
 _STEP_FOLDER = re.compile(r"(checkpoint|step|global_step|epoch)[-_]?\d+/")
 
 
@@ -39,11 +39,11 @@ class WeightSet:
     index: Mapping[str, str] | None = None
 
 
-def choose(
+def choose_weights(
     folder: Folder, formats: Sequence[FileFormat], config: Mapping[str, Any] | None
 ) -> WeightSet:
-    """What the source singled out, else what the config names, else the standard names, else
-    the one family of files that looks like weights."""
+    """Take the files that the source selects, or else those that the config names, or else those
+    with a standard name, or else the one family of files that looks like weights."""
     formats = sorted(formats, key=lambda each: (-each.priority, each.name))
     names = folder.names()
     if _IPEX_LLM in (folder.selected or names) and (
@@ -57,39 +57,44 @@ def choose(
     if folder.selected is not None:
         return _from_selection(folder, formats, folder.selected)
     if named := (config or {}).get("transformers_weights"):
-        return _from_selection(
-            folder, formats, [relative_name(named, f"The config of {folder.name}")]
-        )
+        name = relative_name(named, f"The config of {folder.name}")
+        return _from_selection(folder, formats, [name])
     for form in formats:
         for name in form.standard_names:
-            if found := _standard(folder, form, name):
+            if found := _from_standard_name(folder, form, name):
                 return found
     for form in formats:
-        own = [n for n in names if n.endswith(tuple(form.suffixes))]
-        own = [name for name in own if not _NOT_WEIGHTS.fullmatch(name)]
-        if own and form.embedded:
-            return _one_model(folder, form, own)
-        families: dict[str, list[str]] = defaultdict(list)
-        for name in own:
-            families[re.sub(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+", "*", name)].append(name)
-        if len(families) > 1:
-            raise CheckpointError(
-                f"{folder.name} holds several sets of weights: {join_names(sorted(families))}. "
-                "Give one of them, as a file or a glob, for the source."
-            )
-        for files in families.values():
-            indexes = [n for n in names if n.endswith(tuple(s + INDEX for s in form.suffixes))]
-            for index in indexes:
-                if (found := _indexed(folder, form, index, files)) is not None:
-                    return found
-            return _unindexed(folder, form, files)
-    raise _no_weights(folder, formats)
+        if files := [n for n in _with_suffix(names, form) if not _NOT_WEIGHTS.fullmatch(n)]:
+            if form.embedded:
+                return _from_series(folder, form, files)
+            return _from_family(folder, form, files)
+    raise _no_weights_error(folder, formats)
 
 
-def _standard(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
+def _with_suffix(names: Sequence[str], form: FileFormat, extra: str = "") -> list[str]:
+    suffixes = tuple(suffix + extra for suffix in form.suffixes)
+    return [name for name in names if name.endswith(suffixes)]
+
+
+def _from_family(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
+    """Files are one family if their names differ only in numbers."""
+    families = {_NUMBER.sub("*", name) for name in files}
+    if len(families) > 1:
+        raise CheckpointError(
+            f"{folder.name} holds several sets of weights: {join_names(sorted(families))}. "
+            "Give one of them, as a file or a glob, for the source."
+        )
+    for index in _with_suffix(folder.names(), form, INDEX):
+        weight_map = _read_weight_map(folder, index)
+        if not set(files).isdisjoint(weight_map.values()):
+            return _from_index(folder, form, index, weight_map)
+    return _from_shards(folder, form, files)
+
+
+def _from_standard_name(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
     names = folder.names()
     if name in names:
-        if name + INDEX in names and set(_weight_map(folder, name + INDEX).values()) - {name}:
+        if name + INDEX in names and set(_read_weight_map(folder, name + INDEX).values()) - {name}:
             warn(
                 f"{folder.name} holds both {name} and {name}{INDEX}, and one may be left from an "
                 f"earlier save. Reading {name}, as transformers does; to read the shards, give the "
@@ -100,12 +105,13 @@ def _standard(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
     shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+\.{re.escape(suffix)}")
     shards = [each for each in names if shard.fullmatch(each)]
     if name + INDEX not in names:
-        return _unindexed(folder, form, shards) if shards else None
-    indexed = set(_weight_map(folder, name + INDEX).values())
+        return _from_shards(folder, form, shards) if shards else None
+    weight_map = _read_weight_map(folder, name + INDEX)
+    indexed = set(weight_map.values())
     others = [each for each in shards if each not in indexed]
     absent = sorted(each for each in indexed - set(names) if "/" not in each)
-    if not (absent and _is_whole_series(others)):
-        return _indexed(folder, form, name + INDEX)
+    if not (absent and _is_complete_series(others)):
+        return _from_index(folder, form, name + INDEX, weight_map)
     if len(absent) < len(indexed):
         # The whole set may be an older model, beside a download of the new one that broke off.
         raise CheckpointError(
@@ -113,10 +119,10 @@ def _standard(folder: Folder, form: FileFormat, name: str) -> WeightSet | None:
             f"whole set from another save: {join_names(others)}. Complete the first set, or give "
             "the second, as a glob, for the source."
         )
-    return _unindexed(folder, form, others)
+    return _from_shards(folder, form, others)
 
 
-def _is_whole_series(files: Sequence[str]) -> bool:
+def _is_complete_series(files: Sequence[str]) -> bool:
     counts = {int(match[4]) for name in files if (match := _SHARD.fullmatch(name))}
     return counts == {len(files)}
 
@@ -127,25 +133,24 @@ def _from_selection(
     if len(selected) > 1:
         selected = [name for name in selected if not _NOT_WEIGHTS.fullmatch(name)]
     for form in formats:
-        files = [name for name in selected if name.endswith(tuple(form.suffixes))]
-        indexes = [n for n in selected if n.endswith(tuple(s + INDEX for s in form.suffixes))]
-        if len(indexes) == 1 and (found := _indexed(folder, form, indexes[0])):
-            return found
+        files, indexes = _with_suffix(selected, form), _with_suffix(selected, form, INDEX)
+        if len(indexes) == 1:
+            return _from_index(folder, form, indexes[0], _read_weight_map(folder, indexes[0]))
         if files and form.embedded:
-            return _one_model(folder, form, files)
+            return _from_series(folder, form, files)
         if files:
             return WeightSet(form, sorted(files, key=natural_order))
     if list(selected) in (["config.json"], ["params.json"]):
         raise CheckpointError(f"{folder.name} holds no weights. Give its folder as the source.")
     raise CheckpointError(
         f"No installed plugin reads {join_names(selected) or 'what was selected'} in "
-        f"{folder.name}. {_readable(formats, selected)}"
+        f"{folder.name}. {_describe_formats(formats, selected)}"
     )
 
 
-def _one_model(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
-    """Where each file is a whole model, ``Q4_0`` and ``Q4_1`` in names are no shard numbers, and
-    one shard stands for its series."""
+def _from_series(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
+    """Choose in a format whose files are whole models, so that ``Q4_0`` and ``Q4_1`` in names are
+    not shard numbers. Any one shard of a split model stands for the whole series."""
 
     def numbered(name: str, number: int) -> str:
         shard = _SHARD.fullmatch(name)
@@ -157,9 +162,10 @@ def _one_model(folder: Folder, form: FileFormat, files: Sequence[str]) -> Weight
             f"{folder.name} holds several models: {join_names([first, *others], 40)}. "
             "Add one file's name to the source."
         )
-    shard = _SHARD.fullmatch(first)
-    series = [numbered(first, n + 1) for n in range(max(int(shard[4]), 1) if shard else 1)]
-    for name in series if shard else ():
+    if not (shard := _SHARD.fullmatch(first)):
+        return WeightSet(form, [first])
+    series = [numbered(first, n + 1) for n in range(max(int(shard[4]), 1))]
+    for name in series:
         try:
             _ = folder.file(name).size  # A web server has files that it does not list.
         except CheckpointError as error:
@@ -169,7 +175,7 @@ def _one_model(folder: Folder, form: FileFormat, files: Sequence[str]) -> Weight
     return WeightSet(form, series)
 
 
-def _weight_map(folder: Folder, index: str) -> dict[str, str]:
+def _read_weight_map(folder: Folder, index: str) -> dict[str, str]:
     file = folder.file(index)
     entries = read_json(file).get("weight_map")
     if not isinstance(entries, dict) or not entries:
@@ -178,24 +184,21 @@ def _weight_map(folder: Folder, index: str) -> dict[str, str]:
         raise CheckpointError(f"{file.name} is past the limit of {MAX_INDEXED:,} tensors.")
     for value in entries.values():
         if not isinstance(value, str):
-            relative_name(value, file.name)
+            relative_name(value, file.name)  # This raises, before the value is put in a set.
     base = PurePosixPath(index).parent
     paths = {value: str(base / relative_name(value, file.name)) for value in set(entries.values())}
     return {key: paths[value] for key, value in entries.items()}
 
 
-def _indexed(
-    folder: Folder, form: FileFormat, index: str, only_for: Sequence[str] | None = None
-) -> WeightSet | None:
-    entries = _weight_map(folder, index)
-    files = sorted(set(entries.values()), key=natural_order)
-    if only_for is not None and not set(files) & set(only_for):
-        return None
+def _from_index(
+    folder: Folder, form: FileFormat, index: str, weight_map: Mapping[str, str]
+) -> WeightSet:
+    files = sorted(set(weight_map.values()), key=natural_order)
     _check_present(folder, files, f"{index} names")
-    return WeightSet(form, files, entries)
+    return WeightSet(form, files, weight_map)
 
 
-def _unindexed(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
+def _from_shards(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:
     shards = [match for name in files if (match := _SHARD.fullmatch(name))]
     if len({match[3] for match in shards}) > 1:
         raise CheckpointError(
@@ -209,16 +212,16 @@ def _unindexed(folder: Folder, form: FileFormat, files: Sequence[str]) -> Weight
     return WeightSet(form, sorted(files, key=natural_order))
 
 
-def _check_present(folder: Folder, files: Sequence[str], because: str) -> None:
+def _check_present(folder: Folder, files: Sequence[str], reason: str) -> None:
     present = set(folder.names())
     if absent := [name for name in files if "/" not in name and name not in present]:
         raise CheckpointError(
-            f"{folder.name} lacks {join_names(absent)}, which {because}. "
+            f"{folder.name} lacks {join_names(absent)}, which {reason}. "
             + (folder.explain_absence() or "The download or the copy is incomplete.")
         )
 
 
-def _readable(formats: Sequence[FileFormat], names: Sequence[str]) -> str:
+def _describe_formats(formats: Sequence[FileFormat], names: Sequence[str]) -> str:
     if any(name.endswith(GGUF) for name in names) and all(GGUF not in f.suffixes for f in formats):
         return (
             "GGUF files need a plugin: in a clone of Loadstone, run `pip install ./plugins/gguf`."
@@ -227,7 +230,7 @@ def _readable(formats: Sequence[FileFormat], names: Sequence[str]) -> str:
     return f"The installed formats: {known or 'none'}."
 
 
-def _no_weights(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointError:
+def _no_weights_error(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointError:
     names = sorted(folder.names(), key=natural_order)
     if steps := [name.rstrip("/") for name in names if _STEP_FOLDER.fullmatch(name)]:
         return CheckpointError(
@@ -243,5 +246,5 @@ def _no_weights(folder: Folder, formats: Sequence[FileFormat]) -> CheckpointErro
     return CheckpointError(
         f"{folder.name} holds no weights that can be read. "
         f"It has: {join_names(names, 12) or 'nothing'}. "
-        + (folder.explain_absence() or _readable(formats, names))
+        + (folder.explain_absence() or _describe_formats(formats, names))
     )
