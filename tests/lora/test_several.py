@@ -11,7 +11,7 @@ import transformers
 import loadstone
 from loadstone import CheckpointError, Lora, OptionError
 from tests.lora.cases import FILE
-from tests.lora.test_bases import new
+from tests.lora.test_base_model import new
 from tests.lora.test_lora import assert_same, trained
 from tests.models import TOKENS, reference
 

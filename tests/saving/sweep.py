@@ -1,13 +1,12 @@
 """``python -m tests.saving.sweep [types...]``: every model type through `convert` and back."""
 
-import argparse
-import os
 import sys
 import tempfile
 import textwrap
-import warnings
 from collections import Counter
 from pathlib import Path
+
+from tests.sweep.command import start
 
 # A type's class comes from the first of these tasks that has one.
 TASKS = (
@@ -36,22 +35,12 @@ def classes_by_type():
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.saving.sweep", description=__doc__)
-    parser.add_argument("types", nargs="*", help="model types, such as llama; by default, all")
-    asked = parser.parse_args().types
-
-    # Some default configs fetch a backbone's config, and the Hub client reads this on import.
-    os.environ.update(HF_HUB_OFFLINE="1", TQDM_DISABLE="1")
-    import torch
+    parser, asked, versions = start("tests.saving.sweep", __doc__)
     import transformers
 
     from tests.saving import round_trip
     from tests.saving.round_trip import Dense, Int4
 
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    warnings.simplefilter("ignore")
     classes = classes_by_type()
     if unknown := [name for name in asked if name not in classes]:
         parser.error(f"unknown types: {', '.join(unknown)}")
@@ -77,7 +66,7 @@ def main():
                 detail = textwrap.shorten(outcome.detail, 300)
                 print(f"{model_type}: {outcome.verdict}: {detail}", flush=True)
 
-    print(f"\ntorch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"\n{versions}")
     print(f"{'':77}" + "".join(f"{name:>11}" for name in MODALITIES))
     for verdict in (*Dense, *Int4):
         row = "".join(f"{counts[verdict, name]:11}" for name in MODALITIES)

@@ -251,7 +251,7 @@ def test_ignored_tensors_are_written_back_unchanged(llama, tmp_path, write, opti
 @unused_is_expected
 @pytest.mark.parametrize("held_bytes", [0, 1 << 20])
 def test_ignored_tensors_outlive_saves_in_place(llama, tmp_path, monkeypatch, held_bytes):
-    monkeypatch.setattr("loadstone.saving.ignored.HELD_BYTES", held_bytes)
+    monkeypatch.setattr("loadstone.saving.ignored_tensors.HELD_BYTES", held_bytes)
     edit_weights(llama, lambda tensors: tensors | EXTRA)
     model, other = loadstone.load(llama), loadstone.load(llama, quantize="int8")
     for each, folder in (model, llama), (other, llama), (model, llama), (model, tmp_path / "out"):
@@ -272,7 +272,7 @@ def test_ignored_tensors_outlive_the_hubs_cache(hub, llama, tmp_path):  # noqa: 
 
 @unused_is_expected
 def test_another_models_ignored_tensors_are_not_taken(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone.saving.ignored.HELD_BYTES", 0)
+    monkeypatch.setattr("loadstone.saving.ignored_tensors.HELD_BYTES", 0)
     edit_weights(llama, lambda tensors: tensors | EXTRA)
     model = loadstone.load(llama)
     edit_weights(llama, lambda tensors: tensors | {name: t + 1 for name, t in EXTRA.items()})

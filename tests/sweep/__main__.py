@@ -1,31 +1,18 @@
 """``python -m tests.sweep [types...]``: fails if any load crashes or is silently different."""
 
-import argparse
-import os
 import sys
 import tempfile
 import textwrap
-import warnings
 from collections import Counter
 from pathlib import Path
 
+from tests.sweep.command import start
+
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
-    parser.add_argument("types", nargs="*", help="model types, such as llama; by default, all")
-    asked = parser.parse_args().types
-
-    # Some default configs fetch a backbone's config, and the Hub client reads this on import.
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    import torch
-    import transformers
-
+    parser, asked, versions = start("tests.sweep", __doc__)
     from tests.sweep.compare import Verdict, classes_by_type, compare
 
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    warnings.simplefilter("ignore")
     classes = classes_by_type()
     if unknown := [name for name in asked if name not in classes]:
         parser.error(f"not a causal-LM, seq2seq or masked-LM type: {', '.join(unknown)}")
@@ -43,7 +30,7 @@ def main():
         by_class.update(verdicts)
         types[max(verdicts, key=list(Verdict).index)] += 1
 
-    print(f"\ntorch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"\n{versions}")
     print(f"{'':31}{'types':>6}{'classes':>9}")
     for verdict in Verdict:
         print(f"{verdict.value:31}{types[verdict]:6}{by_class[verdict]:9}")

@@ -1,4 +1,4 @@
-"""Wrapping a loaded model in a real ``PeftModel``."""
+"""Attaching adapters to a loaded model with peft. Pickled models name `_refuse_merge`."""
 
 from __future__ import annotations
 
@@ -10,59 +10,58 @@ from typing import Any, NoReturn
 from torch import nn
 
 from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, join_names
+from loadstone.base.request import LoadRequest
 from loadstone.lazy.tensor import as_lazy
+from loadstone.lora.active_adapters import keep_status_on_resume, set_status
 from loadstone.lora.adapter import Adapter
-from loadstone.lora.record import Selection
-from loadstone.lora.residual import as_plain, must_be_plain
-from loadstone.lora.save_hooks import forget_model, record_on_save
-from loadstone.lora.selection import keep_through_resume, select
-from loadstone.lora.tensors import Read, plain_name, prefix_of
+from loadstone.lora.keys import base_name, key_prefix
+from loadstone.lora.match.targets import MatchedAdapter
+from loadstone.lora.record import AdapterStatus
+from loadstone.lora.residual import must_be_plain, to_plain
+from loadstone.lora.save.hooks import hook_configs, unhook_config
 from loadstone.lowbit.module import LowBit
 from loadstone.model.build import seeded
 from loadstone.model.slots import Slot, slots_of
 
 
-def attach(model: Any, reads: Sequence[Read], seed: int, fill: bool) -> nn.Module:
-    """`fill` is false for a plan, which reads no values."""
+def attach(model: Any, matches: Sequence[MatchedAdapter], request: LoadRequest) -> nn.Module:
+    """Wrap a model in a ``PeftModel``."""
     import peft
 
-    base, base_name = model, getattr(model, "name_or_path", None)
-    slots, of_base = {slot.name: slot for slot in slots_of(base)}, set(base.parameters())
-    with seeded(seed):
-        adapters = [as_plain(r, base) if must_be_plain(r, reads) else r.adapter for r in reads]
-    for index, (read, adapter) in enumerate(zip(reads, adapters, strict=True)):
-        config = forget_model(copy.deepcopy(adapter.config))
-        config.inference_mode, config.base_model_name_or_path = not _trains(adapter), base_name
+    base, name_or_path = model, getattr(model, "name_or_path", None)
+    slots, base_parameters = {slot.name: slot for slot in slots_of(base)}, set(base.parameters())
+    with seeded(request.seed):
+        adapters = [to_plain(m, base) if must_be_plain(m, matches) else m.adapter for m in matches]
+    for index, (matched, adapter) in enumerate(zip(matches, adapters, strict=True)):
+        config = unhook_config(copy.deepcopy(adapter.config))
+        config.inference_mode, config.base_model_name_or_path = not adapter.trains, name_or_path
         if adapter.weight != 1:
-            # In the config, unlike in a layer's scale, the weight is saved with the adapter.
+            # The weight goes in the config, and not in each layer's scale, so that it is saved.
             config.lora_alpha *= adapter.weight
             config.alpha_pattern = {k: v * adapter.weight for k, v in config.alpha_pattern.items()}
         try:
-            with seeded(seed + index), _not_bitsandbytes(base, adapter):
+            with seeded(request.seed + index), _hide_8bit_flag(base, adapter):
                 if isinstance(model, peft.PeftModel):
                     model.add_adapter(adapter.name, config)
                 else:
                     model = peft.get_peft_model(model, config, adapter.name)
-            if fill and adapter.tensors:
-                _fill(model, adapter, {name: slots[name] for name in read.found.values}, of_base)
+            if adapter.tensors and not request.headers_only:
+                replaced = {name: slots[name] for name in matched.replacements}
+                _load_state_dict(model, adapter, replaced, base_parameters)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             kind = CheckpointError if adapter.checkpoint else OptionError
             raise kind(f"peft cannot attach {adapter.label}: {error!r}") from error
     _activate(model, adapters)
-    keep_through_resume(model)
-    record_on_save(model, model.peft_config)
+    keep_status_on_resume(model)
+    hook_configs(model, model.peft_config)
     if any(isinstance(getattr(module, "base_layer", None), LowBit) for module in model.modules()):
         model.base_model.merge_and_unload = model.base_model.merge_adapter = _refuse_merge
     wrapped: nn.Module = model
     return wrapped
 
 
-def _trains(adapter: Adapter) -> bool:
-    return adapter.trainable or adapter.was_training
-
-
 @contextmanager
-def _not_bitsandbytes(base: nn.Module, adapter: Adapter) -> Iterator[None]:
+def _hide_8bit_flag(base: nn.Module, adapter: Adapter) -> Iterator[None]:
     """IA3 and AdaLoRA take a low-bit model's flag to mean that its layers are bitsandbytes'."""
     flag = "is_loaded_in_8bit"
     hidden = {flag: vars(base).pop(flag)} if adapter.method != "LORA" and flag in vars(base) else {}
@@ -72,41 +71,39 @@ def _not_bitsandbytes(base: nn.Module, adapter: Adapter) -> Iterator[None]:
         vars(base).update(hidden)
 
 
-def _fill(
-    model: Any, adapter: Adapter, replaced: Mapping[str, Slot], of_base: set[nn.Parameter]
+def _load_state_dict(
+    model: Any, adapter: Adapter, replaced: Mapping[str, Slot], base_parameters: set[nn.Parameter]
 ) -> None:
-    """`replaced` has the slots of the base for which the adapter brings values."""
+    """Load an adapter strictly. `replaced` has the slots of the base that it overwrites."""
     import peft
 
     values = {key: as_lazy(tensor).read() for key, tensor in adapter.tensors.items()}
     result: Any = peft.set_peft_model_state_dict(model, values, adapter.name)
     unused = []
-    for key in (key for key in result.unexpected_keys if not _is_read_elsewhere(key, model)):
+    for key in (key for key in result.unexpected_keys if not _is_consumed_by_peft(key, model)):
         # peft knows a tensor of the base by another key once any adapter has wrapped its module.
-        slot = replaced.get(plain_name(key.removeprefix(prefix_of(adapter))))
+        slot = replaced.get(base_name(key.removeprefix(key_prefix(adapter.config))))
         if slot is None or key not in values:
             unused.append(key)
         else:
             slot.get().detach().copy_(values[key])
     # Some methods share a parameter between layers, and save it under only one of its names.
-    absent, everything = (
-        set(result.missing_keys),
-        list(model.named_parameters(remove_duplicate=False)),
-    )
-    settled = of_base | {parameter for name, parameter in everything if name not in absent}
+    absent = set(result.missing_keys)
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    loaded = base_parameters | {parameter for name, parameter in parameters if name not in absent}
     if missing := [
         name
-        for name, parameter in everything
-        if parameter not in settled and adapter.name in name.split(".")
-        if not name.startswith("prompt_encoder.") and ".ranknum." not in name  # Never saved.
+        for name, parameter in parameters
+        if parameter not in loaded and adapter.name in name.split(".")
+        if not name.startswith("prompt_encoder.") and ".ranknum." not in name  # peft saves neither.
     ]:
         raise CheckpointError(f"There is no {join_names(missing, 4)} in {adapter.label}.")
     if unused:
         raise CheckpointError(f"{join_names(unused, 4)} of {adapter.label} match no module.")
 
 
-def _is_read_elsewhere(key: str, model: Any) -> bool:
-    """Whether peft saves a key that is no tensor's name: a prompt's, or a second one for a copy."""
+def _is_consumed_by_peft(key: str, model: Any) -> bool:
+    """Whether peft uses a key that it calls unexpected: a prompt's, or a copy's second name."""
     if model.active_peft_config.is_prompt_learning and key.startswith(("prompt_", "prefix_task_")):
         return True
     layer, is_tokens, _ = key.partition(".trainable_tokens_delta")
@@ -118,13 +115,13 @@ def _is_read_elsewhere(key: str, model: Any) -> bool:
 def _activate(model: Any, adapters: Sequence[Adapter]) -> None:
     if len(adapters) == 1:
         return
-    selection = Selection(
+    status = AdapterStatus(
         names=tuple(each.name for each in adapters),
         active=tuple(each.name for each in adapters if each.active),
-        trainable=tuple(each.name for each in adapters if _trains(each)),
+        trainable=tuple(each.name for each in adapters if each.trains),
     )
     try:
-        select(model, selection)
+        set_status(model, status)
     except (ValueError, AttributeError) as error:
         reason = str(error).partition("\n")[0]
         raise OptionError(f"peft cannot run these adapters together: {reason}") from error

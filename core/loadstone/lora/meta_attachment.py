@@ -1,7 +1,7 @@
-"""Attaching adapters before the base is loaded, so that a strategy can split both alike.
+"""Attaching adapters before the base is loaded, so that a strategy can shard both alike.
 
 peft sets an adapter up beside base weights that are all NaN and take no memory. Any value that it
-derives from them is then NaN too, which tells what cannot be had this way.
+derives from them is then NaN too, which reveals the initial values that need real weights.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import nn
 
 from loadstone.base.errors import LoadstoneError, OptionError
 from loadstone.lazy.node import InMemory, Node
-from loadstone.model.slots import Slot, assign, tied_slots
+from loadstone.model.slots import Slot, assign, slots_of, tied_slots
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Attached:
 
 @dataclass(frozen=True)
 class Attachment:
-    """`written` names the base's tensors that peft may write to or copy."""
+    """Attaches adapters on first use. `written` names the tensors that peft may write or copy."""
 
     base: nn.Module
     attach: Callable[[nn.Module], nn.Module]
@@ -44,24 +44,24 @@ class Attachment:
     @functools.cached_property
     def result(self) -> Attached:
         groups = [s for s in tied_slots(self.base) if s[0].get().is_floating_point()]
-        of_base = {slot.place for slots in tied_slots(self.base) for slot in slots}
-        originals = [(slots, slots[0].get(), self._stand_in(slots)) for slots in groups]
+        base_places = {slot.place for slot in slots_of(self.base)}
+        originals = [(slots, slots[0].get(), self._put_placeholder(slots)) for slots in groups]
         try:
             model: Any = self.attach(self.base)
         finally:
-            for slots, original, stand_in in originals:
-                original.requires_grad_(stand_in.requires_grad)
+            for slots, original, placeholder in originals:
+                original.requires_grad_(placeholder.requires_grad)
                 for slot in slots:
                     slot.set(original)
         replaced = {
-            slots[0].place: InMemory(stand_in)
-            for slots, _, stand_in in originals
-            if self._is_written(slots) and not stand_in.isnan().any()
+            slots[0].place: InMemory(placeholder)
+            for slots, _, placeholder in originals
+            if self._is_written(slots) and not placeholder.isnan().any()
         }
         added = []
         for slots in tied_slots(model):
-            if not any(slot.place in of_base for slot in slots):
-                added.append((slots, _source(slots[0], model)))
+            if not any(slot.place in base_places for slot in slots):
+                added.append((slots, _find_source(slots[0], model)))
                 assign(slots, torch.empty_like(slots[0].get(), device="meta"))
         refuse_merging(model)
         return Attached(model, added, replaced)
@@ -69,7 +69,7 @@ class Attachment:
     def _is_written(self, slots: tuple[Slot, ...]) -> bool:
         return any(slot.name in self.written for slot in slots)
 
-    def _stand_in(self, slots: tuple[Slot, ...]) -> torch.Tensor:
+    def _put_placeholder(self, slots: tuple[Slot, ...]) -> torch.Tensor:
         old = slots[0].get()
         values = torch.full((), torch.nan, dtype=old.dtype, device="cpu").expand(old.shape)
         values = values.contiguous() if self._is_written(slots) else values
@@ -80,7 +80,7 @@ class Attachment:
         return values
 
 
-def _source(slot: Slot, model: nn.Module) -> Node | Slot:
+def _find_source(slot: Slot, model: nn.Module) -> Node | Slot:
     values = slot.get()
     if not values.isnan().any():
         return InMemory(values)

@@ -1,7 +1,8 @@
-"""What a saved adapter says of its base and of the adapters beside it, beyond peft's own fields.
+"""The record of its base model and of its sibling adapters that a saved adapter carries.
 
-The record lies in ``adapter_config.json``, so that no tool can replace the one and leave the other.
-Its place there is ``auto_mapping``, a dict in which peft passes over the keys that it does not use.
+The record is a part of ``adapter_config.json``, so that no tool can replace one without the other.
+It is kept in ``auto_mapping``, whose unknown keys peft ignores. The fields of these dataclasses are
+the keys in that file.
 """
 
 from __future__ import annotations
@@ -12,28 +13,33 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from loadstone.base.errors import CheckpointError, OptionError, without_secrets
 from loadstone.base.request import Lora, Quantization, parse_dtype
+from loadstone.sources.pending import ADAPTER_CONFIG
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-#: Set where peft alone would build another base. peft warns of a field that it does not know.
-NOTICE = "only_loadstone_rebuilds_the_base"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+#: The files in which LLaVA, LongLoRA and similar trainers save the other weights that they train.
+EXTRA_WEIGHTS = re.compile(
+    r"(non_lora_trainables|non_lora_state_dict|trainable_params|mm_projector)\.(safetensors|bin|pt)"
+)
+#: This key is set if peft alone would build another base, because peft warns of unknown keys.
+NOTICE_KEY = "only_loadstone_rebuilds_the_base"
 
 _KEY = "loadstone"
 _VERSION = 1
-# These name code to import or to download, or describe the files that the config came with.
-_NEVER = re.compile(
+# These config fields name code to import or to download, or describe the source's own files.
+_UNSAFE_FIELDS = re.compile(
     r"_implementation|auto_map|trust_remote_code|name_or_path|quantization_config"
     r"|transformers_weights|distributed_config"
 )
 
 
 @dataclass(frozen=True)
-class Merged:
-    """An adapter in a base. `digest` tells it from another that was saved in its place."""
+class AdapterRef:
+    """Where a saved adapter is. `digest` tells it from another that was saved in its place."""
 
     source: str
     revision: str | None = None
@@ -47,21 +53,31 @@ class Merged:
             self.source, weight=self.weight, revision=self.revision, subfolder=self.subfolder
         )
 
+    @property
+    def folder(self) -> Path:
+        path = Path(os.path.realpath(self.source))
+        return path.parent if path.name in ADAPTER_WEIGHTS else path
+
+    @property
+    def backup_folder(self) -> Path:
+        """Where the adapter is kept once another one has been saved over it."""
+        return self.folder / ".merged" / str(self.digest)
+
 
 @dataclass(frozen=True)
-class Base:
-    """How to load a model again. Most fields are the options of `load`.
+class BaseRecord:
+    """How to load a base model again. Most fields are the options of `load`.
 
     Attributes:
-        config: overrides, or with `whole_config` all the fields.
-        custom_class: the name of a class that is not in transformers, which only a caller can give.
-        custom_kwargs: the names of further arguments of the class, which only a caller can give.
-        root: the working directory, if the source lay within it.
-        samples: a few values of the source, by which another model in its place is noticed.
-        merged_samples: the same, once the adapters were merged in.
-        merged: the adapters that were merged in, as rounds that each saw the result of the last.
-        carried: the tensors that no source has, so that the adapter must bring them.
-        changed: which of all this makes it another model than peft would load from the source.
+        config: overrides of the source's config, or with `whole_config` all of its fields.
+        custom_class: the name of a class that is not in transformers, which the caller must pass.
+        custom_kwargs: the names of the `model_kwargs` that cannot be recorded, and must be passed.
+        root: the working directory, if the source was within it.
+        samples: a few values of the source, which reveal another model in its place.
+        merged_samples: the same values after the `merged` adapters were merged in.
+        merged: the adapters that were merged in, in rounds that each build on the one before.
+        carried: the tensors that the source lacks, so that the adapter must carry them.
+        changed: the settings that make it a different model from the one that peft would load.
     """
 
     source: str | None = None
@@ -81,13 +97,13 @@ class Base:
     whole_config: bool = False
     dtype: str | None = None
     quantize: Quantization | None = None
-    merged: tuple[tuple[Merged, ...], ...] = ()
+    merged: tuple[tuple[AdapterRef, ...], ...] = ()
     carried: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Selection:
+class AdapterStatus:
     """A model's adapters in their order, and which of them are active and which train."""
 
     names: tuple[str, ...]
@@ -96,27 +112,31 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Record:
+class AdapterRecord:
     name: str
-    base: Base
-    selection: Selection
+    base: BaseRecord
+    status: AdapterStatus
 
 
-def as_data(fields: Mapping[str, Any]) -> dict[str, Any]:
+def adapter_folder(folder: Path, name: str) -> Path:
+    """Where peft puts the adapter of this name when it saves a model to `folder`."""
+    return folder if name == "default" else folder / name
+
+
+def sanitize(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Config fields without secrets, and without those that could make anything run."""
 
     def plain(value: Any) -> Any:
         if hasattr(value, "to_dict"):
             value = value.to_dict()
         if isinstance(value, Mapping):
-            return as_data(value)
+            return sanitize(value)
         if isinstance(value, list | tuple):
             return [plain(each) for each in value]
         if value is None or isinstance(value, int | float):
             return value
-        return without_secrets(
-            value if isinstance(value, str) else str(value).removeprefix("torch.")
-        )
+        text = value if isinstance(value, str) else str(value).removeprefix("torch.")
+        return without_secrets(text)
 
     # A label may be a URL, of which every part matters.
     return {
@@ -124,7 +144,7 @@ def as_data(fields: Mapping[str, Any]) -> dict[str, Any]:
         if key == "id2label" and isinstance(value, Mapping)
         else plain(value)
         for key, value in fields.items()
-        if not _NEVER.search(str(key))
+        if not _UNSAFE_FIELDS.search(str(key))
     }
 
 
@@ -134,93 +154,96 @@ def is_recordable(argument: object) -> bool:
     return bool(is_word) or isinstance(argument, int | float | None)
 
 
-def with_record(raw: Mapping[str, Any], record: Record) -> dict[str, Any]:
+def with_record(
+    raw: Mapping[str, Any], name: str, base: BaseRecord, status: AdapterStatus
+) -> dict[str, Any]:
     """The contents of an ``adapter_config.json``, with this record in place of any other."""
-    base, blank = dataclasses.asdict(record.base), dataclasses.asdict(Base())
-    # peft's own fields hold these two, so that a user who moves the base edits one place.
-    result = {
-        **raw,
-        "base_model_name_or_path": base.pop("source"),
-        "revision": base.pop("revision"),
-    }
+    fields, defaults = dataclasses.asdict(base), dataclasses.asdict(BaseRecord())
+    result = {key: value for key, value in raw.items() if key != NOTICE_KEY}
+    # Only peft's own fields hold these two, so that a user who moves the base edits one place.
+    result.update(base_model_name_or_path=fields.pop("source"), revision=fields.pop("revision"))
     written = {
         "version": _VERSION,
-        "name": record.name,
-        "base": {key: value for key, value in base.items() if value != blank[key]},
-        "adapters": dataclasses.asdict(record.selection),
+        "name": name,
+        "base": {key: value for key, value in fields.items() if value != defaults[key]},
+        "adapters": dataclasses.asdict(status),
     }
     result["auto_mapping"] = {**(raw.get("auto_mapping") or {}), _KEY: written}
-    result.pop(NOTICE, None)
-    return result | ({NOTICE: True} if record.base.changed else {})
+    if base.changed:
+        result[NOTICE_KEY] = True
+    return result
 
 
-def named_base(raw: Mapping[str, Any]) -> Base:
-    """The base as far as peft's own fields tell it."""
-    source, revision = raw.get("base_model_name_or_path"), raw.get("revision")
+def read_peft_base(raw: Mapping[str, Any]) -> BaseRecord:
+    """The base as far as peft's own fields describe it."""
     mapping = raw.get("auto_mapping")
-    kind = mapping.get("base_model_class") if isinstance(mapping, dict) else None
-    source, revision, kind = (
-        x if isinstance(x, str) and x else None for x in (source, revision, kind)
-    )
-    return Base(source, revision, model_class=kind)
+    model_class = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    values = raw.get("base_model_name_or_path"), raw.get("revision"), model_class
+    source, revision, model_class = (x if isinstance(x, str) and x else None for x in values)
+    return BaseRecord(source, revision, model_class=model_class)
 
 
-def record_in(raw: Mapping[str, Any], where: str) -> Record | None:
+def read_record(raw: Mapping[str, Any], where: str) -> AdapterRecord | None:
     mapping = raw.get("auto_mapping")
     if not isinstance(mapping, dict) or _KEY not in mapping:
         return None
     try:
-        written = _of(dict, mapping[_KEY])
-        if _of(int, written["version"]) > _VERSION:
+        written = _expect(dict, mapping[_KEY])
+        if _expect(int, written["version"]) > _VERSION:
             raise CheckpointError(f"{where} was saved by a newer Loadstone. Upgrade to load it.")
-        named, adapters = named_base(raw), _of(dict, written["adapters"])
-        fields = {key: _FIELDS[key](value) for key, value in _of(dict, written["base"]).items()}
-        selection = Selection(**{key: _names(value) for key, value in adapters.items()})
-        name = _of(str, written["name"])
-        if not {name, *selection.active, *selection.trainable} <= set(selection.names):
+        named, adapters = read_peft_base(raw), _expect(dict, written["adapters"])
+        fields = {
+            key: _PARSERS[key](value) for key, value in _expect(dict, written["base"]).items()
+        }
+        status = AdapterStatus(**{key: _adapter_names(value) for key, value in adapters.items()})
+        name = _expect(str, written["name"])
+        if not {name, *status.active, *status.trainable} <= set(status.names):
             raise ValueError("it names an adapter that it does not list")
-        return Record(name, _relocated(Base(named.source, named.revision, **fields)), selection)
+        return AdapterRecord(
+            name, _relocate(BaseRecord(named.source, named.revision, **fields)), status
+        )
     except (KeyError, TypeError, ValueError, OptionError) as error:
         raise CheckpointError(
-            f"The record of the base in the {CONFIG} of {where} is damaged: {error!r}. Copy the "
-            f"adapter again, or remove {_KEY!r} from its auto_mapping and give the base yourself."
+            f"The record of the base in the {ADAPTER_CONFIG} of {where} is damaged: {error!r}. "
+            f"Copy the adapter again, or remove {_KEY!r} from its auto_mapping and give the base "
+            "yourself."
         ) from error
 
 
-def _relocated(base: Base) -> Base:
-    """If a project's folder has moved, paths that were relative to it are so again."""
+def _relocate(base: BaseRecord) -> BaseRecord:
+    """If the project's folder has moved, find the sources that moved with it."""
 
-    def moved(source: str) -> str:
+    def relocate(source: str) -> str:
         if base.root is None or os.path.lexists(source) or not os.path.isabs(source):  # noqa: PTH117
             return source
-        with suppress(ValueError):  # On another drive.
+        with suppress(ValueError):  # The source is on another drive.
             if os.path.lexists(here := os.path.abspath(os.path.relpath(source, base.root))):  # noqa: PTH100
                 return here
         return source
 
     merged = tuple(
-        tuple(dataclasses.replace(each, source=moved(each.source)) for each in together)
+        tuple(dataclasses.replace(each, source=relocate(each.source)) for each in together)
         for together in base.merged
     )
-    return dataclasses.replace(base, source=base.source and moved(base.source), merged=merged)
+    return dataclasses.replace(base, source=base.source and relocate(base.source), merged=merged)
 
 
-def _of(kind: Any, value: Any) -> Any:
+def _expect(kind: Any, value: Any) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{value!r} has the wrong type")
     return value
 
 
 def _text(value: Any) -> str:
-    return str(_of(str, value))
+    return str(_expect(str, value))
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, _of(list, value)))
+    return tuple(map(_text, _expect(list, value)))
 
 
-def _names(value: Any) -> tuple[str, ...]:
-    """Adapters' names are those of subfolders, and of modules, which have no dot."""
+def _adapter_names(value: Any) -> tuple[str, ...]:
+    """An adapter's name is also that of a subfolder, and of a module, which has no dot."""
     names = _texts(value)
     if len(set(names)) < len(names) or any(not n or re.search(r"[.\\:\0]|^/", n) for n in names):
         raise ValueError(f"{value!r} are not names of adapters")
@@ -228,30 +251,32 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _arguments(value: Any) -> dict[str, Any]:
-    if not all(map(is_recordable, (arguments := as_data(_of(dict, value))).values())):
+    if not all(map(is_recordable, (arguments := sanitize(_expect(dict, value))).values())):
         raise ValueError(f"{value!r} are not all numbers and words")
     return arguments
 
 
 def _samples(value: Any) -> dict[str, list[float]]:
-    return {name: [float(x) for x in _of(list, each)] for name, each in _of(dict, value).items()}
+    return {
+        name: [float(x) for x in _expect(list, each)] for name, each in _expect(dict, value).items()
+    }
 
 
-def _merged(fields: Any) -> Merged:
-    merged = Merged(**_of(dict, fields))
+def _ref(fields: Any) -> AdapterRef:
+    merged = AdapterRef(**_expect(dict, fields))
     for value in (merged.revision, merged.subfolder):
-        _of(str | None, value)
+        _expect(str | None, value)
     if merged.digest is not None and not _text(merged.digest).isalnum():
         raise ValueError(f"{merged.digest!r} is no digest")
     _text(merged.lora.source)
     return merged
 
 
-_FIELDS: Mapping[str, Callable[[Any], Any]] = {
+_PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "subfolder": _text,
     "layout": _text,
     "checkpoint_sharding": _text,
-    "weights": lambda value: _of(bool, value),
+    "weights": lambda value: _expect(bool, value),
     "model_class": _text,
     "custom_class": _text,
     "model_kwargs": _arguments,
@@ -259,11 +284,11 @@ _FIELDS: Mapping[str, Callable[[Any], Any]] = {
     "root": _text,
     "samples": _samples,
     "merged_samples": _samples,
-    "config": lambda value: as_data(_of(dict, value)),
-    "whole_config": lambda value: _of(bool, value),
+    "config": lambda value: sanitize(_expect(dict, value)),
+    "whole_config": lambda value: _expect(bool, value),
     "dtype": lambda value: parse_dtype(_text(value)) and value,
-    "quantize": lambda value: Quantization(**_of(dict, value)),
-    "merged": lambda value: tuple(tuple(map(_merged, _of(list, x))) for x in _of(list, value)),
+    "quantize": lambda value: Quantization(**_expect(dict, value)),
+    "merged": lambda value: tuple(tuple(map(_ref, _expect(list, x))) for x in _expect(list, value)),
     "carried": _texts,
     "changed": _texts,
 }

@@ -16,80 +16,76 @@ from torch import nn
 
 from loadstone.lazy.tensor import as_lazy
 from loadstone.lora.adapter import Adapter
-from loadstone.lora.tensors import Read
+from loadstone.lora.match.targets import LoraTarget, MatchedAdapter
 
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
-# These read the base's weights, and leave them as they are.
+# These initialisers read the base's weights, and leave them as they are.
 _READING_INITS = ("mica", "nora")
 # These find the initial delta from the weights alone. The others need data, or round the base.
 _FROM_WEIGHTS = ("pissa", "olora")
 
 
-def _init(adapter: Adapter) -> Any:
-    return getattr(adapter.config, "init_lora_weights", True)
-
-
-def changes_base(adapter: Adapter) -> bool:
-    """Whether peft needs to set the adapter up in a dense base that it may write to."""
-    return _init(adapter) not in _PLAIN_INITS
+def needs_dense_base(config: Any) -> bool:
+    """Whether the adapter's initialiser reads or writes the base's weights."""
+    return getattr(config, "init_lora_weights", True) not in _PLAIN_INITS
 
 
 def rewrites_base(config: Any) -> bool:
-    """Whether peft does write to it."""
-    init = getattr(config, "init_lora_weights", True)
-    return init not in _PLAIN_INITS and str(init).lower() not in _READING_INITS
+    """Whether the initialiser writes to the base's weights."""
+    return needs_dense_base(config) and str(config.init_lora_weights).lower() not in _READING_INITS
 
 
-def must_be_plain(read: Read, reads: Sequence[Read]) -> bool:
-    return rewrites_base(read.adapter.config) and (len(reads) > 1 or read.adapter.weight != 1)
+def must_be_plain(matched: MatchedAdapter, matches: Sequence[MatchedAdapter]) -> bool:
+    adapter = matched.adapter
+    return rewrites_base(adapter.config) and (len(matches) > 1 or adapter.weight != 1)
 
 
-def can_be_plain(read: Read) -> bool:
-    """One that is to be trained cannot: the half that stands for the base would train too."""
-    adapter = read.adapter
+def can_be_plain(matched: MatchedAdapter) -> bool:
+    """An adapter that trains cannot be, since the half that stands for the base would train too."""
+    adapter = matched.adapter
     return (
-        str(_init(adapter)).lower().startswith(_FROM_WEIGHTS)
-        and not (adapter.trainable or adapter.was_training or read.survey.parameters)
-        and all({"A", "B"} <= set(read.found.deltas.get(name, ())) for name in read.survey.targets)
+        str(adapter.config.init_lora_weights).lower().startswith(_FROM_WEIGHTS)
+        and not (adapter.trains or matched.target_parameters)
+        and all({"A", "B"} <= set(matched.deltas.get(name, ())) for name in matched.targets)
     )
 
 
-def as_plain(read: Read, model: nn.Module) -> Adapter:
-    """`model` has its weights, and no adapter yet."""
-    adapter, halves = read.adapter, {}
-    for name, target in read.survey.targets.items():
+def to_plain(matched: MatchedAdapter, model: nn.Module) -> Adapter:
+    """The equivalent LoRA of twice the rank. `model` must have its weights, and no adapter yet."""
+    adapter, doubled = matched.adapter, {}
+    for name, target in matched.targets.items():
         assert target is not None
-        parts, layer = read.found.deltas[name], model.get_submodule(name)
+        parts, layer = matched.deltas[name], model.get_submodule(name)
         down, up = (as_lazy(parts[part]).read().float() for part in "AB")
         if isinstance(layer, nn.Embedding):  # peft gives it the ordinary initial values.
-            first_down, first_up = torch.zeros_like(down), torch.zeros_like(up)
+            initial_down, initial_up = torch.zeros_like(down), torch.zeros_like(up)
         else:
-            first_down, first_up = _initial(layer, adapter.config, target.rank, target.scaling)
-        halves[id(parts["A"])] = torch.cat([down, first_down])
-        halves[id(parts["B"])] = torch.cat([up, -first_up], dim=1)
+            initial_down, initial_up = _initial_factors(layer, adapter.config, target)
+        doubled[id(parts["A"])] = torch.cat([down, initial_down])
+        doubled[id(parts["B"])] = torch.cat([up, -initial_up], dim=1)
     config = copy.deepcopy(adapter.config)
     factor = 2**0.5 if config.use_rslora else 2
     config.init_lora_weights, config.r = True, 2 * config.r
     config.lora_alpha *= factor
     config.rank_pattern = {key: 2 * rank for key, rank in config.rank_pattern.items()}
     config.alpha_pattern = {key: factor * alpha for key, alpha in config.alpha_pattern.items()}
-    tensors = {key: halves.get(id(tensor), tensor) for key, tensor in adapter.tensors.items()}
+    tensors = {key: doubled.get(id(tensor), tensor) for key, tensor in adapter.tensors.items()}
     return dataclasses.replace(adapter, config=config, tensors=tensors)
 
 
-def _initial(
-    layer: nn.Module, config: Any, rank: int, scaling: float
+def _initial_factors(
+    layer: nn.Module, config: Any, target: LoraTarget
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """peft's own initial values, from a copy of one layer."""
     import peft
 
-    alone = peft.LoraConfig(
-        r=rank,
-        lora_alpha=scaling * rank,  # type: ignore[arg-type]
+    layer_config = peft.LoraConfig(
+        r=target.rank,
+        lora_alpha=target.scaling * target.rank,  # type: ignore[arg-type]
         target_modules=["0"],
         init_lora_weights=config.init_lora_weights,
         fan_in_fan_out=config.fan_in_fan_out,
     )
-    twin: Any = peft.inject_adapter_in_model(alone, nn.Sequential(copy.deepcopy(layer)))
-    down, up = (each["default"].weight.detach() for each in (twin[0].lora_A, twin[0].lora_B))
+    model: Any = peft.inject_adapter_in_model(layer_config, nn.Sequential(copy.deepcopy(layer)))
+    down, up = (each["default"].weight.detach() for each in (model[0].lora_A, model[0].lora_B))
     return down.float().cpu(), up.float().cpu()

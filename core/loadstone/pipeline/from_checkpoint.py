@@ -15,8 +15,8 @@ from loadstone.distributed.rpc import main_rank_rpc
 from loadstone.execution.readahead import ReadAhead, head_start
 from loadstone.files.file import File
 from loadstone.lora.adapter import Adapter
-from loadstone.lora.bases import request_for_base, restore_training_options
-from loadstone.lora.resolve import is_adapter, open_adapters
+from loadstone.lora.open.adapters import is_adapter, open_adapters
+from loadstone.lora.open.base_model import request_for_base, restore_training_options
 from loadstone.model import classes
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.prebuilt import check_load_into

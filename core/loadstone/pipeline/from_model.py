@@ -30,7 +30,8 @@ from loadstone.model.slots import slots_of, tied_slots
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.prebuilt import check_can_be_filled
 from loadstone.planning.inputs import LoadInputs
-from loadstone.saving import contents
+from loadstone.saving.full_tensors import region_from_json
+from loadstone.saving.state_dict import local_shards, tensors_of_model
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
             f"{join_names(sorted(empty), 3)} is on the meta device. Use "
             "load_into(model, source, strategy=...) instead."
         )
-    own = {name: part.values for name, part in contents.local_shards(model, empty=True).items()}
+    own = {name: shard.values for name, shard in local_shards(model, allow_meta=True).items()}
     group.check_same(
         lambda: {name: f"{node.dtype} {list(node.shape)}" for name, node in own.items()}
     )
@@ -57,7 +58,7 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
         if clients:
             ask = stack.enter_context(main_rank_rpc(group, clients, functools.partial(_read, own)))
             own = own | {name: _from_main_rank(ask, name, own[name]) for name in differing}
-        tensors = {names[0]: lazy(node) for names, node in contents.of_model(model, own).items()}
+        tensors = {names[0]: lazy(node) for names, node in tensors_of_model(model, own).items()}
         stack.enter_context(_restored_on_failure(model))
         for module in [each for each in model.modules() if isinstance(each, LowBit)]:
             make_dense(module)
@@ -111,9 +112,9 @@ def _checksum(node: Node, group: RankGroup) -> int:
     return total
 
 
-def _read(own: Mapping[str, Node], question: Any) -> torch.Tensor:
-    name, bounds = question
-    return own[name].read(Region(tuple(map(tuple, bounds))))
+def _read(own: Mapping[str, Node], request: Any) -> torch.Tensor:
+    name, bounds = request
+    return own[name].read(region_from_json(bounds))
 
 
 def _from_main_rank(ask: RpcCall, name: str, like: Node) -> Node:

@@ -6,9 +6,7 @@ import torch
 from torch import nn
 
 from loadstone.base.errors import CheckpointError
-from loadstone.execution.sinks import BLOCK_ELEMENTS
-from loadstone.lazy.node import Node
-from loadstone.lazy.region import Region, blocks
+from loadstone.lora.match.ties import have_same_values
 from loadstone.model import bridge
 from loadstone.model.slots import Slot, untie
 from loadstone.planning.planner import BoundPlan
@@ -21,7 +19,9 @@ def untie_differing(model: nn.Module, plan: BoundPlan) -> list[str]:
         copies, slots = job.match.copies, {slot.name: slot for slot in job.match.slots}
         distinct: dict[str, torch.Tensor] = {}
         for name in copies if len(copies) > 1 else ():
-            same = next((other for other in distinct if _equal(copies[other], copies[name])), None)
+            same = next(
+                (other for other in distinct if have_same_values(copies[other], copies[name])), None
+            )
             if same is None and distinct:
                 first = next(iter(distinct))
                 _check_separable([slots[other] for other in distinct], slots[name])
@@ -45,18 +45,3 @@ def _check_separable(others: list[Slot], slot: Slot) -> None:
                 f"{other.name} and {slot.name} are one module's weight in this model, but the "
                 "checkpoint holds different values for them."
             )
-
-
-def _equal(first: Node, second: Node) -> bool:
-    whole = Region.whole(first.shape)
-    extent = first.extent(whole)
-    if first is second or (extent is not None and extent == second.extent(whole)):
-        return True
-    streams = not first.unsplit_bytes() and not second.unsplit_bytes()
-    for region in blocks(first.shape, BLOCK_ELEMENTS) if streams else [whole]:
-        a, b = first.read(region), second.read(region)
-        if a.dtype != b.dtype:
-            a, b = a.double(), b.double()
-        if not torch.equal(a, b) and not ((a == b) | (a.isnan() & b.isnan())).all():
-            return False
-    return True

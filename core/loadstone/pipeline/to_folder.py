@@ -15,9 +15,9 @@ from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.planner import BoundPlan, Job
-from loadstone.saving import contents
+from loadstone.saving.existing_files import holds_a_model
 from loadstone.saving.source_record import local_folder, record_source
-from loadstone.saving.target import holds_a_model
+from loadstone.saving.state_dict import tensors_of_jobs, written_dtype
 from loadstone.saving.writer import FolderContents, OutputFolder, write_folder
 from loadstone.sources.resolve import weight_files
 from loadstone.sources.sidefiles import SideFiles
@@ -30,7 +30,7 @@ class ToFolder:
     def __init__(self, context: LoadContext, inputs: LoadInputs, output: OutputFolder):
         _refuse_overwriting(inputs, output.folder)
         self._context, self._inputs, self._output = context, inputs, output
-        self._origin = record_source(inputs)
+        self._source_record = record_source(inputs)
         self._files = SideFiles()
         self._warnings: list[str] = []
 
@@ -40,7 +40,7 @@ class ToFolder:
 
     def prepare(self, plan: BoundPlan) -> None:
         """Collect the files that go beside the weights, and refuse to lose one that matters."""
-        self._files = self._origin.files(with_adapter=not self._inputs.lora.adapters)
+        self._files = self._source_record.files(with_adapter=not self._inputs.lora.adapters)
         for name, reason in self._files.absent.items():
             if is_preprocessor(name) or name in self._files.damaged:
                 raise CheckpointError(reason)
@@ -49,34 +49,36 @@ class ToFolder:
         """Write and commit the folder, which needs all of the plan's jobs at once."""
         inputs, request = self._inputs, self._inputs.request
         downloads.finish()
-        tensors = contents.of_jobs(jobs, inputs)
-        model = FolderContents(tensors, inputs.model, inputs.dtype, self._origin, self._files)
+        tensors = tensors_of_jobs(jobs, inputs)
+        contents = FolderContents(
+            tensors, inputs.model, inputs.dtype, self._source_record, self._files
+        )
         self._warnings = write_folder(
-            self._output, model, request.progress, request.staging_bytes, inputs.checkpoints
+            self._output, contents, request.progress, request.staging_bytes, inputs.checkpoints
         )
 
     def finish(self, plan: BoundPlan) -> Result:
         """The report shows the dtype in which each tensor was written."""
         entries = {entry.name: entry for entry in plan.summary.entries}
         for job in plan.jobs:
-            written = dtype_name(contents.written_dtype(job, self._inputs))
+            written = dtype_name(written_dtype(job, self._inputs))
             entries[job.entry.name] = dataclasses.replace(job.entry, dtype=written)
         warnings = (*plan.summary.warnings, *self._warnings)
         ran = dataclasses.replace(plan.summary, entries=tuple(entries.values()), warnings=warnings)
         return Result(self._inputs.model, self._inputs.model, self._context.clock.report(ran))
 
 
-def _refuse_overwriting(inputs: LoadInputs, target: Path) -> None:
+def _refuse_overwriting(inputs: LoadInputs, output: Path) -> None:
     files = weight_files(inputs.checkpoint).values()
-    homes = {file.path.parent: "the source" for file in files if file.path}
-    for adapter in inputs.lora.adapters:
-        if adapter.checkpoint and (home := local_folder(adapter.checkpoint)):
-            homes.setdefault(home, "the adapter")
+    folders = {file.path.parent: "the source" for file in files if file.path}
+    for folder in filter(None, map(local_folder, inputs.adapter_checkpoints)):
+        folders.setdefault(folder, "the adapter")
     if isinstance(config := inputs.request.config, str | os.PathLike):
         with suppress(OSError):  # It may be a Hub id, or a file.
-            homes |= {Path(config): "the model of config="} if holds_a_model(Path(config)) else {}
-    for home, what in homes.items():
-        if target.is_dir() and home.is_dir() and home.samefile(target):
+            if holds_a_model(Path(config)):
+                folders[Path(config)] = "the model of config="
+    for folder, what in folders.items():
+        if output.is_dir() and folder.is_dir() and folder.samefile(output):
             raise OptionError(
-                f"{target} holds {what}, which converting would replace. Choose another folder."
+                f"{output} holds {what}, which converting would replace. Choose another folder."
             )

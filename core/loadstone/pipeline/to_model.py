@@ -19,6 +19,7 @@ from loadstone.execution.mapping import MappedFiles
 from loadstone.execution.progress import progress_bar
 from loadstone.execution.readahead import ReadAhead
 from loadstone.execution.sinks import DenseSink, PackedSink
+from loadstone.lora.save.hooks import remember_base
 from loadstone.lowbit.module import make_low_bit
 from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
@@ -46,7 +47,7 @@ class ToModel:
         self._context, self._inputs = context, inputs
         self._model = inputs.model  # A plugin's change may replace this with a wrapper.
         self._mappings = MappedFiles()
-        self._origin: SourceRecord | None = None
+        self._source_record: SourceRecord | None = None
         self._empty: list[torch.Tensor] = []
 
     def check(self, plan: BoundPlan) -> None:
@@ -60,7 +61,7 @@ class ToModel:
         """On the meta device, put in low-bit modules and shards, and apply the plugins' changes."""
         inputs, group = self._inputs, self._context.group
         if group.is_main and not inputs.values_from_model:
-            self._origin = record_source(inputs)
+            self._source_record = record_source(inputs)
         self._empty = [job.match.slots[0].get() for job in plan.jobs]
         for job in plan.jobs:
             _prepare_slot(job, inputs.request.freeze)
@@ -131,10 +132,10 @@ class ToModel:
 
     def _record_for_save(self, plan: BoundPlan) -> None:
         inputs = self._inputs
-        if inputs.record_base is not None:
-            inputs.record_base()
-        if self._origin is not None:
-            remember_source(inputs, self._origin)
+        if inputs.loaded_base is not None:
+            remember_base(inputs.model, inputs.loaded_base, inputs.slots)
+        if self._source_record is not None:
+            remember_source(inputs, self._source_record)
         if inputs.request.strategies:
             record_ranks(inputs.model, self._context.group.ranks)
         if any(job.spec.shards for job in plan.jobs):

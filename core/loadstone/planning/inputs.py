@@ -21,10 +21,9 @@ from loadstone.devices.backend import Backend
 from loadstone.layouts.converter import ConvertedTensors, LayoutConverter
 from loadstone.lazy.node import Node
 from loadstone.lora.adapter import Adapter, task_class
-from loadstone.lora.bases import check_base
-from loadstone.lora.loaded_base import describe_base, missing_parameters, with_samples
+from loadstone.lora.open.base_model import check_base
 from loadstone.lora.plan import LoraPlan, plan_adapters, resized_config
-from loadstone.lora.save_hooks import remember_base
+from loadstone.lora.save.loaded_base import LoadedBase, describe_base
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
 from loadstone.model.initial_values import fresh_values, own_values
@@ -52,7 +51,7 @@ class LoadInputs:
         initial_values: gives the values for slots that the checkpoint does not fill.
         prebuilt: whether the caller built the model, so that its real tensors are filled in place.
         values_from_model: whether the checkpoint is that very model's tensors.
-        record_base: to call once the model is filled, so that an adapter can name its base.
+        loaded_base: what an adapter that is saved later will record of this model.
         built_config: what the class's constructor made of `config`.
         notes: sentences for the report on how this rank got the values.
     """
@@ -71,7 +70,7 @@ class LoadInputs:
     lora: LoraPlan = field(default_factory=LoraPlan)
     prebuilt: bool
     values_from_model: bool = False
-    record_base: Callable[[], None] | None = None
+    loaded_base: LoadedBase | None = None
     built_config: PreTrainedConfig | None = None
     notes: tuple[str, ...] = ()
 
@@ -80,9 +79,12 @@ class LoadInputs:
         return self.converter.checkpoint
 
     @property
+    def adapter_checkpoints(self) -> list[Checkpoint]:
+        return _checkpoints_of(self.lora.adapters)
+
+    @property
     def checkpoints(self) -> list[Checkpoint]:
-        """The model's checkpoint, and then those of its saved adapters."""
-        return [self.checkpoint, *_checkpoints_of(self.lora.adapters)]
+        return [self.checkpoint, *self.adapter_checkpoints]
 
 
 def _checkpoints_of(adapters: Sequence[Adapter]) -> list[Checkpoint]:
@@ -171,12 +173,15 @@ def _with_adapters(
     inputs = dataclasses.replace(inputs, adapted=adapted, lora=lora)
     if hasattr(model, "peft_config"):
         return inputs
-    carried, slots = [*missing_parameters(model, tensors), *lora.carried], inputs.slots
-    origin = describe_base(
-        request, inputs.checkpoint, whole_config, model, inputs.prebuilt, lora.merged, carried
+    loaded_base = describe_base(
+        request,
+        inputs.checkpoint,
+        whole_config,
+        model,
+        inputs.prebuilt,
+        lora.merged,
+        lora.carried,
+        base,
+        tensors,
     )
-
-    def record_base() -> None:
-        remember_base(model, with_samples(origin, model, slots, base, tensors))
-
-    return dataclasses.replace(inputs, record_base=record_base)
+    return dataclasses.replace(inputs, loaded_base=loaded_base)

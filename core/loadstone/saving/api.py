@@ -10,12 +10,12 @@ from loadstone.base.errors import OptionError
 from loadstone.distributed.rank_group import rank_group
 from loadstone.execution.modes import weight_mode
 from loadstone.model.holding import ranks_of
-from loadstone.saving import contents
 from loadstone.saving.adapters import save_adapters
 from loadstone.saving.deferred_checks import run_deferred_checks
-from loadstone.saving.full_tensors import gathered
-from loadstone.saving.source_record import source_of
-from loadstone.saving.wrappers import unwrapped
+from loadstone.saving.full_tensors import gather_full_tensors
+from loadstone.saving.plain_model import dense_view, is_fsdp_module, unwrap_model
+from loadstone.saving.source_record import get_source_record
+from loadstone.saving.state_dict import local_shards, tensors_of_model
 from loadstone.saving.writer import MAX_SHARD_BYTES, FolderContents, OutputFolder, write_folder
 
 
@@ -26,36 +26,36 @@ def save(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     progress: bool | None = None,
 ) -> None:
-    """Write a model, dense or low-bit, as a Hugging Face folder, with all else of its source.
+    """Write a model, dense or low-bit, as a Hugging Face folder.
 
-    That is the tokenizer and the other files as they were at the load, the tensors that the class
-    ignores, and the source's own config fields and tensor names.
+    The folder also gets the rest of the model's source: the tokenizer and the other files as they
+    were at the load, the tensors that the class ignores, and the source's own config fields and
+    tensor names. Of a model with peft adapters, only the adapters are saved.
 
-    Whenever this stops, the folder holds the model that it held before or this one, whole. Other
-    files in it stay, and it may be the folder that the model was loaded from. Of a model with peft
-    adapters, only those are saved.
+    If the save is interrupted, the folder holds either the previous model or this one, complete.
+    Its other files stay, and it may be the folder that the model was loaded from.
 
-    Call it on every rank of a model that was loaded with a strategy. The first rank writes, taking
-    the others' parts block by block, and all return when it has finished.
+    Call it on every rank of a model that was loaded with a strategy. The main rank writes, fetching
+    the other ranks' shards block by block, and all ranks return when it has finished.
     """
     destination = OutputFolder.of(folder, max_shard_bytes)
     if not isinstance(model, nn.Module):
         raise OptionError(f"save needs a torch.nn.Module, not {type(model).__name__}.")
-    contents.reshard(model)
-    ranks, model = ranks_of(model), unwrapped(model)
+    # A module that is still all-gathered holds copies, which may be rounded or out of date.
+    for module in filter(is_fsdp_module, model.modules()):
+        module.reshard()  # type: ignore[operator]
+    ranks, model = ranks_of(model), unwrap_model(model)
     with (
         weight_mode(),
         rank_group(ranks, "saving") as group,
-        gathered(group, contents.local_shards(model)) as wholes,
+        gather_full_tensors(group, local_shards(model)) as full_tensors,
     ):
-        if wholes is None:
+        if full_tensors is None:
             return
         if hasattr(model, "peft_config"):
-            save_adapters(model, destination.folder, wholes)
+            save_adapters(model, destination.folder, full_tensors)
         else:
             run_deferred_checks(model)
-            tensors, origin = contents.of_model(model, wholes), source_of(model)
-            whole = FolderContents(
-                tensors, contents.dense_outline(model), None, origin, origin.files()
-            )
-            write_folder(destination, whole, progress)
+            tensors, source = tensors_of_model(model, full_tensors), get_source_record(model)
+            contents = FolderContents(tensors, dense_view(model), None, source, source.files())
+            write_folder(destination, contents, progress)

@@ -21,11 +21,11 @@ from loadstone.model import bridge
 
 
 @dataclass(frozen=True)
-class Compressed:
+class StoredTensors:
     """Tensors as a folder stores them.
 
     Attributes:
-        tensors: in which a low-bit weight has one row for each output.
+        tensors: a low-bit weight among them has one row for each output.
         config: the ``quantization_config``, if any weight is low-bit.
         obstacle: why transformers cannot open the folder, if it cannot.
         scale_dtype: what the scales are widened to, if they are.
@@ -38,21 +38,22 @@ class Compressed:
 
 
 def compress(
-    own: Mapping[str, Node],
+    tensors: Mapping[str, Node],
     ignored: Mapping[str, Node],
     model: nn.Module,
     low_bit: set[str],
     dtype: str | None,
-) -> Compressed:
-    """`own` are the model's tensors, and `low_bit` has its names for those that are encoded."""
-    stored, transposed = {**ignored, **own}, []
+) -> StoredTensors:
+    """`low_bit` has the model's own names for those of its tensors that are encoded."""
+    stored, transposed = {**ignored, **tensors}, []
     for name, node in stored.items():
         if found := as_encoded(node):
             stored[name] = found[0]
-            transposed += [name] * (found[1] != len(node.shape) - 1)
-    groups, scale_dtypes = _groups(stored)
+            if found[1] != len(node.shape) - 1:
+                transposed.append(name)
+    groups, scale_dtypes = _config_groups(stored)
     if not groups:
-        return Compressed(stored)
+        return StoredTensors(stored)
     record = {"format_version": FORMAT_VERSION, "transposed": sorted(transposed)}
     config: dict[str, Any] = {
         "quant_method": "compressed-tensors",
@@ -63,26 +64,26 @@ def compress(
         "loadstone": record,
     }
     if not isinstance(model, PreTrainedModel):
-        return Compressed(stored, config)
-    obstacle = _obstacle({name: stored[name] for name in own}, transposed, model)
+        return StoredTensors(stored, config)
+    obstacle = _why_transformers_fails({name: stored[name] for name in tensors}, transposed, model)
     unpacks = obstacle is None and _needs_unpacking(model, low_bit)
     if unpacks and len(groups) > 1:
         obstacle = "this class needs its weights unpacked, which it does only by a single scheme"
     if obstacle is not None:
         # transformers would run with random or wrong weights, and this field makes it refuse.
         groups["group_0"]["only_loadstone_reads_this"] = True
-        return Compressed(stored, config, obstacle)
+        return StoredTensors(stored, config, obstacle)
     if unpacks:
         config["dequantize"] = True
-    # It unpacks experts at once too, and in the dtype of the scales, which would round them.
-    at_once = unpacks or any(model.get_parameter(name).ndim > 2 for name in low_bit)
-    if at_once and dtype == "float32" and scale_dtypes in ({"bfloat16"}, {"float16"}):
+    # transformers also unpacks experts on load, in the scales' dtype, which would round them.
+    unpacks_on_load = unpacks or any(model.get_parameter(name).ndim > 2 for name in low_bit)
+    if unpacks_on_load and dtype == "float32" and scale_dtypes in ({"bfloat16"}, {"float16"}):
         record["scale_dtype"] = scale_dtypes.pop()
-        return Compressed(stored, config, scale_dtype=torch.float32)
-    return Compressed(stored, config)
+        return StoredTensors(stored, config, scale_dtype=torch.float32)
+    return StoredTensors(stored, config)
 
 
-def _groups(stored: Mapping[str, Node]) -> tuple[dict[str, dict[str, Any]], set[str]]:
+def _config_groups(stored: Mapping[str, Node]) -> tuple[dict[str, dict[str, Any]], set[str]]:
     """The ``config_groups``, and the dtypes of the scales."""
     targets: dict[tuple[int, int | None], list[str]] = defaultdict(list)
     scale_dtypes = set()
@@ -109,7 +110,7 @@ def _groups(stored: Mapping[str, Node]) -> tuple[dict[str, dict[str, Any]], set[
 
 
 def _dense_modules(stored: Mapping[str, Node], model: nn.Module, low_bit: set[str]) -> set[str]:
-    """Under both the model's names and the stored ones, since readers differ in which they use."""
+    """Each is listed under the model's name and the stored one, since readers use either."""
     return {name for name in _linear_modules(model) if f"{name}.weight" not in low_bit} | {
         name.removesuffix(".weight")
         for name, node in stored.items()
@@ -118,19 +119,20 @@ def _dense_modules(stored: Mapping[str, Node], model: nn.Module, low_bit: set[st
 
 
 def _needs_unpacking(model: PreTrainedModel, low_bit: set[str]) -> bool:
-    """Unless it is told to at once, transformers unpacks when the whole model is first called.
+    """By default, transformers unpacks the weights when the whole model is first called.
 
-    That is too late for an initialiser that reads a weight, or a ``generate`` that calls a part.
+    That is too late for an initialiser that reads a weight, or a ``generate`` that calls a
+    submodule.
     """
     generate = getattr(type(model), "generate", GenerationMixin.generate)
     calls_a_part = model.config.is_encoder_decoder or generate is not GenerationMixin.generate
     return (model.can_generate() and calls_a_part) or bridge.initialiser_reads(model, low_bit)
 
 
-def _obstacle(
+def _why_transformers_fails(
     stored: Mapping[str, Node], transposed: list[str], model: PreTrainedModel
 ) -> str | None:
-    """Why transformers cannot read these. It reads whole groups of a Linear or of one expert."""
+    """transformers reads only whole groups, of a Linear or of a single expert."""
     encodings = {node.encoding.name for node in stored.values() if isinstance(node, Encoded)}
     shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
     linear, mixed = _linear_modules(model), len(encodings) > 1

@@ -29,11 +29,11 @@ _Change = tuple[tuple[str, ...], Any, Any]
 
 _ABSENT = object()
 _DTYPES = ("dtype", "torch_dtype")
-_OF_THE_FILES = ("quantization_config", "transformers_weights", PENDING)
-_NOT_COMPARED = (*_DTYPES, *_OF_THE_FILES, "transformers_version", "_name_or_path", "architectures")
+_FILE_FIELDS = ("quantization_config", "transformers_weights", PENDING)
+_NOT_COMPARED = (*_DTYPES, *_FILE_FIELDS, "transformers_version", "_name_or_path", "architectures")
 _ROPE = "rope_parameters"
-_BESIDE_ROPE_SCALING = ("rope_theta", "partial_rotary_factor")
-_ROUNDS = 3
+_TOP_LEVEL_ROPE = ("rope_theta", "partial_rotary_factor")
+_MAX_ROUNDS = 3
 
 
 def model_config(
@@ -46,26 +46,26 @@ def model_config(
     if not isinstance(model, PreTrainedModel):
         return _without_file_fields({**(source or {}), **saved_settings(model)})
     config = copy.deepcopy(model.config)
-    config.dtype = dtype or _own_dtype(model)
-    kind = type(config)
+    config.dtype = dtype or _main_dtype(model)
+    cls = type(config)
 
     def read(raw: Fields) -> Fields:
         fields = {k: v for k, v in bridge.decode_config(raw).items() if k != "model_type"}
-        return _compared(kind.from_dict(fields))
+        return _comparable_fields(cls.from_dict(fields))
 
-    raw = _part_for(source, kind)
-    wanted = _compared(config)
+    raw = _find_source_fields(source, cls)
+    wanted = _comparable_fields(config)
     # A constructor may edit its config, and would do so a second time to the edited one.
-    edits = _changes(_compared(built[0]), _compared(built[1])) if built else ()
+    edits = _diff(_comparable_fields(built[0]), _comparable_fields(built[1])) if built else ()
     for (*parents, key), before, after in edits:
         table = functools.reduce(lambda fields, name: fields.get(name, {}), parents, wanted)
         if before is not _ABSENT and table.get(key) == after:
             table[key] = before
-    patched = raw and _patched(_without_file_fields(raw), read, wanted, kind.attribute_map)
+    patched = raw and _patch(_without_file_fields(raw), read, wanted, cls.attribute_map)
     fields = patched or _without_file_fields(json.loads(config.to_json_string()))
     if type(model).__name__ not in (fields.get("architectures") or ()):
         fields["architectures"] = [type(model).__name__]
-    fields.setdefault("model_type", kind.model_type)
+    fields.setdefault("model_type", cls.model_type)
     _set_dtype(fields, dtype_name(config.dtype))
     return fields
 
@@ -76,15 +76,15 @@ def generation_config(model: nn.Module, source: Mapping[str, Any] | None) -> Fie
     settings: Any = generation_config_to_save(model)
 
     def read(raw: Fields) -> Fields:
-        return _compared(type(settings).from_dict(copy.deepcopy(raw)))
+        return _comparable_fields(type(settings).from_dict(copy.deepcopy(raw)))
 
     raw = copy.deepcopy(dict(source or {}))
-    patched = raw and _patched(raw, read, _compared(settings), {})
+    patched = raw and _patch(raw, read, _comparable_fields(settings), {})
     fields: Fields = patched or json.loads(settings.to_json_string())
     return fields
 
 
-def _compared(config: PreTrainedConfig | GenerationConfig) -> Fields:
+def _comparable_fields(config: PreTrainedConfig | GenerationConfig) -> Fields:
     def kept(fields: Fields) -> Fields:
         return {
             key: kept(value) if isinstance(value, dict) and "model_type" in value else value
@@ -95,15 +95,17 @@ def _compared(config: PreTrainedConfig | GenerationConfig) -> Fields:
     return kept(json.loads(config.to_json_string(use_diff=False)))
 
 
-def _part_for(source: Mapping[str, Any] | None, kind: type[PreTrainedConfig]) -> Fields | None:
-    """The source's fields for this class of config, which may be one half of a composite."""
+def _find_source_fields(
+    source: Mapping[str, Any] | None, cls: type[PreTrainedConfig]
+) -> Fields | None:
+    """The source's fields for this class of config, which may be a sub-config of the source's."""
     if source is None:
         return None
     for part in (source, *(each for each in source.values() if isinstance(each, dict))):
-        if part.get("model_type", kind.model_type if part is source else None) == kind.model_type:
+        if part.get("model_type", cls.model_type if part is source else None) == cls.model_type:
             return dict(part)
     try:
-        return dict(source) if config_class(source, "the source") is kind else None
+        return dict(source) if config_class(source, "the source") is cls else None
     except LoadstoneError:
         return None
 
@@ -112,64 +114,66 @@ def _without_file_fields(raw: Mapping[str, Any]) -> Fields:
     return {
         key: _without_file_fields(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in raw.items()
-        if key not in _OF_THE_FILES
+        if key not in _FILE_FIELDS
     }
 
 
-def _patched(
+def _patch(
     raw: Fields, read: Callable[[Fields], Fields], wanted: Fields, aliases: Mapping[str, str]
 ) -> Fields | None:
-    """`raw`, changed so that it reads as `wanted`; None if no change to it does."""
-    for attempt in range(_ROUNDS + 1):
+    """Change `raw` until transformers reads it as `wanted`. Returns None if that fails."""
+    for attempt in range(_MAX_ROUNDS + 1):
         try:
-            changes = list(_changes(read(raw), wanted))
+            changes = list(_diff(read(raw), wanted))
         except Exception:  # A config class may raise anything at fields that it finds invalid.
             return None
         if not changes:
             return raw
         for path, old, new in changes:
             # One change may alter what a class derives, which the next round then has to state.
-            _apply(raw, path, old, new, aliases, as_spelt=attempt == 0)
+            _apply_change(raw, path, old, new, aliases, keep_spelling=attempt == 0)
     return None
 
 
-def _changes(old: Fields, new: Fields, path: tuple[str, ...] = ()) -> Iterator[_Change]:
+def _diff(old: Fields, new: Fields, path: tuple[str, ...] = ()) -> Iterator[_Change]:
     for key in sorted(old.keys() | new.keys()):
         before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
         if before == after or (path, key) == ((), "model_type"):
             continue
         if isinstance(before, dict) and isinstance(after, dict) and "model_type" in after:
-            yield from _changes(before, after, (*path, key))
+            yield from _diff(before, after, (*path, key))
         else:
             yield (*path, key), before, after
 
 
-def _apply(
+def _apply_change(
     raw: Fields,
     path: tuple[str, ...],
     old: Any,
     new: Any,
     aliases: Mapping[str, str],
-    as_spelt: bool,
+    keep_spelling: bool,
 ) -> None:
     *parents, key = path
     table = raw
     for parent in parents:
         # Some composite models were published with their text config's fields at the top.
-        is_flat = as_spelt and parent == "text_config" and parent not in table
+        is_flat = keep_spelling and parent == "text_config" and parent not in table
         if not is_flat and not isinstance(table.get(parent), dict):
             table[parent] = {}
         table = table if is_flat else table[parent]
-    if key == _ROPE and key not in table and as_spelt and isinstance(new, dict):
+    if key == _ROPE and key not in table and keep_spelling and isinstance(new, dict):
         _respell_rope(table, old if isinstance(old, dict) else {}, new)
         return
+    names = {alias for alias in table if aliases.get(alias) == key and not parents}
     if key == _ROPE:
-        table.pop("rope_scaling", None)  # It would win.
-    others = [alias for alias in table if aliases.get(alias) == key and not parents]
-    others += [name for name in _BESIDE_ROPE_SCALING if key == _ROPE and name in table]
-    for name in others if key == _ROPE else ():
-        del table[name]
-    for name in [key] if key == _ROPE or not others else {*others, *{key} & table.keys()}:
+        # The old spellings would override the new one.
+        for name in ("rope_scaling", *_TOP_LEVEL_ROPE, *names):
+            table.pop(name, None)
+        names.clear()
+    if key in table or not names:
+        names.add(key)
+    for name in names:
         if new is _ABSENT:
             table.pop(name, None)
         else:
@@ -179,24 +183,24 @@ def _apply(
 
 
 def _respell_rope(table: Fields, old: Fields, new: Fields) -> None:
-    """Say it as transformers 4 did: the base frequency on its own, and the rest as a scaling."""
+    """Write RoPE settings as transformers 4 did, as ``rope_theta`` and ``rope_scaling``."""
     for name, settings in new.items():
         if isinstance(settings, dict) and settings != old.get(name):  # One for each kind of layer.
             _respell_rope(table, old.get(name) or {}, settings)
     if any(isinstance(settings, dict) for settings in new.values()):
         return
-    scaling, was = dict(new), dict(old)
-    for name in _BESIDE_ROPE_SCALING:
-        before, after = was.pop(name, None), scaling.pop(name, None)
+    scaling, old_scaling = dict(new), dict(old)
+    for name in _TOP_LEVEL_ROPE:
+        before, after = old_scaling.pop(name, None), scaling.pop(name, None)
         if before != after:
-            spelt = [k for k in table if k.startswith(("rope_", "rotary_")) and table[k] == before]
-            table[spelt[0] if len(spelt) == 1 and before is not None else name] = after
-    if scaling != was:
+            keys = [k for k in table if k.startswith(("rope_", "rotary_")) and table[k] == before]
+            table[keys[0] if len(keys) == 1 and before is not None else name] = after
+    if scaling != old_scaling:
         table["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
 
 
 def _set_dtype(fields: Fields, dtype: str) -> None:
-    """Under the name that the source used. A part follows if it had the dtype of the whole."""
+    """Use the source's name for the field. A sub-config that had the same dtype follows."""
     stated = [key for key in _DTYPES if fields.get(key)]
     before = fields[stated[0]] if stated else None
     for part in fields.values():
@@ -205,12 +209,10 @@ def _set_dtype(fields: Fields, dtype: str) -> None:
     fields.update(dict.fromkeys(stated or ["dtype"], dtype))
 
 
-def _own_dtype(model: PreTrainedModel) -> torch.dtype:
+def _main_dtype(model: PreTrainedModel) -> torch.dtype:
     """`model.dtype` is the first parameter's, which may be one that is kept in float32."""
     dtypes = [p.dtype for p in model.parameters() if p.is_floating_point() and not p.is_meta]
     stated = model.config.dtype
-    return (
-        stated
-        if isinstance(stated, torch.dtype) and stated in dtypes
-        else [*dtypes, model.dtype][0]
-    )
+    if isinstance(stated, torch.dtype) and stated in dtypes:
+        return stated
+    return dtypes[0] if dtypes else model.dtype

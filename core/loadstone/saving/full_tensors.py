@@ -1,4 +1,4 @@
-"""A model that is split over ranks, as whole lazy tensors on the one rank that writes."""
+"""The shards of all ranks, as full lazy tensors on the main rank, which writes them."""
 
 from __future__ import annotations
 
@@ -17,86 +17,87 @@ from loadstone.lazy.node import Callback, Node
 from loadstone.lazy.region import Region
 from loadstone.model.holding import Holding
 
-#: The rank, the region of its own tensor, and the region of the whole.
+#: The rank, the region of its local shard, and the same region in the full tensor.
 _Piece = tuple[int, Region, Region]
 
 
 @dataclass(frozen=True)
 class LocalShard:
-    """A rank's own values of a tensor, and where they lie in the whole."""
+    """A rank's own values of a tensor, and where they lie in the full tensor."""
 
     values: Node
     holding: Holding
 
 
-def _region(bounds: Any) -> Region:
+def region_from_json(bounds: Any) -> Region:
     return Region(tuple(map(tuple, bounds)))
 
 
 @contextmanager
-def gathered(group: RankGroup, parts: Mapping[str, LocalShard]) -> Iterator[dict[str, Node] | None]:
+def gather_full_tensors(
+    group: RankGroup, shards: Mapping[str, LocalShard]
+) -> Iterator[dict[str, Node] | None]:
     """Yields the full tensors on the main rank. The others serve their shards, then yield None."""
 
     def describe() -> dict[str, Any]:
         return {
-            name: [(own.bounds, whole.bounds) for own, whole in part.holding.pieces]
-            for name, part in parts.items()
+            name: [(local.bounds, full.bounds) for local, full in shard.holding.pieces]
+            for name, shard in shards.items()
         }
 
-    def answer(question: Any) -> torch.Tensor:
-        if question is None:
+    def answer(request: Any) -> torch.Tensor:
+        if request is None:
             return encode_json(describe())
-        return parts[question[0]].values.read(_region(question[1]))
+        return shards[request[0]].values.read(region_from_json(request[1]))
 
-    lines = RpcChannel(group, "saving") if isinstance(group, StoreRankGroup) else None
-    if lines is not None and not group.is_main:
-        lines.serve(group.main_rank, answer)
+    channel = RpcChannel(group, "saving") if isinstance(group, StoreRankGroup) else None
+    if channel is not None and not group.is_main:
+        channel.serve(group.main_rank, answer)
         yield None
         return
 
     def fetch(name: str, rank: int, region: Region) -> torch.Tensor:
-        values = parts[name].values
-        if lines is None or rank == group.rank:
+        values = shards[name].values
+        if channel is None or rank == group.rank:
             return values.read(region)
-        return lines.ask(rank, [name, region.bounds]).view(values.dtype).view(region.shape)
+        return channel.ask(rank, [name, region.bounds]).view(values.dtype).view(region.shape)
 
     try:
-        pieces: dict[str, dict[Region, _Piece]] = {name: {} for name in parts}
+        pieces: dict[str, dict[Region, _Piece]] = {name: {} for name in shards}
         for rank in group.ranks:
-            told = (
-                decode_json(lines.ask(rank, None)) if lines and rank != group.rank else describe()
-            )
-            if odd := sorted(told.keys() ^ parts.keys()):
-                raise RankError(f"Only one of ranks {group.rank} and {rank} has {odd[0]} to save.")
-            for name, pairs in told.items():
-                for own, whole in ((_region(a), _region(b)) for a, b in pairs):
-                    pieces[name].setdefault(whole, (rank, own, whole))
+            is_remote = rank != group.rank
+            regions = decode_json(channel.ask(rank, None)) if channel and is_remote else describe()
+            if lone := sorted(regions.keys() ^ shards.keys()):
+                raise RankError(f"Only one of ranks {group.rank} and {rank} has {lone[0]} to save.")
+            for name, pairs in regions.items():
+                for local, full in ((region_from_json(a), region_from_json(b)) for a, b in pairs):
+                    pieces[name].setdefault(full, (rank, local, full))
         yield {
-            name: _whole(name, part, list(pieces[name].values()), functools.partial(fetch, name))
-            for name, part in parts.items()
+            name: _join(name, shard, list(pieces[name].values()), functools.partial(fetch, name))
+            for name, shard in shards.items()
         }
     finally:
         for rank in group.ranks[1:]:
-            assert lines is not None
-            lines.hang_up(rank)
+            assert channel is not None
+            channel.hang_up(rank)
 
 
-def _whole(
-    name: str, part: LocalShard, pieces: list[_Piece], fetch: Callable[[int, Region], torch.Tensor]
+def _join(
+    name: str, shard: LocalShard, pieces: list[_Piece], fetch: Callable[[int, Region], torch.Tensor]
 ) -> Node:
-    shape, dtype = part.holding.shape, part.values.dtype
-    if part.values.shape == shape and part.holding == Holding.of(shape):
-        return part.values
+    shape, dtype = shard.holding.shape, shard.values.dtype
+    if shard.values.shape == shape and shard.holding == Holding.of(shape):
+        return shard.values
 
     def read(region: Region) -> torch.Tensor:
         values = torch.empty(region.shape, dtype=dtype, device="cpu")
-        absent = torch.ones(region.shape, dtype=torch.bool, device="cpu")
-        for rank, own, whole in pieces:
-            overlap = whole.overlap(region)
+        missing = torch.ones(region.shape, dtype=torch.bool, device="cpu")
+        for rank, local, full in pieces:
+            overlap = full.overlap(region)
             place = overlap.moved(region, Region.whole(region.shape)).slices
-            if overlap.numel and absent[place].any():
-                values[place], absent[place] = fetch(rank, overlap.moved(whole, own)), False
-        if absent.any():
+            if overlap.numel and missing[place].any():
+                values[place], missing[place] = fetch(rank, overlap.moved(full, local)), False
+        if missing.any():
             raise RankError(
                 f"The ranks that are saving hold only a part of {name}. Call save on every rank."
             )

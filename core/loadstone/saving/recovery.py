@@ -1,4 +1,7 @@
-"""Putting a committed save's files in place, which the next writer finishes if need be."""
+"""Moving a committed save's files into place.
+
+Each step can be interrupted and run again, so the next writer finishes what a killed one left.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from loadstone.base.errors import CheckpointError
 from loadstone.checksums.manifest import MANIFEST, is_newer
 from loadstone.files.file import LocalFile
 from loadstone.files.jsonfile import read_json
-from loadstone.saving.target import WEIGHTS, is_stale, json_in, obstacle
+from loadstone.saving.existing_files import WEIGHTS, find_obstacle, is_stale, try_read_json
 from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, PENDING, PendingSave
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -30,21 +33,18 @@ def sync(path: Path) -> None:
         os.close(handle)
 
 
-# Both of these can be cut short and run again.
-
-
 def place_small_files(folder: Path, pending: PendingSave) -> None:
-    """These go first, since other readers find them by name alone."""
+    """These go before the weights, since other readers find them by name alone."""
     sync(folder)
     for name, digest in pending.stale.items():
         if not WEIGHTS.fullmatch(name) and is_stale(folder, name, digest):
             (folder / name).unlink(missing_ok=True)
-            with suppress(OSError):  # They go only if they are empty.
+            with suppress(OSError):  # Only empty folders are removed.
                 for parent in PurePosixPath(name).parents[:-1]:
                     (folder / parent).rmdir()
     for name, hidden in pending.staged.items():
         if name != pending.config and not WEIGHTS.fullmatch(name) and (folder / hidden).exists():
-            if cause := obstacle(folder, name):
+            if cause := find_obstacle(folder, name):
                 raise OSError(cause)
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / hidden).replace(folder / name)
@@ -73,8 +73,8 @@ def place_weights(folder: Path, pending: PendingSave) -> None:
     sync(folder)
 
 
-def pending_in(folder: Path) -> PendingSave | None:
-    """Raises `CheckpointError` if the config is there and cannot be read or believed."""
+def find_pending(folder: Path) -> PendingSave | None:
+    """Raises `CheckpointError` if the folder has a config that is unreadable or damaged."""
     names = {path.name for path in folder.iterdir()}
     for name in sorted(names & {CONFIG, ADAPTER_CONFIG}, reverse=True):
         if pending := PendingSave.of(read_json(LocalFile(folder / name)), str(folder), name):
@@ -86,14 +86,16 @@ def pending_in(folder: Path) -> PendingSave | None:
 
 def recover(folder: Path) -> None:
     """Finish a save that was cut short after its commit."""
-    records = [(json_in(folder / name) or {}).get(PENDING) for name in (CONFIG, ADAPTER_CONFIG)]
-    if any(map(is_newer, [json_in(folder / MANIFEST), *records])):
+    records = [
+        (try_read_json(folder / name) or {}).get(PENDING) for name in (CONFIG, ADAPTER_CONFIG)
+    ]
+    if any(map(is_newer, [try_read_json(folder / MANIFEST), *records])):
         raise CheckpointError(
             f"{folder} was saved in a newer version of Loadstone's format, so this release cannot "
             "replace its model safely. Upgrade Loadstone, or choose another folder."
         )
     with suppress(CheckpointError):
-        if pending := pending_in(folder):
+        if pending := find_pending(folder):
             place_small_files(folder, pending)
             # Windows cannot replace a file that a live model is mapped from. The hidden weights
             # then serve until the new save has committed.

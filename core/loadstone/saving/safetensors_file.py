@@ -31,13 +31,16 @@ _CODES = {name: code for code, name in SAFETENSORS_DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Where one tensor lies in a file."""
+class _FileSink(Sink):
+    """Writes one dense tensor, or one field of a low-bit weight, at its offset in a file."""
 
     path: Path
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def move(self, source: Node, region: Region) -> None:
+        self.write([start for start, _ in region.bounds], read_block(source, region))
 
     def write(self, corner: Sequence[int], values: torch.Tensor) -> None:
         values = values.to(self.dtype)
@@ -48,18 +51,10 @@ class _Place:
 
 
 @dataclass(frozen=True)
-class _DenseFileSink(Sink):
-    place: _Place
-
-    def move(self, source: Node, region: Region) -> None:
-        self.place.write([start for start, _ in region.bounds], read_block(source, region))
-
-
-@dataclass(frozen=True)
 class _PackedFileSink(FieldSink):
     encoding: Encoding
     columns: int
-    places: Mapping[str, _Place]
+    sinks: Mapping[str, _FileSink]
 
     def _block_elements(self, source: Encoded, region: Region) -> int:
         direct = source.skips_fields(self.encoding.canonical(*source.shape[-2:]))
@@ -69,7 +64,7 @@ class _PackedFileSink(FieldSink):
         packed = Packed.empty(self.encoding.canonical(len(block[0]), self.columns), "cpu")
         source.store(block, packed.packing, packed.stored, 0)
         for key, part in packed.packing.exported(packed.stored).items():
-            self.places[key].write((*matrix, start, 0), part)
+            self.sinks[key].write((*matrix, start, 0), part)
 
 
 def _canonical_specs(weight: Encoded) -> Specs:
@@ -78,7 +73,7 @@ def _canonical_specs(weight: Encoded) -> Specs:
     return {key: (tuple(part.shape), part.dtype) for key, part in parts.items()}
 
 
-def _entries(name: str, node: Node, scale_dtype: torch.dtype | None) -> Specs:
+def _header_entries(name: str, node: Node, scale_dtype: torch.dtype | None) -> Specs:
     """The tensors that a file holds for one of the model's."""
     if not isinstance(node, Encoded):
         return {name: (node.shape, node.dtype)}
@@ -88,7 +83,7 @@ def _entries(name: str, node: Node, scale_dtype: torch.dtype | None) -> Specs:
     return {f"{name}_{key}": spec for key, spec in parts.items()}
 
 
-def _size(entries: Specs) -> int:
+def _count_bytes(entries: Specs) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
 
 
@@ -104,8 +99,8 @@ class SafetensorsFile:
         """Write the header, and return the transfers that fill in the rest."""
         header: dict[str, object] = {"__metadata__": {"format": "pt", **BLANK_STAMP}}
         offsets, end = {}, 0
-        # Rounder sizes go first, so that every tensor is aligned and can be mapped.
-        by_size = sorted(self.entries.items(), key=lambda e: -math.gcd(_size(dict([e])), 64))
+        # Sizes with more factors of two go first, so that each tensor is aligned and can be mapped.
+        by_size = sorted(self.entries.items(), key=lambda e: -math.gcd(_count_bytes(dict([e])), 64))
         for name, (shape, dtype) in by_size:
             if dtype_name(dtype) not in _CODES:
                 raise LoadstoneError(f"{name} is {dtype_name(dtype)}, which safetensors lacks.")
@@ -115,38 +110,35 @@ class SafetensorsFile:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % 64)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
-        places = {
-            name: _Place(path, 8 + len(text) + offset, *self.entries[name])
+        sinks = {
+            name: _FileSink(path, 8 + len(text) + offset, *self.entries[name])
             for name, offset in offsets.items()
         }
 
         transfers = []
         for name, node in self.nodes.items():
             if not isinstance(node, Encoded):
-                transfers.append(Transfer(node, _DenseFileSink(places[name])))
+                transfers.append(Transfer(node, sinks[name]))
                 continue
-            parts = {key: places[f"{name}_{key}"] for key in _canonical_specs(node)}
+            parts = {key: sinks[f"{name}_{key}"] for key in _canonical_specs(node)}
             sink = _PackedFileSink(name, lambda block: block, node.encoding, node.shape[-1], parts)
             sizes = InMemory(torch.tensor(node.shape, device="cpu"))
-            transfers += [
-                Transfer(node, sink),
-                Transfer(sizes, _DenseFileSink(places[f"{name}_shape"])),
-            ]
+            transfers += [Transfer(node, sink), Transfer(sizes, sinks[f"{name}_shape"])]
         return transfers
 
 
-def into_shards(
+def split_into_shards(
     nodes: Mapping[str, Node], limit: int, stem: str, scale_dtype: torch.dtype | None = None
 ) -> dict[str, SafetensorsFile]:
     """Shards by file name, each within `limit` bytes unless one tensor alone is larger."""
     shards = [SafetensorsFile()]
     for name, node in nodes.items():
-        entries = _entries(name, node, scale_dtype)
-        if shards[-1].nodes and shards[-1].nbytes + _size(entries) > limit:
+        entries = _header_entries(name, node, scale_dtype)
+        if shards[-1].nodes and shards[-1].nbytes + _count_bytes(entries) > limit:
             shards.append(SafetensorsFile())
         shards[-1].nodes[name] = node
         shards[-1].entries |= entries
-        shards[-1].nbytes += _size(entries)
+        shards[-1].nbytes += _count_bytes(entries)
     if len(shards) == 1:
         return {f"{stem}.safetensors": shards[0]}
     return {f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards)}

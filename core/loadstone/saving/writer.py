@@ -1,4 +1,4 @@
-"""Writing a folder."""
+"""Writing a model's folder in one transaction."""
 
 from __future__ import annotations
 
@@ -35,17 +35,18 @@ from loadstone.files.names import natural_order
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import lazy
-from loadstone.lora import samples
+from loadstone.lora.tensor_samples import find_differing, pick_tensors, sample_checkpoint
 from loadstone.model.other_libraries import weights_stem
 from loadstone.model.remote_code import PACKAGE_PREFIX
 from loadstone.plugins.manager import manager_for
-from loadstone.saving import configs, names
-from loadstone.saving.compressed import Compressed, compress
-from loadstone.saving.foreign import NewModel, without_versions
-from loadstone.saving.safetensors_file import into_shards
+from loadstone.saving import configs
+from loadstone.saving.compressed import StoredTensors, compress
+from loadstone.saving.existing_files import plan_file_changes
+from loadstone.saving.other_model import ModelToSave, strip_versions
+from loadstone.saving.safetensors_file import split_into_shards
 from loadstone.saving.source_record import SourceRecord
-from loadstone.saving.target import changes_for
-from loadstone.saving.transaction import as_json, transaction
+from loadstone.saving.tensor_names import drop_claimed, to_checkpoint_names
+from loadstone.saving.transaction import json_bytes, transaction
 from loadstone.sources.pending import GENERATION_CONFIG
 from loadstone.sources.resolve import open_source
 from loadstone.sources.sidefiles import SideFiles
@@ -60,11 +61,8 @@ class OutputFolder:
 
     @classmethod
     def of(cls, folder: str | os.PathLike[str], max_shard_bytes: int) -> OutputFolder:
-        if (
-            not isinstance(folder, str | os.PathLike)
-            or not os.fspath(folder)
-            or "://" in str(folder)
-        ):
+        is_path = isinstance(folder, str | os.PathLike) and os.fspath(folder)
+        if not is_path or "://" in str(folder):
             raise OptionError("The folder to save to must be a path on this machine.")
         if type(max_shard_bytes) is not int or max_shard_bytes < 1:
             raise OptionError(f"max_shard_bytes must be a count of bytes, not {max_shard_bytes!r}.")
@@ -73,47 +71,48 @@ class OutputFolder:
 
 @dataclass(frozen=True)
 class FolderContents:
-    """All that a folder holds.
+    """All that is to be written to a folder.
 
     Attributes:
-        tensors: by all of their names in `model`, which may itself be on the meta device.
-        dtype: for the config; by default, the model's.
+        tensors: each under all of its tied names in `model`, which may be on the meta device.
+        dtype: the dtype to state in the config, or None for the model's.
     """
 
     tensors: Mapping[tuple[str, ...], Node]
     model: nn.Module
     dtype: torch.dtype | None
-    origin: SourceRecord
+    source: SourceRecord
     files: SideFiles
 
 
 def write_folder(
     destination: OutputFolder,
-    whole: FolderContents,
+    contents: FolderContents,
     progress: bool | None,
     staging_bytes: int = LoadRequest.staging_bytes,
-    read: Sequence[Checkpoint] = (),
+    checkpoints: Sequence[Checkpoint] = (),
 ) -> list[str]:
-    """Returns the warnings that it gave. The checkpoints that are `read` are checked whole."""
-    in_place = whole.origin.is_at(destination.folder)
-    ignored, opened = whole.origin.ignored.collect(in_place) if whole.origin.ignored else ({}, [])
-    stored, config = _described(whole, ignored)
+    """Returns the warnings that it gave. `checkpoints` are verified before the commit."""
+    source = contents.source
+    in_place = source.is_at(destination.folder)
+    ignored, opened = source.ignored.collect(in_place) if source.ignored else ({}, [])
+    stored, config = _to_checkpoint(contents, ignored)
     tensors = {name: stored.tensors[name] for name in sorted(stored.tensors, key=natural_order)}
-    stem = weights_stem(whole.model)
-    shards = into_shards(tensors, destination.max_shard_bytes, stem, stored.scale_dtype)
+    stem = weights_stem(contents.model)
+    shards = split_into_shards(tensors, destination.max_shard_bytes, stem, stored.scale_dtype)
     weight_map = {key: name for name, shard in shards.items() for key in shard.entries}
     weight_bytes = sum(shard.nbytes for shard in shards.values())
-    new = _new_model(whole, stored, config, destination.folder, in_place)
+    new = _describe_model(contents, stored, config, destination.folder, in_place)
     warnings = []
     if stored.obstacle:
         warnings.append(
             f"transformers cannot open {destination.folder}, only Loadstone can: {stored.obstacle}."
         )
-    absent = {} if in_place else dict(whole.files.absent)
+    absent = {} if in_place else dict(contents.files.absent)
 
     with transaction(destination.folder) as save:
-        changes = changes_for(save.folder, new)
-        copies = {**changes.written, **changes.replaced}
+        changes = plan_file_changes(save.folder, new)
+        copies = {**changes.to_write, **changes.replaced}
         _check_space(save.folder, weight_bytes + sum(file.size for file in copies.values()))
         for name, file in copies.items():
             try:
@@ -124,11 +123,11 @@ def write_folder(
                 absent[name] = str(error)
         if len(shards) > 1:
             index = {"metadata": {"total_size": weight_bytes}, "weight_map": weight_map}
-            save.stage(f"{stem}.safetensors.index.json").write_bytes(as_json(index))
+            save.stage(f"{stem}.safetensors.index.json").write_bytes(json_bytes(index))
         transfers = [t for name, shard in shards.items() for t in shard.create(save.stage(name))]
         with progress_bar("Saving", sum(t.source.nbytes for t in transfers), progress) as advance:
             execute(transfers, staging_bytes, advance)
-        check_read(read, thorough=True)
+        check_read(checkpoints, thorough=True)
         check_read(opened)
         save.commit(config, weight_map, changes)
     if absent:
@@ -136,55 +135,55 @@ def write_folder(
             f"The model is saved in {destination.folder} without {join_names(absent)} of its "
             f"source. {next(iter(absent.values()))} Copy what you need by hand."
         )
-    for message in (warnings := [*warnings, *changes.warnings]):
+    warnings += changes.warnings
+    for message in warnings:
         warn(message)
     return warnings
 
 
-def _described(
-    whole: FolderContents, ignored: Mapping[str, Node]
-) -> tuple[Compressed, dict[str, Any]]:
+def _to_checkpoint(
+    contents: FolderContents, ignored: Mapping[str, Node]
+) -> tuple[StoredTensors, dict[str, Any]]:
     """The tensors under their published names, and the config."""
-    model, origin = whole.model, whole.origin
-    low_bit = {n for tied, node in whole.tensors.items() if holds_encoded(node) for n in tied}
-    own = names.published(whole.tensors, model, origin.names, origin.shares_ties or bool(low_bit))
-    ignored = names.unclaimed(ignored, model)
-    config = configs.model_config(model, origin.config, origin.built, whole.dtype)
-    stored = compress(
-        own, ignored, model, low_bit, config.get("dtype") or config.get("torch_dtype")
-    )
-    return stored, config | ({"quantization_config": stored.config} if stored.config else {})
+    model, source = contents.model, contents.source
+    low_bit = {n for tied, node in contents.tensors.items() if holds_encoded(node) for n in tied}
+    once = source.shares_ties or bool(low_bit)
+    tensors = to_checkpoint_names(contents.tensors, model, source.tensor_names, once)
+    config = configs.model_config(model, source.config, source.built_configs, contents.dtype)
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    stored = compress(tensors, drop_claimed(ignored, model), model, low_bit, dtype)
+    if stored.config:
+        config["quantization_config"] = stored.config
+    return stored, config
 
 
-def _new_model(
-    whole: FolderContents,
-    stored: Compressed,
+def _describe_model(
+    contents: FolderContents,
+    stored: StoredTensors,
     config: Mapping[str, Any],
     folder: Path,
     in_place: bool,
-) -> NewModel:
-    files, source = {**whole.files.files, **_code_of(whole.model)}, None
+) -> ModelToSave:
+    files, source = {**contents.files.files, **_remote_code_files(contents.model)}, None
     with suppress(CheckpointError):  # Only a model that cannot generate loads with a damaged one.
         source = read_json(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else None
-    if (settings := configs.generation_config(whole.model, source)) not in (None, source):
-        files[GENERATION_CONFIG] = MemoryFile.holding(GENERATION_CONFIG, as_json(settings or {}))
-    generation = [without_versions(each or {}) for each in (settings, source or settings)]
+    if (settings := configs.generation_config(contents.model, source)) not in (None, source):
+        files[GENERATION_CONFIG] = MemoryFile.holding(GENERATION_CONFIG, json_bytes(settings or {}))
+    generation = [strip_versions(each or {}) for each in (settings, source or settings)]
 
-    def is_there() -> bool:
+    def is_saved() -> bool:
         own = {name: lazy(node) for name, node in stored.tensors.items()}
         with suppress(LoadstoneError):
-            there = open_source(LoadRequest(folder), manager_for(None))
-            sampled = samples.of_checkpoint(own, samples.one_of_each_kind(own, ()))
-            return bool(sampled.keys() & there.keys()) and not samples.differing_tensors(
-                there, sampled
-            )
+            existing = open_source(LoadRequest(folder), manager_for(None))
+            sampled = sample_checkpoint(own, pick_tensors(own))
+            return bool(sampled.keys() & existing.keys()) and not find_differing(existing, sampled)
         return False
 
-    return NewModel(files, config, generation, in_place, whole.origin.time, is_there)
+    return ModelToSave(files, config, generation, in_place, contents.source.loaded_at, is_saved)
 
 
-def _code_of(model: nn.Module) -> dict[str, File]:
-    """That of a class which came with its checkpoint, perhaps from another repository."""
+def _remote_code_files(model: nn.Module) -> dict[str, File]:
+    """The code of a class that came with its checkpoint, perhaps from another repository."""
     package = type(model).__module__.partition(".")[0]
     if not package.startswith(PACKAGE_PREFIX):
         return {}

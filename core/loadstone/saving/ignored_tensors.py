@@ -27,20 +27,20 @@ from loadstone.sources.resolve import open_source
 _SAMPLE_ELEMENTS = 1024
 
 
-def _sample(node: Node) -> bytes:
+def _first_bytes(node: Node) -> bytes:
     first = next(blocks(node.shape, _SAMPLE_ELEMENTS), Region.whole(node.shape))
     return node.read(first).flatten().contiguous().view(torch.uint8).numpy().tobytes()
 
 
 @dataclass(frozen=True)
-class Ignored:
-    """Small ones are in memory. Large ones are read from the source again when they are saved.
+class IgnoredTensors:
+    """Small tensors are kept in memory. Large ones are read from the source again to be saved.
 
     Attributes:
-        dropped: those that the caller's own class or config leaves out. Only a save in place
+        dropped: the tensors that the caller's own class or config leaves out. Only a save in place
             keeps them, since it would otherwise delete the only copy.
-        large: the name of each in the source, and its first values, by which it is known there
-            even after a save in place.
+        large: each large tensor's name in the source, and the first bytes that identify it there.
+        request: finds the source again.
     """
 
     nodes: Mapping[str, Node]
@@ -50,21 +50,20 @@ class Ignored:
     plugins: PluginManager
 
     @classmethod
-    def of(cls, inputs: LoadInputs, request: LoadRequest, own_class: bool) -> Ignored:
-        """`request` must find the source again."""
+    def of(cls, inputs: LoadInputs, request: LoadRequest, own_class: bool) -> IgnoredTensors:
         known = {slot.name for slot in inputs.slots}
         nodes = {n: node_of(t) for n, t in inputs.adapted.tensors.items() if n not in known}
-        layers = {_unnumbered(name) for name in known} if request.config is not None else set()
+        layers = {_strip_indices(name) for name in known} if request.config is not None else set()
         harmless = bridge.harmless_if_unused(inputs.model)
         dropped = frozenset(
             name
             for name in nodes
-            if not harmless(name) and (not own_class or _unnumbered(name) in layers)
+            if not harmless(name) and (not own_class or _strip_indices(name) in layers)
         )
         return cls(nodes, dropped, {}, request, inputs.plugins)
 
-    def held(self, inputs: LoadInputs) -> Ignored:
-        """Independent of the source's files, which must have been fetched."""
+    def detach(self, inputs: LoadInputs) -> IgnoredTensors:
+        """A copy that no longer needs the source's files. These must have been fetched."""
         if not self.nodes or inputs.checkpoint.folder is None:
             return self
         nodes, large, room = dict(self.nodes), {}, HELD_BYTES
@@ -74,7 +73,7 @@ class Ignored:
             if not holds_encoded(node) and (room := room - node.nbytes) >= 0:
                 nodes[name] = InMemory(node.read(Region.whole(node.shape)).clone())
             else:
-                large[name] = stored.get(node, name), _sample(node)
+                large[name] = stored.get(node, name), _first_bytes(node)
         return dataclasses.replace(self, nodes=nodes, large=large)
 
     def collect(self, in_place: bool) -> tuple[dict[str, Node], list[Checkpoint]]:
@@ -89,11 +88,9 @@ class Ignored:
             for name, old in wanted.items():
                 key, sample = self.large[name]
                 found = tensors.get(key, tensors.get(name))
-                if (
-                    found is not None
-                    and found.shape == old.shape
-                    and _sample(node_of(found)) == sample
-                ):
+                if found is None or found.shape != old.shape:
+                    continue
+                if _first_bytes(node_of(found)) == sample:
                     nodes[name] = node_of(found)
         if lost := sorted(wanted.keys() - nodes.keys()):
             warn(
@@ -103,5 +100,5 @@ class Ignored:
         return nodes, opened
 
 
-def _unnumbered(name: str) -> str:
+def _strip_indices(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)

@@ -1,4 +1,4 @@
-"""The names that saved tensors get: those that their source published, where it had them."""
+"""The names under which tensors are saved, which are their source's where it had them."""
 
 from __future__ import annotations
 
@@ -19,32 +19,34 @@ Nodes = Mapping[str, Node]
 Routes = Mapping[str, bridge.Conversion]
 
 
-def published(
+def to_checkpoint_names(
     tensors: Mapping[tuple[str, ...], Node], model: nn.Module, source: Sequence[str], once: bool
 ) -> dict[str, Node]:
-    """Tensors, given by all their names in `model`, as a checkpoint is to have them.
+    """Convert tensors, given under all of their tied names in `model`, to a checkpoint's names.
 
-    They take the names in `source`, else those of the architecture's checkpoints, such as one for
-    each expert. The model's own serve if neither would load back, or would cut a low-bit row.
-    Tied tensors are stored as often as the source has them, unless `once`.
+    They take the names in `source`, or else those of the architecture's checkpoints, such as one
+    for each expert. They keep the model's names if neither would load back, or would cut a low-bit
+    row. Tied tensors are stored `once`, or else as often as the source has them.
     """
     routes = bridge.route(source, model) if isinstance(model, PreTrainedModel) else {}
-    had = {route.target for route in routes.values()}
+    in_source = {route.target for route in routes.values()}
     nodes = {
-        name: node for names, node in tensors.items() for name in _to_store(names, model, had, once)
+        name: node
+        for names, node in tensors.items()
+        for name in _names_to_store(names, model, in_source, once)
     }
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for name in nodes.keys() - had - trained if had else ():
-        if bridge.is_never_saved(model, name):
+    for name in nodes.keys() - in_source - trained:
+        if in_source and bridge.is_never_saved(model, name):
             del nodes[name]
     for known in (routes, {}) if routes else ({},):
-        if isinstance(model, PreTrainedModel) and (named := _named(nodes, model, known)):
+        if isinstance(model, PreTrainedModel) and (named := _try_rename(nodes, model, known)):
             return named
     return nodes
 
 
-def unclaimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
-    """Those that a load would not take for one of the model's, which may have grown since."""
+def drop_claimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
+    """Drop the ignored tensors that a load would take for the model's, which may have grown."""
     if not extra:
         return {}
     own = model.state_dict(keep_vars=True)
@@ -52,15 +54,20 @@ def unclaimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
     return {n: node for n, node in extra.items() if (routes[n].target if routes else n) not in own}
 
 
-def _to_store(names: Sequence[str], model: nn.Module, had: set[str], once: bool) -> list[str]:
+def _names_to_store(
+    names: Sequence[str], model: nn.Module, in_source: set[str], once: bool
+) -> list[str]:
     """One name is enough for tensors that the class ties again."""
     ties = bridge.tie_targets(model)
     needed = [name for name in names if ties.get(name) not in names]
-    stored = sorted(had.intersection(names), key=lambda name: (name not in needed, name))
-    return stored[: 1 if once else None] if stored and len(needed) == 1 else needed
+    stored = sorted(in_source.intersection(names), key=lambda name: (name not in needed, name))
+    if not stored or len(needed) != 1:
+        return needed
+    return stored[:1] if once else stored
 
 
-def _named(nodes: Nodes, model: PreTrainedModel, routes: Routes) -> dict[str, Node] | None:
+def _try_rename(nodes: Nodes, model: PreTrainedModel, routes: Routes) -> dict[str, Node] | None:
+    """The tensors under a checkpoint's names, or None if they would not load back as they are."""
     # Other readers take low-bit experts only one by one, however the source had the dense ones.
     renamed = {
         route.target: name
@@ -71,27 +78,27 @@ def _named(nodes: Nodes, model: PreTrainedModel, routes: Routes) -> dict[str, No
     try:
         rest = {name: lazy(node) for name, node in nodes.items() if name not in renamed}
         reverted = bridge.as_published(rest, model)
-        spelling = _spelling(reverted, model, routes)
+        spelling = _name_pieces(reverted, model, routes)
         named = {name: nodes[own] for own, name in renamed.items()}
         named |= {spelling.get(name, name): node_of(tensor) for name, tensor in reverted.items()}
-        back = apply_transformers_conversions({n: lazy(node) for n, node in named.items()}, model)
+        reloaded = apply_transformers_conversions({n: lazy(t) for n, t in named.items()}, model)
     except (LoadstoneError, LookupError, NotImplementedError, RuntimeError, ValueError):
         return None
-    whole = set(nodes.values())
-    returns = back.keys() == nodes.keys() and all(
+    originals = set(nodes.values())
+    round_trips = reloaded.keys() == nodes.keys() and all(
         node is nodes[name]
-        if (node := node_of(tensor)) in whole
+        if (node := node_of(tensor)) in originals
         else node.shape == nodes[name].shape
-        for name, tensor in back.items()
+        for name, tensor in reloaded.items()
     )
     # Readers decide once for a whole checkpoint whether its names have the base model's prefix.
     prefix = f"{model.base_model_prefix}."
     lacks_prefix = any(own == prefix + name for own, name in renamed.items())
     mixed = lacks_prefix and any(name not in routes for name in named)
-    return named if returns and not mixed and all(map(_still_encoded, named.values())) else None
+    return named if round_trips and not mixed and all(map(_is_storable, named.values())) else None
 
 
-def _spelling(names: Collection[str], model: PreTrainedModel, source: Routes) -> dict[str, str]:
+def _name_pieces(names: Collection[str], model: PreTrainedModel, source: Routes) -> dict[str, str]:
     """The source's name for each piece of a fused tensor."""
 
     def pieces(routes: Routes) -> dict[tuple[str, str | None], list[str]]:
@@ -101,15 +108,16 @@ def _spelling(names: Collection[str], model: PreTrainedModel, source: Routes) ->
                 found[route.target, route.pattern].append(name)
         return found
 
-    theirs = pieces(source)
+    source_pieces = pieces(source)
     return {
         name: other
-        for place, own in pieces(bridge.route(names, model) if theirs else {}).items()
-        if len(theirs.get(place, ())) == len(own)
-        for name, other in zip(own, theirs[place], strict=True)
+        for place, own in pieces(bridge.route(names, model) if source_pieces else {}).items()
+        if len(source_pieces.get(place, ())) == len(own)
+        for name, other in zip(own, source_pieces[place], strict=True)
     }
 
 
-def _still_encoded(node: Node) -> bool:
+def _is_storable(node: Node) -> bool:
+    """A low-bit weight must still be one encoded matrix, or a stack of them, after conversion."""
     found = as_encoded(node)
     return not holds_encoded(node) if found is None else found[1] >= len(node.shape) - 2

@@ -1,0 +1,128 @@
+"""Which adapters can be merged, and which peft can attach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from loadstone.base.errors import OptionError
+from loadstone.base.request import LoadRequest, matches_glob
+from loadstone.lazy.encoded import holds_encoded
+from loadstone.lazy.tensor import node_of
+from loadstone.lora.adapter import Tensors
+from loadstone.lora.match import tokens
+from loadstone.lora.match.targets import MatchedAdapter
+from loadstone.lora.merge import combine_replacements
+from loadstone.lora.residual import can_be_plain, must_be_plain, needs_dense_base
+
+# With any of these set, a LoRA is more than a delta on each weight.
+_VARIANTS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "ensure_weight_tying",
+    "kasa_config",
+    "layer_replication",
+    "megatron_config",
+    "monteclora_config",
+    "target_parameters",
+    "use_bdlora",
+    "use_qalora",
+    "velora_config",
+)
+_MERGEABLE_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def why_not_a_delta(matched: MatchedAdapter, model: nn.Module) -> str | None:
+    """Why an adapter is more than a delta on weights, or None if it is just that."""
+    config, method = matched.adapter.config, matched.adapter.method
+    advice = "attach it with merge_lora=False"
+    if method != "LORA":
+        return f"{method} cannot be merged as a stream; {advice}"
+    if needs_dense_base(config):
+        return f"its initialiser, {config.init_lora_weights}, changes the base too; attach it"
+    for variant in _VARIANTS:
+        if getattr(config, variant, None):
+            return f"with {variant} it cannot be merged as a stream; {advice}"
+    with_rows = [module for module, parts in matched.deltas.items() if "tokens" in parts]
+    if tokens.splits_a_tie(matched.adapter, model, with_rows):
+        return f"it trains tokens on one side of a tied embedding; {advice}"
+    modules = dict(model.named_modules())
+    for name, target in matched.targets.items():
+        layer = modules.get(name)
+        plain = isinstance(layer, _MERGEABLE_LAYERS) or type(layer).__name__ == "Conv1D"
+        if target is None or not plain or getattr(layer, "groups", 1) != 1:
+            return f"{name} is not a layer with one plain weight; {advice}"
+    return None
+
+
+def why_not_merge(matched: MatchedAdapter, tensors: Tensors, request: LoadRequest) -> str | None:
+    """What merging such a delta would lose, or None if it would lose nothing."""
+    if matched.adapter.trainable:
+        return "it is to be trained"
+    record = matched.adapter.record
+    several = record is not None and len(record.status.names) > 1
+    if matched.adapter.was_training and several and not request.merge_lora:
+        return "which of the adapters train would be lost"
+    if not matched.adapter.active:
+        return "it is not active"
+    if not request.weights:
+        return "with weights=False there is no base to merge it into"
+    if low_bit := _find_low_bit_targets(matched, tensors):
+        return (
+            f"{low_bit[0]} is low-bit already, and rounding again would swallow the delta. Merge "
+            "it into the original checkpoint, with quantize="
+        )
+    for module, parts in matched.deltas.items():
+        if "bias" in parts and f"{module}.bias" not in tensors:
+            return f"it adds a bias to {module}, which has none"
+    return None
+
+
+def _find_low_bit_targets(matched: MatchedAdapter, tensors: Tensors) -> list[str]:
+    names = (f"{module}.weight" for module in matched.targets)
+    return [name for name in names if name in tensors and holds_encoded(node_of(tensors[name]))]
+
+
+def check_attachable(
+    matches: Sequence[MatchedAdapter], tensors: Tensors, request: LoadRequest
+) -> None:
+    """Refuse the adapters that peft cannot attach to this base, or would attach wrongly."""
+    for matched in matches:
+        adapter = matched.adapter
+        _check_experts(matched, tensors, request)
+        if adapter.weight != 1 and adapter.method != "LORA":
+            raise OptionError(f"weight= is for LoRA, and {adapter.label} is {adapter.method}.")
+        if not needs_dense_base(adapter.config):
+            continue
+        init = adapter.config.init_lora_weights
+        rewrites = f"The initialiser {init!r} of {adapter.label} rewrites the base's weights"
+        if request.strategies:
+            raise OptionError(
+                f"{rewrites}, which no rank holds whole under a strategy. Convert it to a plain "
+                "LoRA with peft."
+            )
+        if request.quantize or _find_low_bit_targets(matched, tensors):
+            raise OptionError(f"{rewrites}, which low-bit ones do not allow. Load the base dense.")
+        if must_be_plain(matched, matches) and not can_be_plain(matched):
+            raise OptionError(
+                f"{rewrites}, so it takes no weight= and no other adapter beside it. Train it "
+                "alone, or convert it to a plain LoRA with peft."
+            )
+    # peft writes all replacements into the one base, where the last would silently win.
+    if not request.headers_only:
+        combine_replacements([matched.replacements for matched in matches])
+
+
+def _check_experts(matched: MatchedAdapter, tensors: Tensors, request: LoadRequest) -> None:
+    """peft skips a low-bit parameter, and experts are too large to keep dense unasked."""
+    skip = request.quantization.skip if request.quantization else ()
+    label = matched.adapter.label
+    for name in sorted(matched.target_parameters):
+        if name not in tensors or tensors[name].ndim < 3 or matches_glob(name, skip):
+            continue
+        if request.quantize or holds_encoded(node_of(tensors[name])):
+            raise OptionError(
+                f"peft cannot attach {label} to the low-bit {name}. Keep the experts dense with "
+                "Quantization(skip=...), or leave them out of a new adapter's targets."
+            )

@@ -1,0 +1,1 @@
+"""What a saved adapter needs, beyond peft's files, to load onto the same base model again."""
