@@ -25,7 +25,7 @@ from benchmarks.model import DEFAULT, first_forward, folder_of, import_code, tok
 #: Does its imports, and returns the function that loads a folder.
 Contender = Callable[[], Callable[[str], Any]]
 
-_PLUGIN_CODE = {"tp": "loadstone_tp.answers", "fsdp": "loadstone_fsdp.strategy"}
+_PLUGIN_CODE = {"tp": "loadstone_tp.strategy", "fsdp": "loadstone_fsdp.strategy"}
 
 
 def _loadstone(**options: Any) -> Contender:

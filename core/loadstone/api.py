@@ -188,7 +188,7 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
         if request.model_class is not None or has_config(request, converter):
             adapted = local_inputs(request, plugins, checkpoint=checkpoint).adapted.tensors
         else:
-            adapted = converter.adapt(None, None).tensors
+            adapted = converter.convert(None, None).tensors
         if any(isinstance(tensor, LazyTensor) for tensor in tensors.values()):
             return dict(adapted)
         return {name: materialize(tensor) for name, tensor in adapted.items()}

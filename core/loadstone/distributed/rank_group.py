@@ -122,7 +122,13 @@ class StoreRankGroup(RankGroup):
             self.store.set(keys[self.rank], json.dumps(value))
             started = time.monotonic()
             while not self.store.check(list(keys.values())):
-                self.check_alive()
+                try:
+                    self.check_alive()
+                except RankError:
+                    # A rank may have given its value since the check above, and failed after that.
+                    if self.store.check(list(keys.values())):
+                        break
+                    raise
                 waited = time.monotonic() - started
                 if waited > self._world_store.timeout.total_seconds():
                     late = [str(r) for r, key in keys.items() if not self.store.check([key])]

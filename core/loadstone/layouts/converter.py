@@ -31,7 +31,7 @@ class ConvertedTensors:
 
 
 class LayoutConverter:
-    """The constructor does all that needs no model, and `adapt` does the rest for a given model.
+    """The constructor does all that needs no model, and `convert` does the rest for a given model.
 
     Attributes:
         tensors: the decoded tensors. For tensor-parallel files, these are the first rank's.
@@ -119,7 +119,7 @@ class LayoutConverter:
             )
         return raw
 
-    def adapt(self, config: PreTrainedConfig | None, model: nn.Module | None) -> ConvertedTensors:
+    def convert(self, config: PreTrainedConfig | None, model: nn.Module | None) -> ConvertedTensors:
         if not self._reads_weights:
             return ConvertedTensors(self.tensors, StepHistory())
         steps = self._steps(config, model)

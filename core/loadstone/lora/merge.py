@@ -127,8 +127,8 @@ def _untie_changed(
             old = {slot.name: ties.find(slot.name, base) for slot in ties.slots[name]}
             base |= {each: tensor for each, tensor in old.items() if tensor is not None}
     for name, tensor in changed.items():
-        place = next(slot.place for slot in ties.slots[name] if slot.name == name)
-        slots = [slot for slot in ties.slots[name] if slot.place == place]
+        key = next(slot.key for slot in ties.slots[name] if slot.name == name)
+        slots = [slot for slot in ties.slots[name] if slot.key == key]
         base |= dict.fromkeys((slot.name for slot in slots), tensor)
         if len(slots) < len(ties.slots[name]):
             untie(slots)

@@ -25,7 +25,7 @@ class Attached:
 
     Attributes:
         added: the slots that peft added, each with its values or the slot that it is a copy of.
-        replaced: the values that adapters gave to the base's own slots, by `Slot.place`.
+        replaced: the values that adapters gave to the base's own slots, by `Slot.key`.
     """
 
     model: nn.Module
@@ -44,7 +44,7 @@ class Attachment:
     @functools.cached_property
     def result(self) -> Attached:
         groups = [s for s in tied_slots(self.base) if s[0].get().is_floating_point()]
-        base_places = {slot.place for slot in slots_of(self.base)}
+        base_keys = {slot.key for slot in slots_of(self.base)}
         originals = [(slots, slots[0].get(), self._put_placeholder(slots)) for slots in groups]
         try:
             model: Any = self.attach(self.base)
@@ -54,13 +54,13 @@ class Attachment:
                 for slot in slots:
                     slot.set(original)
         replaced = {
-            slots[0].place: InMemory(placeholder)
+            slots[0].key: InMemory(placeholder)
             for slots, _, placeholder in originals
             if self._is_written(slots) and not placeholder.isnan().any()
         }
         added = []
         for slots in tied_slots(model):
-            if not any(slot.place in base_places for slot in slots):
+            if not any(slot.key in base_keys for slot in slots):
                 added.append((slots, _find_source(slots[0], model)))
                 assign(slots, torch.empty_like(slots[0].get(), device="meta"))
         refuse_merging(model)

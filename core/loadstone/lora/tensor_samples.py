@@ -10,7 +10,7 @@ import torch
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.tensor import materialize, node_of
 from loadstone.lora.adapter import Tensors
-from loadstone.model.holding import is_split
+from loadstone.model.holding import is_sharded
 from loadstone.model.slots import Slot
 
 Samples = Mapping[str, Sequence[float]]
@@ -75,7 +75,7 @@ def find_differing(tensors: Tensors, samples: Samples) -> list[str]:
 
 def _full_parameter(slot: Slot) -> torch.Tensor | None:
     tensor = slot.module._parameters.get(slot.attribute)
-    if tensor is None or type(tensor.data) is not torch.Tensor or is_split(slot.module):
+    if tensor is None or type(tensor.data) is not torch.Tensor or is_sharded(slot.module):
         return None
     return tensor if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta else None
 

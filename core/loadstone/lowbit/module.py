@@ -54,7 +54,7 @@ class LowBit(nn.Module):
         stored: dict[str, Any] = {key: parameters[f"{name}_{key}"] for key in held.keys}
         return Packed(held.packing, stored, held.stack)
 
-    def weight_behind(self, attribute: str) -> str | None:
+    def weight_of(self, attribute: str) -> str | None:
         """The weight that one of this module's parameters is a packed part of."""
         parts = {f"{name}_{key}": name for name, held in self._held.items() for key in held.keys}
         return parts.get(attribute)
@@ -223,7 +223,7 @@ class ParameterCount:
             if exclude_embeddings and isinstance(module, nn.Embedding):
                 excluded.add(id(module.weight))
             if isinstance(module, LowBit):
-                packed = filter(module.weight_behind, module._parameters)
+                packed = filter(module.weight_of, module._parameters)
                 excluded.update(id(module._parameters[name]) for name in packed)
                 if not only_trainable:
                     total += sum(math.prod(module.packed(name).shape) for name in module._held)

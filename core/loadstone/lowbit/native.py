@@ -23,7 +23,7 @@ def _load_extension() -> ModuleType | None:
         return None
 
 
-def takes(rows: torch.Tensor) -> bool:
+def can_read(rows: torch.Tensor) -> bool:
     """Whether the extension is there, is turned on, and can read `rows`."""
     return (
         _is_plain_cpu(rows)
@@ -34,7 +34,7 @@ def takes(rows: torch.Tensor) -> bool:
     )
 
 
-def fills(tensor: torch.Tensor, rows: int, row_bytes: int) -> bool:
+def can_write(tensor: torch.Tensor, rows: int, row_bytes: int) -> bool:
     """Whether the extension can write this many rows of this length to `tensor`."""
     return _is_plain_cpu(tensor) and tensor.is_contiguous() and tensor.nbytes == rows * row_bytes
 

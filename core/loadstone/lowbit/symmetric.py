@@ -73,8 +73,8 @@ class SymmetricInt(Encoding):
             type(self) is SymmetricInt
             and self._can_use_native(rows)
             and columns % native.COLUMN_UNIT == 0
-            and native.fills(codes := stored["packed"], count, columns * self.bits // 8)
-            and native.fills(scales := stored["scale"], count, self.groups(columns) * 2)
+            and native.can_write(codes := stored["packed"], count, columns * self.bits // 8)
+            and native.can_write(scales := stored["scale"], count, self.groups(columns) * 2)
         )
         if not fused:
             super().encode_canonical(rows, stored)
@@ -83,7 +83,7 @@ class SymmetricInt(Encoding):
 
     def _can_use_native(self, rows: torch.Tensor) -> bool:
         is_aligned = (self.group_size or 0) % native.COLUMN_UNIT == 0
-        return is_aligned and self.scale_dtype == torch.bfloat16 and native.takes(rows)
+        return is_aligned and self.scale_dtype == torch.bfloat16 and native.can_read(rows)
 
     def _encode_in_torch(self, rows: torch.Tensor) -> Fields:
         """The rule itself, which native code follows to the bit."""

@@ -82,7 +82,7 @@ class BuiltModel:
 class ModelSpec:
     """All that is needed to build one model, any number of times."""
 
-    kind: type[nn.Module]
+    model_class: type[nn.Module]
     config: PreTrainedConfig | None
     dtype: torch.dtype
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -94,16 +94,16 @@ class ModelSpec:
         seed: int,
         real: Mapping[int, tuple[int, ...]] | None = None,
         all_real: bool = False,
-        budget: SizeLimit | None = None,
+        limit: SizeLimit | None = None,
     ) -> BuiltModel:
-        """Build on the meta device, and stop as soon as the model is larger than `budget`.
+        """Build on the meta device, and stop as soon as the model is larger than `limit`.
 
         `real` maps the index of each parameter that needs values to its shape. With `all_real`,
         every parameter gets values.
         """
         real = real or {}
         is_real = (lambda _: True) if all_real else real.__contains__
-        mode = _BuildMode(seed, None if all_real else set(real.values()), budget)
+        mode = _BuildMode(seed, None if all_real else set(real.values()), limit)
         try:
             built = self._build(is_real, mode)
             if not (mode.made_large_meta and any(tensors_on_meta(built.model, buffers_only=True))):
@@ -112,7 +112,7 @@ class ModelSpec:
             if not mode.made_large_meta or isinstance(error, OversizedConfig):
                 raise
         # One of the large tensors was not a parameter after all, so its values matter.
-        return self._build(is_real, _BuildMode(seed, None, budget))
+        return self._build(is_real, _BuildMode(seed, None, limit))
 
     def _build(self, is_real: Callable[[int], bool], mode: _BuildMode) -> BuiltModel:
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
@@ -131,22 +131,22 @@ class ModelSpec:
                 config = self.config
                 where = "" if config is None else f"the config of {config.name_or_path} and "
                 raise LoadstoneError(
-                    f"Cannot build {self.kind.__name__}: {type(error).__name__}: {error}. "
+                    f"Cannot build {self.model_class.__name__}: {type(error).__name__}: {error}. "
                     f"Check {where}the options."
                 ) from error
         return BuiltModel(model, order)
 
     def _construct(self, mode: _BuildMode) -> nn.Module:
-        if self.config is None or not issubclass(self.kind, PreTrainedModel):
+        if self.config is None or not issubclass(self.model_class, PreTrainedModel):
             mode.dtype = DefaultDtype(lambda: self.dtype)
             with mode:
-                return other_libraries.construct(self.kind, self.settings, self.options)
+                return other_libraries.construct(self.model_class, self.settings, self.options)
         config = copy.deepcopy(self.config)
         nested = NestedDtypes(config, self.dtype)
         mode.dtype = DefaultDtype(nested.current)
-        config_dtype = None if builds_from_config(self.kind) else self.dtype
+        config_dtype = None if builds_from_config(self.model_class) else self.dtype
         with mode:
-            model = bridge.construct(self.kind, config, config_dtype, self.options)
+            model = bridge.construct(self.model_class, config, config_dtype, self.options)
         nested.restore(model)
         return model
 

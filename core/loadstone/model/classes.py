@@ -34,7 +34,7 @@ _OTHER_TASKS = (
 )
 
 
-def named_class(requested: type[Any] | str | None) -> type[Any] | None:
+def resolve_class(requested: type[Any] | str | None) -> type[Any] | None:
     """The ``model_class`` option as a class, which may be an Auto class."""
     if requested is None:
         return None

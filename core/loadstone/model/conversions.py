@@ -25,7 +25,7 @@ def apply_transformers_conversions(
     """
     if not isinstance(model, PreTrainedModel):
         return other_libraries.rename_legacy_keys(model, tensors)
-    routes = bridge.route(tensors, model)
+    routes = bridge.route_names(tensors, model)
     groups: dict[str, list[str]] = defaultdict(list)
     for name, route in routes.items():
         groups[route.target].append(name)

@@ -65,7 +65,7 @@ def recorded_holding(module: nn.Module, attribute: str, shape: tuple[int, ...]) 
     return recorded or Holding.of(shape)
 
 
-def is_split(module: nn.Module) -> bool:
+def is_sharded(module: nn.Module) -> bool:
     """Whether a module computes with only a shard of one of its own tensors."""
     return _SHARDS in vars(module)
 

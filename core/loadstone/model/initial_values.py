@@ -70,7 +70,7 @@ class _InitialValue(Node):
         return self.batch.nbytes
 
 
-def fresh_values(
+def initial_values(
     built: BuiltModel, spec: ModelSpec, seed: int, slots: Sequence[Slot]
 ) -> dict[str, Node]:
     limit = max(_MIN_BATCH_BYTES, sum(slot.get().nbytes for slot in slots) // _MAX_BATCHES)
@@ -88,7 +88,7 @@ def fresh_values(
     return nodes
 
 
-def own_values(seed: int, slots: Sequence[Slot]) -> dict[str, Node]:
+def prebuilt_values(seed: int, slots: Sequence[Slot]) -> dict[str, Node]:
     """The values of a module that the caller built. ``reset_parameters`` fills meta tensors."""
     return {
         slot.name: InMemory(_reset_parameter(slot, seed) if slot.get().is_meta else slot.get())

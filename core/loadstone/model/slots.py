@@ -28,7 +28,7 @@ class Slot:
         return self.attribute in self.module._buffers
 
     @property
-    def place(self) -> tuple[int, str]:
+    def key(self) -> tuple[int, str]:
         """A key that is equal for two names of one slot, as when a module is used twice."""
         return id(self.module), self.attribute
 

@@ -88,7 +88,7 @@ def local_inputs(
     # A wrong device, scheme or class is refused before anything is opened.
     backend = plugins.select_device(request)
     quantizer, scheme = plugins.quantize(request), request.quantize
-    classes.named_class(request.model_class)
+    classes.resolve_class(request.model_class)
     files: Iterable[File] = ()
     if checkpoint is not None:
         adapters = open_adapters(request, plugins)

@@ -40,7 +40,7 @@ def untie_differing(model: nn.Module, plan: BoundPlan) -> list[str]:
 
 def _check_separable(others: list[Slot], slot: Slot) -> None:
     for other in others:
-        if other.place == slot.place:
+        if other.key == slot.key:
             raise CheckpointError(
                 f"{other.name} and {slot.name} are one module's weight in this model, but the "
                 "checkpoint holds different values for them."

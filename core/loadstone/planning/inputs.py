@@ -26,7 +26,7 @@ from loadstone.lora.plan import LoraPlan, plan_adapters, resized_config
 from loadstone.lora.save.loaded_base import LoadedBase, describe_base
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
-from loadstone.model.initial_values import fresh_values, own_values
+from loadstone.model.initial_values import initial_values, prebuilt_values
 from loadstone.model.slots import Slot, slots_of
 from loadstone.planning.config import (
     given_config,
@@ -103,7 +103,7 @@ def build_inputs(
     """Settle the config, build the model unless it is `prebuilt`, and apply layout and adapters."""
     if prebuilt is None and request.model_class is None and (task := task_class(adapters)):
         request = dataclasses.replace(request, model_class=task)
-    asked = classes.named_class(request.model_class) if prebuilt is None else type(prebuilt)
+    asked = classes.resolve_class(request.model_class) if prebuilt is None else type(prebuilt)
     with plugins._explaining():
         whole_config = given_config(request, plugins)
         converter = LayoutConverter(checkpoint, request, plugins, whole_config)
@@ -121,19 +121,19 @@ def build_inputs(
         dtype = _supported(choose_dtype(request.dtype, config, checkpoint), backend)
         fitted = fit_model(request, converter, remote, config, asked, dtype)
         if adapters and (
-            resized := resized_config(adapters, fitted.built.model, fitted.blueprint.config)
+            resized := resized_config(adapters, fitted.built.model, fitted.spec.config)
         ):
-            fitted = fit_model(request, converter, remote, resized, fitted.blueprint.kind, dtype)
-        model, config, adapted = fitted.built.model, fitted.blueprint.config, fitted.adapted
-        initial = functools.partial(fresh_values, fitted.built, fitted.blueprint, request.seed)
+            fitted = fit_model(request, converter, remote, resized, fitted.spec.model_class, dtype)
+        model, config, adapted = fitted.built.model, fitted.spec.config, fitted.adapted
+        initial = functools.partial(initial_values, fitted.built, fitted.spec, request.seed)
         if isinstance(model, PreTrainedModel):
             built_config = copy.deepcopy(model.config)
             set_up_generation(model, converter, request, _checkpoints_of(adapters))
     else:
         parameters = dict(prebuilt.named_parameters())
         dtype = _supported(choose_dtype(request.dtype, None, parameters), backend)
-        model, adapted = prebuilt, converter.adapt(config, prebuilt)
-        initial = functools.partial(own_values, request.seed)
+        model, adapted = prebuilt, converter.convert(config, prebuilt)
+        initial = functools.partial(prebuilt_values, request.seed)
 
     inputs = LoadInputs(
         request=request,

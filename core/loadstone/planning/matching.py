@@ -106,8 +106,8 @@ def match(inputs: LoadInputs) -> Matching:
 
 
 def check_nothing_is_left_empty(model: nn.Module, filled: Iterable[Slot]) -> None:
-    planned = {slot.place for slot in filled}
-    if empty := [slot.name for slot in tensors_on_meta(model) if slot.place not in planned]:
+    planned = {slot.key for slot in filled}
+    if empty := [slot.name for slot in tensors_on_meta(model) if slot.key not in planned]:
         raise LoadstoneError(
             f"{join_names(empty)} would be left on the meta device: no checkpoint holds such a "
             "value, and the model has not computed it. Create computed buffers on a real device."
@@ -147,7 +147,7 @@ def _added_by_task_class(
         return set()
     if saved is not None:
         spec = ModelSpec(saved, config_for_class(config, saved), torch.float32)
-        original = spec.build(0, budget=SizeLimit.of(inputs.checkpoint, inputs.request)).model
+        original = spec.build(0, limit=SizeLimit.of(inputs.checkpoint, inputs.request)).model
         saved_names = {name.removeprefix(prefix) for name in original.state_dict(keep_vars=True)}
     elif not unused and any(name.startswith(prefix) for name in inputs.converter.tensors):
         return set()  # Saved from a class with a head, and no other head is there.

@@ -23,7 +23,7 @@ from loadstone.model.slots import tied_slots
 
 @dataclass(frozen=True)
 class Fitted:
-    blueprint: ModelSpec
+    spec: ModelSpec
     built: BuiltModel
     adapted: ConvertedTensors
 
@@ -39,20 +39,20 @@ def fit_model(
     options = dict(request.model_kwargs or {})
     if request.attn_implementation is not None:
         options["attn_implementation"] = request.attn_implementation
-    budget = SizeLimit.of(converter.checkpoint, request)
+    limit = SizeLimit.of(converter.checkpoint, request)
 
-    def attempt(kind: type[nn.Module]) -> Fitted:
+    def attempt(model_class: type[nn.Module]) -> Fitted:
         own, settings = config, {}
-        if config is not None and issubclass(kind, PreTrainedModel):
-            own = config_for_class(config, kind)
+        if config is not None and issubclass(model_class, PreTrainedModel):
+            own = config_for_class(config, model_class)
         else:
             # A layout's steps may have made a config, which then took the overrides.
             given = request.config if config is None else None
             overrides = given if isinstance(given, Mapping) else {}
-            settings = other_libraries.settings_for(kind, converter.raw_config, overrides)
-        blueprint = ModelSpec(kind, own, dtype, options, settings)
-        built = blueprint.build(request.seed, budget=budget)
-        return Fitted(blueprint, built, converter.adapt(own, built.model))
+            settings = other_libraries.settings_for(model_class, converter.raw_config, overrides)
+        spec = ModelSpec(model_class, own, dtype, options, settings)
+        built = spec.build(request.seed, limit=limit)
+        return Fitted(spec, built, converter.convert(own, built.model))
 
     if asked is not None and not bridge.is_auto_class(asked):
         return attempt(asked)
@@ -67,7 +67,7 @@ def fit_model(
     else:
         candidates = classes.task_classes(config)
     fitted = _best_fit(candidates, attempt, converter, request.weights)
-    built = fitted.blueprint.kind.__name__
+    built = fitted.spec.model_class.__name__
     if config.architectures and built not in config.architectures:
         shipped = " Its own code needs trust_remote_code=True." * hasattr(config, "auto_map")
         warn(f"transformers has no {config.architectures[0]}, so {built} is built.{shipped}")
@@ -82,9 +82,9 @@ def _best_fit(
 ) -> Fitted:
     tried: list[tuple[int, str, Fitted]] = []
     failure: LoadstoneError | None = None
-    for task, kind in candidates.items():
+    for task, model_class in candidates.items():
         try:
-            fitted = attempt(kind)
+            fitted = attempt(model_class)
         except OversizedConfig:
             raise
         except LoadstoneError as error:
@@ -99,7 +99,7 @@ def _best_fit(
     best, task, fitted = min(tried, key=lambda each: each[0])
     if failure is not None and weights and best >= len(fitted.adapted.tensors):
         raise failure  # What did build fits nothing, so that error says more.
-    tied = sorted({each.blueprint.kind.__name__ for count, _, each in tried if count == best})
+    tied = sorted({each.spec.model_class.__name__ for count, _, each in tried if count == best})
     if len(tied) > 1 and task not in classes.LANGUAGE_TASKS:
         raise OptionError(f"{no_class}, and {' and '.join(tied)} fit equally. Pass model_class=.")
     return fitted

@@ -137,12 +137,12 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
 
 def _with_adapters(matches: list[Match], attached: Attached) -> list[Match]:
     base = [
-        dataclasses.replace(each, source=attached.replaced.get(each.slots[0].place, each.source))
+        dataclasses.replace(each, source=attached.replaced.get(each.slots[0].key, each.source))
         for each in matches
     ]
-    sources = {slot.place: each.source for each in base for slot in each.slots}
+    sources = {slot.key: each.source for each in base for slot in each.slots}
     return base + [
-        Match(slots, sources[source.place] if isinstance(source, Slot) else source, "adapter", {})
+        Match(slots, sources[source.key] if isinstance(source, Slot) else source, "adapter", {})
         for slots, source in attached.added
     ]
 

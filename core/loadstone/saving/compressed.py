@@ -136,7 +136,7 @@ def _why_transformers_fails(
     encodings = {node.encoding.name for node in stored.values() if isinstance(node, Encoded)}
     shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
     linear, mixed = _linear_modules(model), len(encodings) > 1
-    for name, route in bridge.route(stored, model).items():
+    for name, route in bridge.route_names(stored, model).items():
         node = stored[name]
         expert = route.converter is not None and len(shapes.get(route.target, ())) == 3
         plain = name.endswith(".weight") and len(node.shape) == 2
@@ -158,7 +158,7 @@ def _why_transformers_fails(
         elif mixed and (expert or route.target != name):
             # Several schemes are told apart by their targets, which are the stored names.
             return f"it renames {name}, and so cannot tell which of the schemes that has"
-    if split := bridge.split_weight(model):
+    if split := bridge.find_split_weight(model):
         return f"its table for this class splits {split}, which it cannot do in a low-bit folder"
     return None
 

@@ -50,7 +50,7 @@ def dense_view(module: nn.Module) -> nn.Module:
     parameters = dict(module._parameters)
     low_bit_shapes = {}
     if isinstance(module, LowBit):
-        parameters = {n: p for n, p in parameters.items() if module.weight_behind(n) is None}
+        parameters = {n: p for n, p in parameters.items() if module.weight_of(n) is None}
         low_bit_shapes = {name: tuple(getattr(module, name).shape) for name in module._held}
     shapes = {name: tuple(p.shape) for name, p in parameters.items() if p is not None}
     for name, shape in (shapes | low_bit_shapes).items():

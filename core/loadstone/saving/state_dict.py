@@ -42,7 +42,7 @@ def local_shards(model: nn.Module, allow_meta: bool = False) -> dict[str, LocalS
         if (values.is_meta and not allow_meta) or type(values) is not torch.Tensor:
             state = "on the meta device" if values.is_meta else f"a {type(values).__name__}"
             raise LoadstoneError(f"Cannot save {slot.name}: it is {state}.")
-        if (weight := _weight_behind(slot)) is None:
+        if (weight := _weight_of(slot)) is None:
             shards[slot.name] = LocalShard(InMemory(values), holding(slot.module, slot.attribute))
         elif isinstance(slot.module, LowBit):
             name = slot.name.removesuffix(slot.attribute) + weight
@@ -58,7 +58,7 @@ def tensors_of_model(
     nodes: dict[tuple[str, ...], Node] = {}
     for slots in tied_slots(model):
         slot = slots[0]
-        if (weight := _weight_behind(slot)) is None:
+        if (weight := _weight_of(slot)) is None:
             nodes[tuple(each.name for each in slots)] = full_tensors[slot.name]
         elif isinstance(slot.module, LowBit):
             names = [each.name.removesuffix(each.attribute) + weight for each in slots]
@@ -70,8 +70,8 @@ def tensors_of_model(
     return nodes
 
 
-def _weight_behind(slot: Slot) -> str | None:
-    return slot.module.weight_behind(slot.attribute) if isinstance(slot.module, LowBit) else None
+def _weight_of(slot: Slot) -> str | None:
+    return slot.module.weight_of(slot.attribute) if isinstance(slot.module, LowBit) else None
 
 
 def _row_major_holding(module: LowBit, weight: str) -> Holding:

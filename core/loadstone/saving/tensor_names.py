@@ -28,7 +28,7 @@ def to_checkpoint_names(
     for each expert. They keep the model's names if neither would load back, or would cut a low-bit
     row. Tied tensors are stored `once`, or else as often as the source has them.
     """
-    routes = bridge.route(source, model) if isinstance(model, PreTrainedModel) else {}
+    routes = bridge.route_names(source, model) if isinstance(model, PreTrainedModel) else {}
     in_source = {route.target for route in routes.values()}
     nodes = {
         name: node
@@ -50,7 +50,7 @@ def drop_claimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
     if not extra:
         return {}
     own = model.state_dict(keep_vars=True)
-    routes = bridge.route(extra, model) if isinstance(model, PreTrainedModel) else {}
+    routes = bridge.route_names(extra, model) if isinstance(model, PreTrainedModel) else {}
     return {n: node for n, node in extra.items() if (routes[n].target if routes else n) not in own}
 
 
@@ -77,7 +77,7 @@ def _try_rename(nodes: Nodes, model: PreTrainedModel, routes: Routes) -> dict[st
     }
     try:
         rest = {name: lazy(node) for name, node in nodes.items() if name not in renamed}
-        reverted = bridge.as_published(rest, model)
+        reverted = bridge.revert_conversions(rest, model)
         spelling = _name_pieces(reverted, model, routes)
         named = {name: nodes[own] for own, name in renamed.items()}
         named |= {spelling.get(name, name): node_of(tensor) for name, tensor in reverted.items()}
@@ -111,7 +111,7 @@ def _name_pieces(names: Collection[str], model: PreTrainedModel, source: Routes)
     source_pieces = pieces(source)
     return {
         name: other
-        for place, own in pieces(bridge.route(names, model) if source_pieces else {}).items()
+        for place, own in pieces(bridge.route_names(names, model) if source_pieces else {}).items()
         if len(source_pieces.get(place, ())) == len(own)
         for name, other in zip(own, source_pieces[place], strict=True)
     }

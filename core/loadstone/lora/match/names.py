@@ -127,7 +127,9 @@ def _strip_ddp(name: str) -> str:
 def _convert_names(
     names: Mapping[str, str], known: Collection[str], model: nn.Module
 ) -> dict[str, str]:
-    routes = bridge.route(set(names.values()), model) if isinstance(model, PreTrainedModel) else {}
+    routes = (
+        bridge.route_names(set(names.values()), model) if isinstance(model, PreTrainedModel) else {}
+    )
     targets = {name: route.target for name, route in routes.items() if not route.converter}
     found = {name: targets.get(current, current) for name, current in names.items()}
     return {name: target for name, target in found.items() if target in known}

@@ -31,7 +31,7 @@ from loadstone.lora.save.loaded_base import LoadedBase
 from loadstone.lora.tensor_samples import has_changed, sample_model
 from loadstone.lowbit.module import LowBit
 from loadstone.model import bridge
-from loadstone.model.holding import is_dtensor, is_split
+from loadstone.model.holding import is_dtensor, is_sharded
 from loadstone.model.slots import Slot, tied_slots
 from loadstone.sources.pending import ADAPTER_CONFIG
 
@@ -105,7 +105,7 @@ class _SavePretrained:
 
 def _read_if_unsharded(slot: Slot) -> torch.Tensor | None:
     tensor: torch.Tensor = getattr(slot.module, slot.attribute)
-    is_shard = is_dtensor(tensor) or is_split(slot.module) or tensor.is_meta or not tensor.numel()
+    is_shard = is_dtensor(tensor) or is_sharded(slot.module) or tensor.is_meta or not tensor.numel()
     return None if is_shard else tensor.detach().clone().cpu()
 
 
@@ -197,12 +197,12 @@ def _find_carried(model: nn.Module, loaded: LoadedBase, adapter: str) -> dict[st
     for slots in tied_slots(model):
         keys = {key: slot for slot in slots if (key := _saved_key(slot.name, layers, adapter))}
         for key, slot in keys.items():
-            weight = isinstance(slot.module, LowBit) and slot.module.weight_behind(slot.attribute)
+            weight = isinstance(slot.module, LowBit) and slot.module.weight_of(slot.attribute)
             if weight:
                 key = key.removesuffix(slot.attribute) + weight
                 slot = Slot(slot.name.removesuffix(slot.attribute) + weight, slot.module, weight)
             name, tensor = BASE_LAYER.sub("", key), getattr(slot.module, slot.attribute)
-            has_row_count = not is_split(slot.module) and name in loaded.rows and tensor.numel()
+            has_row_count = not is_sharded(slot.module) and name in loaded.rows and tensor.numel()
             if (
                 name in missing
                 or tensor.requires_grad

@@ -29,18 +29,18 @@ from loadstone.model.bridge.construction import mark_loaded as mark_loaded
 from loadstone.model.bridge.construction import recompute_buffers as recompute_buffers
 from loadstone.model.bridge.construction import set_generation_config as set_generation_config
 from loadstone.model.bridge.conversions import Conversion as Conversion
-from loadstone.model.bridge.conversions import as_published as as_published
 from loadstone.model.bridge.conversions import convert as convert
 from loadstone.model.bridge.conversions import converts_weights as converts_weights
-from loadstone.model.bridge.conversions import route as route
-from loadstone.model.bridge.conversions import split_weight as split_weight
+from loadstone.model.bridge.conversions import find_split_weight as find_split_weight
+from loadstone.model.bridge.conversions import revert_conversions as revert_conversions
+from loadstone.model.bridge.conversions import route_names as route_names
 from loadstone.model.bridge.tables import harmless_if_unused as harmless_if_unused
 from loadstone.model.bridge.tables import is_never_saved as is_never_saved
 from loadstone.model.bridge.tables import kept_in_fp32 as kept_in_fp32
 from loadstone.model.bridge.tables import optional_in_checkpoints as optional_in_checkpoints
 from loadstone.model.bridge.tables import rewritten_in_forward as rewritten_in_forward
 from loadstone.model.bridge.tables import tie_targets as tie_targets
-from loadstone.model.holding import is_dtensor, is_split
+from loadstone.model.holding import is_dtensor, is_sharded
 
 # Newer releases of Trainer neither move nor wrap a model that has this flag.
 _DISTRIBUTED_FLAG = "is_distributed_loading_by_transformers"
@@ -119,7 +119,7 @@ def mark_sharded(model: nn.Module) -> None:
 def mark_data_parallel(model: nn.Module, save: Callable[[nn.Module, str], None]) -> None:
     """Keep DDP and ``Trainer`` from wrapping a model. `save` gathers and writes its shards."""
     _refuse_ddp(model)
-    if any(map(is_split, model.modules())) or not hasattr(PreTrainedModel, _DISTRIBUTED_FLAG):
+    if any(map(is_sharded, model.modules())) or not hasattr(PreTrainedModel, _DISTRIBUTED_FLAG):
         return
     # On a transformers model the flag is a property, which reads the private name.
     vars(model).update({_DISTRIBUTED_FLAG: True, f"_{_DISTRIBUTED_FLAG}": True})

@@ -20,7 +20,7 @@ class Conversion:
     converter: Any
 
 
-def route(names: Iterable[str], model: PreTrainedModel) -> dict[str, Conversion]:
+def route_names(names: Iterable[str], model: PreTrainedModel) -> dict[str, Conversion]:
     """Apply the renames and the base-model prefix, in the order in which experts are stacked."""
     table = get_model_conversion_mapping(model)
     renames = [entry for entry in table if isinstance(entry, loading.WeightRenaming)]
@@ -48,7 +48,7 @@ def convert(
     return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}
 
 
-def as_published(
+def revert_conversions(
     tensors: Mapping[str, torch.Tensor], model: PreTrainedModel
 ) -> dict[str, torch.Tensor]:
     """Undo the renames and fusions, as ``save_pretrained`` does, for the sake of other readers."""
@@ -61,7 +61,7 @@ def converts_weights(converter: Any) -> bool:
     return all(name.endswith(".weight") for name in converter._original_source_patterns)
 
 
-def split_weight(model: PreTrainedModel) -> str | None:
+def find_split_weight(model: PreTrainedModel) -> str | None:
     """The pattern of a weight that is split into several, whether or not this model has it."""
     for entry in get_model_conversion_mapping(model):
         splits = isinstance(entry, loading.WeightConverter) and len(entry.target_patterns) > 1
