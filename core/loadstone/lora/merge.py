@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from loadstone.base.errors import CheckpointError
+from loadstone.execution.sinks import BLOCK_ELEMENTS
 from loadstone.lazy.node import Cost, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy, node_of
@@ -18,8 +19,6 @@ from loadstone.lora.match.targets import MatchedAdapter, is_transposed
 from loadstone.lora.match.ties import TiedWeights
 from loadstone.model import bridge
 from loadstone.model.slots import untie
-
-_BLOCK_ELEMENTS = 1 << 20
 
 
 class _Norms(Node):
@@ -36,7 +35,7 @@ class _Norms(Node):
             if self._values is None:
                 matrix = self.inputs[0]
                 squares = torch.zeros(self.shape, dtype=torch.float64, device="cpu")
-                for block in blocks(matrix.shape, _BLOCK_ELEMENTS):
+                for block in blocks(matrix.shape, BLOCK_ELEMENTS):
                     sums = matrix.read(block).square().sum(self._dim)
                     squares[block.slices[1 - self._dim]] += sums
                 self._values = squares.sqrt().float()

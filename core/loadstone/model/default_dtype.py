@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 _ALWAYS_FLOATING = frozenset({torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn})
 _CASTS = frozenset({"float", "double", "half", "bfloat16", "type"})
@@ -46,7 +47,7 @@ class DefaultDtype:
             return result
         if (wanted := self._get_dtype()) == default:
             return result
-        given = list(_flatten((*args, *kwargs.values())))
+        given = tree_leaves((args, kwargs))
         tensors = [each for each in given if isinstance(each, torch.Tensor)]
         if any(each is default for each in given):
             if _came_from_get_default_dtype(default):
@@ -74,11 +75,6 @@ class DefaultDtype:
         if not isinstance(value, torch.Tensor):
             return _has_floats(value)
         return value.layout != torch.strided or value.untyped_storage() in self._explicit
-
-
-def _flatten(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield from _flatten(value) if isinstance(value, list | tuple) else [value]
 
 
 def _has_floats(value: object) -> bool:

@@ -21,11 +21,12 @@ from loadstone.base.request import LoadRequest
 from loadstone.checksums.manifest import sha256
 from loadstone.execution.executor import execute
 from loadstone.files.file import LocalFile
+from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.tensor import as_lazy, lazy
 from loadstone.lora.record import ADAPTER_WEIGHTS, EXTRA_WEIGHTS, adapter_folder
 from loadstone.lora.save import hooks
-from loadstone.model.slots import Slot, tied_slots
+from loadstone.model.slots import Slot
 from loadstone.saving.existing_files import REPLACED_FOLDER, FileChanges, holds_a_model
 from loadstone.saving.safetensors_file import split_into_shards
 from loadstone.saving.state_dict import tensors_of_model
@@ -109,14 +110,11 @@ def _find_superseded(save: Transaction) -> FileChanges:
     return FileChanges(stale=stale, replaced=replaced)
 
 
-def _make_state_dict(model: Any, full_tensors: Mapping[str, Node]) -> dict[str, torch.Tensor]:
+def _make_state_dict(model: Any, nodes: Mapping[str, Node]) -> dict[str, torch.Tensor]:
     """The full state dict, in which only the tensors that peft will save have been read."""
     import peft
 
-    groups = [slots for slots in tied_slots(model) if slots[0].name in full_tensors]
-    state: dict[str, torch.Tensor] = {
-        slot.name: lazy(full_tensors[slots[0].name]) for slots in groups for slot in slots
-    }
+    state: dict[str, torch.Tensor] = {n: lazy(t) for n, t in nodes.items() if not holds_encoded(t)}
     with warnings.catch_warnings(action="ignore"):  # The save itself gives the same warnings.
         picked = {
             id(tensor)
@@ -129,15 +127,12 @@ def _make_state_dict(model: Any, full_tensors: Mapping[str, Node]) -> dict[str, 
 def _write_with_peft(model: Any, folder: Path, full_tensors: Mapping[str, Node]) -> None:
     """Let peft write its files from the full tensors, and complete them."""
     paths = {module: name for name, module in model.named_modules()}
+    nodes = {n: node for tied, node in tensors_of_model(model, full_tensors).items() for n in tied}
 
     def read(slot: Slot) -> torch.Tensor:
-        name = f"{paths[slot.module]}.{slot.attribute}"
-        if name in full_tensors:
-            return lazy(full_tensors[name]).read()
-        low_bit = tensors_of_model(model, full_tensors)
-        return lazy(next(node for names, node in low_bit.items() if name in names)).read()
+        return lazy(nodes[f"{paths[slot.module]}.{slot.attribute}"]).read()
 
-    state = _make_state_dict(model, full_tensors)
+    state = _make_state_dict(model, nodes)
     for config in model.peft_config.values():
         hooks.unhook_config(config)
     try:
