@@ -212,18 +212,15 @@ def test_an_edited_config_is_no_damage_and_hides_none(write, model, tmp_path, ki
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_list_is_utf8_and_any_other_is_reported_without_failing_the_load(write, model, encoding):
+def test_a_list_that_windows_wrote_is_read_and_checked(write, model, encoding):
     path = write("list")
     listing = path.with_name("checklist.chk")
     listing.write_text(listing.read_text(), encoding, newline="\r\n")
-    if encoding == "utf-16":
-        with pytest.warns(loadstone.LoadstoneWarning, match="checklist.chk is not UTF-8"):
-            assert_identical(loadstone.load(path.parent), model)
-        assert ["checklist.chk is not UTF-8" in each for each in problems(path.parent)] == [True]
-    else:
-        spoil(path, model.lm_head.weight)
-        with pytest.raises(CheckpointError, match=DAMAGED):
-            loadstone.load(path.parent)
+    assert_identical(loadstone.load(path.parent), model)
+    assert not problems(path.parent)
+    spoil(path, model.lm_head.weight)
+    with pytest.raises(CheckpointError, match=DAMAGED):
+        loadstone.load(path.parent)
 
 
 def test_a_list_that_is_older_than_a_save_is_passed_over(write, other, tmp_path):

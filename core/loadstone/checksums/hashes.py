@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from loadstone.base.errors import CheckpointError, warn
+from loadstone.base.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 
@@ -32,20 +32,14 @@ def remedy_for(record: str) -> str:
     return f"{KnownHash.remedy} If you changed it on purpose, delete {record}."
 
 
-def listed_hashes(folder: Folder, report: Callable[[str], None] = warn) -> dict[str, KnownHash]:
-    """The hashes in the lists that ``sha256sum`` and ``md5sum`` write, by file name.
-
-    A list that cannot be decoded says nothing about the weights, so it is only reported.
-    """
+def listed_hashes(folder: Folder) -> dict[str, KnownHash]:
+    """The hashes in the lists that ``sha256sum`` and ``md5sum`` write, by file name."""
     hashes = {}
     for name in filter(CHECKSUM_LIST.fullmatch, folder.names()):
-        file = folder.file(name)
-        try:
-            text = file.read_prefix(_MAX_LIST_BYTES).decode("utf-8-sig")
-        except UnicodeDecodeError:
-            report(f"{file.name} is not UTF-8, so its checksums are not checked. Save it as UTF-8.")
-            continue
-        for line in text.splitlines():
+        data = folder.file(name).read_prefix(_MAX_LIST_BYTES)
+        # Windows PowerShell writes redirected output as UTF-16.
+        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        for line in data.decode(encoding, "replace").splitlines():
             if match := _LINE.fullmatch(line.strip()):
                 algorithm = "sha256" if len(match[1]) == 64 else "md5"
                 subject = match[2] or name.rpartition(".")[0]

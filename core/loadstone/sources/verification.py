@@ -59,9 +59,8 @@ class _NonFiniteCounter(Sink):
 
 def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     files, listed, saved, gone = weight_files(checkpoint), {}, {}, []
-    problems: list[str] = []
     if (folder := checkpoint.folder) is not None:
-        listed = listed_hashes(folder, problems.append)
+        listed = listed_hashes(folder)
         saved = {name: record.sha256 for name, record in read_manifest(folder).items()}
         if folder.selected is None:  # In a whole saved folder, the side files are checked too.
             gone = [name for name in saved if not _exists(folder, name)]
@@ -70,7 +69,7 @@ def verify(checkpoint: Checkpoint, request: LoadRequest) -> Verification:
     counters = {name: _NonFiniteCounter() for name in checkpoint}
     transfers = [Transfer(node_of(checkpoint[name]), sink) for name, sink in counters.items()]
     total = sum(file.size for file in files.values()) + sum(t.source.nbytes for t in transfers)
-    problems += [f"{name} was saved in this folder, and is gone." for name in gone]
+    problems = [f"{name} was saved in this folder, and is gone." for name in gone]
     checks = []
     with progress_bar("Verifying", total, request.progress) as advance:
         for file in files.values():
