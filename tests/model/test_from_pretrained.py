@@ -61,6 +61,21 @@ def test_it_composes_with_other_options_and_keeps_nothing_alive(llama):
         gc.enable()
 
 
+def test_fresh_values_follow_torchs_seed_as_for_any_class(llama):
+    (llama / "calibration.json").write_text('{"gain": 1}')
+    options = {"config": {"vocab_size": 8}, "allow_missing": "*"}
+
+    def two_heads(model_class):
+        torch.manual_seed(0)
+        with pytest.warns(LoadstoneWarning, match="initialised afresh"):
+            models = [loadstone.load(llama, model_class=model_class, **options) for _ in range(2)]
+        return torch.stack([model.lm_head.weight for model in models])
+
+    heads = two_heads(Calibrated)
+    assert torch.equal(heads, two_heads(transformers.LlamaForCausalLM))
+    assert not torch.equal(*heads)
+
+
 def test_a_failure_in_the_method_is_named(llama):
     with pytest.raises(CheckpointError, match="Calibrated.from_pretrained failed.*calibration"):
         loadstone.load(llama, model_class=Calibrated)

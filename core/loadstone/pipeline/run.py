@@ -35,10 +35,13 @@ def run(
     """Plan a load, and stream the weights into a destination. With none, stop at the plan."""
     with start_load(request) as context, open_inputs(context) as inputs:
         if honor_from_pretrained and overrides_from_pretrained(inputs.model):
-            return through_from_pretrained(
+            # The inner run keeps this one's seed, so that fresh values match those of `convert`.
+            result = through_from_pretrained(
                 inputs,
-                lambda changes: run(replace(request, **changes), open_inputs, make_destination),
+                lambda new: run(replace(context.request, **new), open_inputs, make_destination),
             )
+            advance_generator(request, result.plan)
+            return result
 
         # Plan from headers alone, and refuse what cannot work.
         plan = make_plan(inputs)
