@@ -70,9 +70,8 @@ class MappedFiles:
     def original(self, file: File) -> Callable[[], File | None]:
         """A weak reference to a mapped file's original bytes. It lasts as long as the file's
         tensors do, even if they are modified or the file is deleted."""
-        if (mapping := self._mappings.get(file)) is None or (
-            untouched := map_checked(file)
-        ) is None:
+        mapping = self._mappings.get(file)
+        if mapping is None or (untouched := map_checked(file)) is None:
             return lambda: None
         # The finalizer holds the only strong reference, until the tensors' mapping is freed.
         holder = [_MappedFile(file.name, untouched)]

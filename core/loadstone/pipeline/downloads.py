@@ -6,7 +6,7 @@ import functools
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 
 from loadstone.execution.executor import Transfer, execute
 from loadstone.files.file import File
@@ -18,10 +18,6 @@ from loadstone.sources.resolve import weight_files
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1
-
-
-class _Abandoned(Exception):
-    pass
 
 
 def _needs_download(file: File) -> bool:
@@ -113,7 +109,7 @@ class _EarlyTransfers:
 
     def _check(self, done: int) -> None:
         if self._abandoned:
-            raise _Abandoned
+            raise CancelledError
 
     def join(self) -> list[Transfer]:
         """The transfers that it has not run. Raises what any of the others did."""

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.base.errors import OptionError, join_names
+from loadstone.base.tensor_bytes import as_bytes
 from loadstone.checkpoint import Checkpoint
 from loadstone.distributed.rank_group import RankGroup
 from loadstone.distributed.rpc import RpcCall, main_rank_rpc
@@ -105,9 +106,7 @@ def _find_differences(
 def _checksum(node: Node, group: RankGroup) -> int:
     total = 0
     for region in blocks(node.shape, BLOCK_ELEMENTS):
-        values = node.read(region).contiguous()
-        data = values.as_strided([region.numel], [1]).view(torch.uint8)
-        total = zlib.crc32(data.numpy().data, total)
+        total = zlib.crc32(as_bytes(node.read(region).contiguous()).numpy().data, total)
         group.check_alive()
     return total
 

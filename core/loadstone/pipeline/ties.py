@@ -8,7 +8,7 @@ from torch import nn
 from loadstone.base.errors import CheckpointError
 from loadstone.lora.match.ties import have_same_values
 from loadstone.model import bridge
-from loadstone.model.slots import Slot, untie
+from loadstone.model.slots import untie
 from loadstone.planning.planner import BoundPlan
 
 
@@ -24,7 +24,11 @@ def untie_differing(model: nn.Module, plan: BoundPlan) -> list[str]:
             )
             if same is None and distinct:
                 first = next(iter(distinct))
-                _check_separable([slots[other] for other in distinct], slots[name])
+                if shared := [other for other in distinct if slots[other].key == slots[name].key]:
+                    raise CheckpointError(
+                        f"{shared[0]} and {name} are one module's weight in this model, but the "
+                        "checkpoint holds different values for them."
+                    )
                 warnings.append(
                     f"The config ties {name} to {first}, but {plan.summary.source} holds different "
                     "values for them. Both are kept, untied."
@@ -36,12 +40,3 @@ def untie_differing(model: nn.Module, plan: BoundPlan) -> list[str]:
     if warnings:
         bridge.forget_ties(model)
     return warnings
-
-
-def _check_separable(others: list[Slot], slot: Slot) -> None:
-    for other in others:
-        if other.key == slot.key:
-            raise CheckpointError(
-                f"{other.name} and {slot.name} are one module's weight in this model, but the "
-                "checkpoint holds different values for them."
-            )

@@ -125,7 +125,18 @@ def set_up_generation(
 ) -> None:
     """An adapter's settings replace the base's, and its tokenizer says which tokens are special."""
     if model.can_generate():
-        _set_generation_config(model, converter, request, adapters)
+        for source in (*reversed(adapters), converter.checkpoint):
+            if (saved := source.json("generation_config.json")) is not None:
+                break
+        own = converter.raw_config is not None and not isinstance(request.config, PreTrainedConfig)
+        raw = {**(converter.raw_config or {}), **_overrides(request)} if own else None
+        try:
+            bridge.set_generation_config(model, saved, raw)
+        except (TypeError, ValueError, AttributeError) as error:
+            file = "config.json" if saved is None else "generation_config.json"
+            raise CheckpointError(
+                f"The generation settings in {file} of {source.name} are not valid: {error}"
+            ) from error
     for folder in (adapter.folder for adapter in adapters if adapter.folder is not None):
         for key, token in special_token_ids(preprocessor_files(folder)).items():
             _set_special_token(model, key, token)
@@ -149,23 +160,3 @@ def _set_special_token(model: PreTrainedModel, key: str, token: int) -> None:
 
 def _as_list(tokens: Any) -> list[int]:
     return list(tokens) if isinstance(tokens, list | tuple) else [] if tokens is None else [tokens]
-
-
-def _set_generation_config(
-    model: PreTrainedModel,
-    converter: LayoutConverter,
-    request: LoadRequest,
-    adapters: Sequence[Checkpoint],
-) -> None:
-    for source in (*reversed(adapters), converter.checkpoint):
-        if (saved := source.json("generation_config.json")) is not None:
-            break
-    own = converter.raw_config is not None and not isinstance(request.config, PreTrainedConfig)
-    raw = {**(converter.raw_config or {}), **_overrides(request)} if own else None
-    try:
-        bridge.set_generation_config(model, saved, raw)
-    except (TypeError, ValueError, AttributeError) as error:
-        file = "config.json" if saved is None else "generation_config.json"
-        raise CheckpointError(
-            f"The generation settings in {file} of {source.name} are not valid: {error}"
-        ) from error

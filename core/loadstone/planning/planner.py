@@ -227,8 +227,8 @@ def stored_as_held(source: Node, packing: Packing | None) -> list[Node]:
 
 def _device(inputs: LoadInputs, spec: ShardSpec) -> torch.device:
     """Where a parameter is allocated. Each job has its own, and the steps after this follow it."""
-    device = inputs.backend.device
-    return torch.device("cpu") if spec.offloaded and device.type != "cpu" else device
+    device, offloaded = inputs.backend.device, any(shard.offloaded for shard in spec.shards)
+    return torch.device("cpu") if offloaded and device.type != "cpu" else device
 
 
 def _make_job(

@@ -39,10 +39,6 @@ class ShardSpec:
     def shards(self) -> list[Shard]:
         return [shard for shard in (self.split, self.gathered) if shard is not None]
 
-    @property
-    def offloaded(self) -> bool:
-        return any(shard.offloaded for shard in self.shards)
-
     def in_whole(self, region: Region, whole: tuple[int, ...]) -> Region:
         """The box within the parameter around a region of `source`."""
         if self.split is None or self.split.spans is None:

@@ -226,19 +226,14 @@ class PluginManager:
         return highest_priority(claims, lambda each: each.priority, f"the scheme {scheme!r}")
 
     def shard_param(
-        self,
-        param: Param,
-        encoding: Encoding | None,
-        model: torch.nn.Module,
-        request: LoadRequest,
-        gathered: bool = False,
+        self, param: Param, encoding: Encoding | None, model: torch.nn.Module, request: LoadRequest
     ) -> Claim[Shard] | None:
         """The part of `param` that this rank holds, or None for the whole.
 
-        A gathered shard is returned only if there is no other, or if `gathered` asks for it.
+        A gathered shard is returned only if there is no other.
         """
-        split, for_gathering = self._shards(param, encoding, model, request)
-        return for_gathering if gathered else split or for_gathering
+        split, gathered = self._shards(param, encoding, model, request)
+        return split or gathered
 
     def _shards(
         self,

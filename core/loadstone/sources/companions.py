@@ -47,7 +47,7 @@ class Companions:
         adapters: Sequence[Checkpoint],
     ):
         self._embedded = _embedded_files(checkpoint)
-        self._source = _snapshot(checkpoint, find_side_files)
+        self._source = _snapshot(checkpoint, functools.partial(find_side_files, checkpoint))
         self._adapters = [_snapshot(each, _find_adapter_files) for each in adapters]
         self._fallback: _Collect = SideFiles
         if isinstance(request.config, str | os.PathLike):
@@ -104,31 +104,29 @@ def _embedded_files(source: Checkpoint) -> SideFiles:
     return SideFiles(files)
 
 
-def _find_adapter_files(source: Checkpoint) -> SideFiles:
-    found, folder = _find_preprocessor_files(source), source.folder
-    if folder is not None and GENERATION_CONFIG in folder.names():
+def _find_adapter_files(folder: Folder) -> SideFiles:
+    found = _find_preprocessor_files(folder)
+    if GENERATION_CONFIG in folder.names():
         found.files[GENERATION_CONFIG] = folder.file(GENERATION_CONFIG)
     return found
 
 
-def _find_preprocessor_files(source: Checkpoint) -> SideFiles:
+def _find_preprocessor_files(folder: Folder) -> SideFiles:
     """A tokenizer and a processor, with any code that they name. Copying the code runs nothing."""
-    if (folder := source.folder) is None:
-        return SideFiles()
     files = preprocessor_files(folder)
     if any(b'"auto_map"' in read_bytes(files[n]) for n in files if n.endswith("config.json")):
         files |= {name: folder.file(name) for name in folder.names() if name.endswith(".py")}
     return SideFiles(files)
 
 
-def _snapshot(source: Checkpoint, find: Callable[[Checkpoint], SideFiles]) -> _Collect:
+def _snapshot(source: Checkpoint, find: Callable[[Folder], SideFiles]) -> _Collect:
     """Files that could change are read now. Those of a commit cannot, and are fetched later."""
     if (folder := source.folder) is None:
         return SideFiles
 
     def try_find() -> SideFiles:
         try:
-            return find(source)
+            return find(folder)
         except CheckpointError as error:
             return SideFiles(absent={source.name: str(error)})
 

@@ -87,9 +87,8 @@ class PendingSave:
 
 def as_committed(folder: Folder) -> Folder:
     """A folder as it will be once any save that has been committed in it is finished."""
-    if pending := PendingSave.of(folder.json(CONFIG), folder.name, CONFIG) or _pending_adapter_save(
-        folder
-    ):
+    pending = PendingSave.of(folder.json(CONFIG), folder.name, CONFIG)
+    if pending := pending or _pending_adapter_save(folder):
         folder = _CommittedFolder(folder, pending)
     elif _was_saved_since_listing(folder):
         raise CheckpointError(f"{folder.name} was saved to while it was being read. Load it again.")

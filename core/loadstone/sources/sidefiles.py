@@ -90,10 +90,7 @@ def preprocessor_files(folder: Folder) -> dict[str, File]:
     return {name: folder.file(name) for name in names if is_preprocessor(name)}
 
 
-def find_side_files(checkpoint: Checkpoint) -> SideFiles:
-    folder = checkpoint.folder
-    if folder is None:
-        return SideFiles()
+def find_side_files(checkpoint: Checkpoint, folder: Folder) -> SideFiles:
     if folder.selected is not None and folder.revision is None and not _has_own_config(checkpoint):
         # A single file may lie anywhere, such as among a user's downloads.
         return SideFiles(preprocessor_files(folder))
