@@ -125,6 +125,15 @@ def test_a_huge_zip_directory_is_refused_unread(path, reads):
     assert sum(length for *_, length in reads) < 100_000
 
 
+def test_too_many_zip_members_are_refused_unparsed(path, monkeypatch):
+    directory = b"PK\x01\x02".ljust(46, b"\0") * 1_000_001
+    end = struct.pack("<4s8xII2x", b"PK\x05\x06", len(directory), 4)
+    path.write_bytes(b"PK\x03\x04" + directory + end)
+    monkeypatch.setattr(zipfile, "ZipInfo", lambda name: pytest.fail("A member was parsed."))
+    with pytest.raises(CheckpointError, match="past the limit of 1,000,000 zip members"):
+        opened(path)
+
+
 def test_an_archive_compressed_in_another_way(path):
     with pytest.raises(CheckpointError, match="other than deflate"):
         opened(zipped(path, members(write(path, WEIGHTS)), zipfile.ZIP_BZIP2))

@@ -25,16 +25,20 @@ _DRIVERS = r"SYSTEM\CurrentControlSet\Control\Class\{f01a9d53-3ff6-48d2-9f97-c8a
 
 @hookimpl
 def select_device(device: str) -> Iterator[DeviceKind]:
+    import torch
+
     yield _placeholder("cuda", "cuda", 39, lambda: _list_devices("cuda"))
     yield _placeholder("xpu", "xpu", 29, lambda: _list_devices("xpu"))
     yield _placeholder("intel-npu", "npu", 19, _intel_npus)
     yield _placeholder("ascend", "npu", 19, lambda: _list_devices("npu"))
     yield DeviceKind("mps", _find_mps, _mps_backend)
     yield DeviceKind("xla", functools.partial(_find_xla, device.startswith("xla")), _xla_backend)
-    if other := _find_other_type():
-        find = functools.partial(_find_generic, other)
-        backend = functools.partial(_generic_backend, other)
-        yield DeviceKind(other, find, backend, current=_current_index)
+    # This is the accelerator that torch was built for, or that an extension registered.
+    other = torch.accelerator.current_accelerator()
+    if other is not None and other.type not in _NOT_GENERIC:
+        find = functools.partial(_find_generic, other.type)
+        backend = functools.partial(_generic_backend, other.type)
+        yield DeviceKind(other.type, find, backend, current=torch.accelerator.current_device_index)
 
 
 def _placeholder(
@@ -86,20 +90,6 @@ def _intel_npus(
         for node in sorted(nodes.glob("accel*"))
         if (node / "device/driver").resolve().name == "intel_vpu" and (dev / node.name).exists()
     ]
-
-
-def _find_other_type() -> str | None:
-    """The accelerator that torch was built for or an extension registered, if it is another."""
-    import torch
-
-    device = torch.accelerator.current_accelerator()
-    return None if device is None or device.type in _NOT_GENERIC else device.type
-
-
-def _current_index() -> int:
-    import torch
-
-    return torch.accelerator.current_device_index()
 
 
 def _find_generic(name: str) -> list[str]:

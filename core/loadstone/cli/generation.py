@@ -63,10 +63,8 @@ class PromptTokenizer:
 
 
 def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
-    found, source = (
-        companions_at(request, manager_for(request.plugins)),
-        without_secrets(request.source),
-    )
+    found = companions_at(request, manager_for(request.plugins))
+    source = without_secrets(request.source)
     if reasons := [why for name, why in found.absent.items() if is_tokenizer(name)]:
         raise CheckpointError(reasons[0])
     if not any(map(is_tokenizer, found.files)):

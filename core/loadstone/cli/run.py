@@ -71,10 +71,8 @@ def _answer(
     speed = generation.stream(model, prompt_tokenizer, limit, temperature)
 
     report = loadstone.report(model)
-    seconds, download = (
-        report.timings["total"] - prompt_tokenizer.seconds,
-        report.timings["download"],
-    )
+    seconds = report.timings["total"] - prompt_tokenizer.seconds
+    download = report.timings["download"]
     loaded = f"Loaded in {seconds - download:.1f} s"
     loaded += f" after a download of {download:.1f} s" if download >= 0.1 else ""
     peak, weights = format_bytes(_peak_memory()), format_bytes(report.weight_bytes)

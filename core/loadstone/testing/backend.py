@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,9 +29,7 @@ from loadstone.testing.comparisons import (
 )
 from loadstone.testing.models import tiny_model
 from loadstone.testing.packings import check_packing
-from loadstone.testing.suite import Suite
-
-Options = Mapping[str, Any]
+from loadstone.testing.suite import Options, Suite
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # One that kernels like, and one that fills no tile and no group.
@@ -68,10 +66,8 @@ class BackendSuite(Suite):
         return offer.backend(DeviceRequest.of(self.device).index or 0)
 
     def _offer(self, manager: PluginManager) -> Backend | DeviceKind:
-        request, name = (
-            LoadRequest("a model", device=self.device),
-            DeviceRequest.of(self.device).name,
-        )
+        request = LoadRequest("a model", device=self.device)
+        name = DeviceRequest.of(self.device).name
         offers: list[Backend | DeviceKind] = [
             offer
             for offer in self._answers(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,7 @@ from loadstone.planning.plan import Plan
 from loadstone.plugins.manager import PluginManager
 from loadstone.testing.comparisons import require, require_equal, require_same_model, weights_of
 from loadstone.testing.fake_sources import FakeSource, edited_checkpoint
-from loadstone.testing.suite import Suite
-
-Options = Mapping[str, Any]
+from loadstone.testing.suite import Options, Suite
 
 
 class CustomSourceSuite(Suite):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +27,8 @@ from loadstone.testing.comparisons import (
     with_weights_of,
 )
 from loadstone.testing.packings import check_packing, random_matrix
-from loadstone.testing.suite import Suite
+from loadstone.testing.suite import Options, Suite
 
-Options = Mapping[str, Any]
 #: Each encoding that the quantizer chose, with the rows and columns of a weight that has it.
 Chosen = list[tuple[Encoding, int, int]]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,8 +20,7 @@ from loadstone.testing.comparisons import require, require_equal, require_same_m
 from loadstone.testing.fake_sources import FakeSource, WatchedFolder
 from loadstone.testing.layout import CustomSourceSuite
 from loadstone.testing.models import tiny_model
-
-Options = Mapping[str, Any]
+from loadstone.testing.suite import Options
 
 _THREADS = 4
 

@@ -28,9 +28,8 @@ from loadstone.testing.comparisons import (
     require_same_model,
 )
 from loadstone.testing.ranks import on_ranks
-from loadstone.testing.suite import Suite, manager_with
+from loadstone.testing.suite import Options, Suite, manager_with
 
-Options = Mapping[str, Any]
 Batch = Mapping[str, torch.Tensor]
 
 _LEARNING_RATE = 0.1

@@ -19,6 +19,8 @@ from loadstone.plugins.manager import PluginInfo, PluginManager
 from loadstone.testing.comparisons import require, require_same_model
 from loadstone.testing.models import tiny_model
 
+Options = Mapping[str, Any]
+
 _IMPORT_ALONE = (
     "import importlib, sys; importlib.import_module(sys.argv[1]); print('torch' in sys.modules)"
 )
@@ -63,7 +65,7 @@ class Suite:
         return tiny_model()
 
     @pytest.fixture
-    def options(self) -> Mapping[str, Any]:
+    def options(self) -> Options:
         """Further options for the loads that use the plugin, such as ``config``."""
         return {}
 

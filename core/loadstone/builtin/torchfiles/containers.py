@@ -6,7 +6,6 @@ import functools
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
@@ -60,13 +59,6 @@ class View:
         return LazyTensor.from_reader(read, self.shape, self.dtype, name=self.name, splits=splits)
 
 
-class Container(Protocol):
-    where: str
-    root: object
-
-    def tensor(self, storage: Storage, view: View) -> LazyTensor: ...
-
-
 def parse_storage(value: object, where: str) -> Storage:
     match value:
         case Call("persistent", args) if len(args) in (5, 6):
@@ -83,7 +75,7 @@ def parse_storage(value: object, where: str) -> Storage:
 
 
 def open_container(file: File) -> Container:
-    head = file.read(0, min(file.size, 10))
+    head = file.read_prefix(10)
     if head.startswith(b"PK"):
         return ZipContainer(file, 0, file.size, file.name)
     if head[5:] == b'\0\0\0{"':
@@ -203,3 +195,6 @@ class LegacyContainer:
         if storage.key not in self._offsets or storage.saved_bytes != self._sizes[storage.key]:
             raise damaged(self.where, f"the storage of tensor {view.name!r} is absent")
         return view.from_file(self._file, self._offsets[storage.key])
+
+
+Container = ZipContainer | LegacyContainer

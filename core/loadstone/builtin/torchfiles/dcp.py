@@ -35,7 +35,7 @@ def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
             raise CheckpointError(
                 f"{file.name} is damaged, or was not written by torch.distributed.checkpoint."
             )
-    weights = find_weights(root, lambda value: isinstance(value, Call), file.name)
+    weights = find_weights(root, lambda value: isinstance(value, tuple), file.name)
     builder = _TensorBuilder(_find_extents(folder, name, stored), file.name)
     return {key: builder.build(key, entry) for key, entry in weights.items()}
 
@@ -56,7 +56,7 @@ def _unflatten(entries: dict[object, object], paths: object, where: str) -> dict
         if not isinstance(parent, dict) or path[-1] in parent:
             raise damaged(where, f"the entry {key[:200]!r} collides with another")
         is_tensor = entry.kind != "BytesStorageMetadata"
-        parent[path[-1]] = Call("entry", (key, entry)) if is_tensor else None
+        parent[path[-1]] = (key, entry) if is_tensor else None
     return root
 
 
@@ -115,25 +115,12 @@ class _TensorBuilder:
 
     def build(self, name: str, entry: object) -> LazyTensor:
         match entry:
-            case Call(
-                args=(
-                    str(key),
-                    Call(
-                        fields={
-                            "properties": Call() as properties,
-                            "size": size,
-                            "chunks": list(records),
-                        }
-                    ),
-                )
+            case str(key), Call(
+                fields={"properties": Call() as properties, "size": size, "chunks": list(records)}
             ) if (shape := parse_dims(size)) is not None:
                 # torch has pickled the properties both as a tuple and as attributes.
-                state = properties.state
-                stated = (
-                    state[0]
-                    if isinstance(state, tuple) and state
-                    else properties.fields.get("dtype")
-                )
+                state, fields = properties.state, properties.fields
+                stated = state[0] if isinstance(state, tuple) and state else fields.get("dtype")
                 dtype = parse_dtype(stated, self._where, name)
             case _:
                 raise damaged(self._where, f"the record of tensor {name!r} is malformed")

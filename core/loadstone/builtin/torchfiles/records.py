@@ -14,6 +14,7 @@ import torch
 from loadstone import CheckpointError
 
 MAX_DIMS = 32
+MAX_TENSORS = 1_000_000
 _MAX_KEY = 4096
 
 
@@ -146,6 +147,11 @@ def needs_code_error(name: str, where: str) -> CheckpointError:
 
 def damaged(where: str, cause: str) -> CheckpointError:
     return CheckpointError(f"{where} is cut off or damaged: {cause}. Download or copy it again.")
+
+
+def check_limit(where: str, used: int, limit: int, what: str) -> None:
+    if used > limit:
+        raise CheckpointError(f"{where} is past the limit of {limit:,} {what}.")
 
 
 def is_count(value: object) -> TypeGuard[int]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from loadstone import CheckpointError, File, LazyTensor
 from loadstone.builtin.torchfiles.containers import open_container
+from loadstone.builtin.torchfiles.records import MAX_TENSORS, check_limit
 from loadstone.builtin.torchfiles.tensors import Rebuilder, is_tensor_record
 
 MAX_DEPTH = 32
-MAX_TENSORS = 1_000_000
 MAX_NAME = 1_000
 
 _WRAPPER = re.compile(
@@ -107,7 +107,7 @@ class _Pruner:
     def prune(self, node: dict[object, object], depth: int) -> _Branch:
         if id(node) in self._seen:
             return self._seen[id(node)]
-        self._check_limit(depth, MAX_DEPTH, "levels of nesting")
+        check_limit(self._where, depth, MAX_DEPTH, "levels of nesting")
         # Until this dict is finished, a cycle that leads back to it finds nothing.
         self._seen[id(node)] = _Branch()
         branch = _Branch()
@@ -128,11 +128,7 @@ class _Pruner:
                     branch.count += child.count
                     branch.height = max(branch.height, child.height + 1)
         branch.count += len(branch.tensors)
-        self._check_limit(branch.count, MAX_TENSORS, "tensors")
-        self._check_limit(branch.height, MAX_DEPTH, "levels of nesting")
+        check_limit(self._where, branch.count, MAX_TENSORS, "tensors")
+        check_limit(self._where, branch.height, MAX_DEPTH, "levels of nesting")
         self._seen[id(node)] = branch
         return branch
-
-    def _check_limit(self, used: int, limit: int, what: str) -> None:
-        if used > limit:
-            raise CheckpointError(f"{self._where} is past the limit of {limit:,} {what}.")

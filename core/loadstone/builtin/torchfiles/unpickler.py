@@ -91,11 +91,8 @@ class Unpickler:
             check_pickle_size(self._stream.tell() + count, self._where, self._limit)
         return self._stream.read(count)
 
-    def _read_text(self, width: int) -> str:
-        return self._read_bytes(width).decode("utf-8", "surrogatepass")
-
-    def _read_python2_text(self, width: int) -> str:
-        return self._read_bytes(width).decode("utf-8", "backslashreplace")
+    def _read_text(self, width: int, errors: str = "surrogatepass") -> str:
+        return self._read_bytes(width).decode("utf-8", errors)
 
     def _read_line(self) -> str:
         line = self._stream.readline(_MAX_LINE)
@@ -209,8 +206,8 @@ _VALUES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.SHORT_BINUNICODE: lambda u: u._read_text(1),
     pickle.BINUNICODE: lambda u: u._read_text(4),
     pickle.BINUNICODE8: lambda u: u._read_text(8),
-    pickle.SHORT_BINSTRING: lambda u: u._read_python2_text(1),
-    pickle.BINSTRING: lambda u: u._read_python2_text(4),
+    pickle.SHORT_BINSTRING: lambda u: u._read_text(1, "backslashreplace"),  # From Python 2.
+    pickle.BINSTRING: lambda u: u._read_text(4, "backslashreplace"),
     pickle.SHORT_BINBYTES: lambda u: u._read_bytes(1),
     pickle.BINBYTES: lambda u: u._read_bytes(4),
     pickle.BINBYTES8: lambda u: u._read_bytes(8),

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadstone import CheckpointError, File
-from loadstone.builtin.torchfiles.records import damaged
+from loadstone.builtin.torchfiles.records import MAX_TENSORS, check_limit, damaged
 from loadstone.builtin.torchfiles.stream import RangeStream
 
 MAX_DIRECTORY_BYTES = 100_000_000
@@ -88,7 +88,10 @@ class ZipReader:
                 f"{self._where} claims a zip directory of {count:,} bytes; "
                 f"the limit is {MAX_DIRECTORY_BYTES:,}."
             )
-        return self._read(offset, count)
+        data = self._read(offset, count)
+        # Each storage is a member. They are counted before parsing, which is slow for so many.
+        check_limit(self._where, data.count(b"PK\x01\x02"), MAX_TENSORS, "zip members")
+        return data
 
     def _list_members(self) -> dict[str, Member]:
         try:
