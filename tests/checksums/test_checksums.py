@@ -211,11 +211,14 @@ def test_an_edited_config_is_no_damage_and_hides_none(write, model, tmp_path, ki
     assert not torch.equal(loadstone.load(folder).lm_head.weight, model.lm_head.weight)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_list_that_windows_wrote_is_read_and_checked(write, model, encoding):
+def test_a_list_is_utf8_with_or_without_a_bom(write, model):
     path = write("list")
     listing = path.with_name("checklist.chk")
-    listing.write_text(listing.read_text(), encoding, newline="\r\n")
+    text = listing.read_text()
+    listing.write_text(text, "utf-16")
+    with pytest.raises(CheckpointError, match="checklist.chk is not UTF-8"):
+        loadstone.load(path.parent)
+    listing.write_text(text, "utf-8-sig", newline="\r\n")
     assert_identical(loadstone.load(path.parent), model)
     assert not problems(path.parent)
     spoil(path, model.lm_head.weight)

@@ -36,10 +36,14 @@ def listed_hashes(folder: Folder) -> dict[str, KnownHash]:
     """The hashes in the lists that ``sha256sum`` and ``md5sum`` write, by file name."""
     hashes = {}
     for name in filter(CHECKSUM_LIST.fullmatch, folder.names()):
-        data = folder.file(name).read_prefix(_MAX_LIST_BYTES)
-        # Windows PowerShell writes redirected output as UTF-16.
-        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        for line in data.decode(encoding, "replace").splitlines():
+        file = folder.file(name)
+        try:
+            text = file.read_prefix(_MAX_LIST_BYTES).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(
+                f"The checksum list {file.name} is not UTF-8. Save it as UTF-8, or delete it."
+            ) from error
+        for line in text.splitlines():
             if match := _LINE.fullmatch(line.strip()):
                 algorithm = "sha256" if len(match[1]) == 64 else "md5"
                 subject = match[2] or name.rpartition(".")[0]
