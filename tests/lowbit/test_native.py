@@ -47,7 +47,7 @@ def canonical(encoding, shape):
 
 
 def assert_same_bits(encoding, weight):
-    assert native_rounding.takes(weight)
+    assert native_rounding.can_read(weight)
     expected = encoding._encode_in_torch(weight)
     assert bits(encoding.encode(weight)) == bits(expected)
     fused, plain = canonical(encoding, weight.shape), canonical(encoding, weight.shape)
