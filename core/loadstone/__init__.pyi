@@ -45,8 +45,12 @@ from .files.jsonfile import parse_json as parse_json
 from .lazy.blocks import decode_blocks as decode_blocks
 from .lazy.region import Region as Region
 from .lazy.tensor import LazyTensor as LazyTensor
+from .lowbit.bits import pack_bits as pack_bits
+from .lowbit.bits import unpack_bits as unpack_bits
 from .lowbit.encoding import Encoding as Encoding
 from .lowbit.encoding import Packing as Packing
+from .lowbit.grouped import GroupedEncoding as GroupedEncoding
+from .lowbit.scales import Scales as Scales
 from .lowbit.symmetric import SymmetricInt as SymmetricInt
 from .model.conversions import apply_transformers_conversions as apply_transformers_conversions
 from .model.holding import Holding as Holding

@@ -293,7 +293,10 @@ def test_a_canonical_packing_with_flat_tensors_is_written_in_blocks():
             return Flat(self, rows, columns)
 
     weight, encoding = torch.randn(4, 32), Flattened(8)
-    source, packed = Encoded.of_dense(encoding, node_of(weight)), canonical(encoding, (4, 32))
+    source, packed = (
+        Encoded.of_dense(encoding, node_of(weight), node_of(weight)),
+        canonical(encoding, (4, 32)),
+    )
     for start in (0, 2):
         source.store([weight[start : start + 2]], packed.packing, packed.stored, start)
     assert torch.equal(packed.fields(0, 4)["codes"], encoding.encode(weight)["codes"])

@@ -86,9 +86,9 @@ class Quantization:
     """How to quantize, for when the name of a scheme is not enough.
 
     Attributes:
-        scheme: ``"int4"``, ``"int8"``, or a plugin's.
-        group_size: the inputs that share one scale. None: 32 for int4 (a backend may choose
-            another, which the plan shows), and the whole row for int8.
+        scheme: such as ``"int4"``, ``"int8"``, ``"nf4"`` or ``"fp8"``.
+        group_size: the inputs that share one scale. None takes the scheme's own, which the plan
+            shows: for int4, 32 unless the backend chooses another, and for int8 the whole row.
         skip: globs of modules to leave dense, such as ``"down_proj"`` or ``"layers.0"``.
         towers: whether a multimodal model's vision and audio towers and their projectors are
             quantized too. They are small, and other readers often cannot open them low-bit.
@@ -152,6 +152,7 @@ class LoadRequest:
     device: str | int | torch.device = "auto"
     dtype: str | torch.dtype = "auto"
     quantize: str | Quantization | None = None
+    dequantize: bool = False
     strategy: object = None
     lora: LoraOption | Sequence[LoraOption] | None = None
     merge_lora: bool | None = None
@@ -202,6 +203,7 @@ class LoadRequest:
             ("model_class", type | str | None, "a model class, an Auto class or the name of one"),
             ("model_kwargs", Mapping | None, "a dict"),
             ("attn_implementation", str | Mapping | None, "a name such as 'sdpa'"),
+            ("dequantize", bool, "True or False"),
             ("weights", bool, "True or False"),
             ("check_memory", bool, "True or False"),
             ("local_files_only", bool, "True or False"),

@@ -29,7 +29,8 @@ SOURCE_FLAGS: Flags = {
     "checkpoint_sharding": (str, "layer, tp or fsdp, if the files are ambiguous."),
 }
 PRECISION_FLAGS: Flags = {
-    "quantize": (str, "int4 or int8."),
+    "quantize": (str, "A scheme, such as int4, int8, nf4, fp8, mxfp4 or nvfp4."),
+    "dequantize": (bool, "Make the weights of a quantized checkpoint dense."),
     "group_size": (int, "The inputs that share one scale."),
     "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
     "towers": (bool, "Quantize vision and audio towers and their projectors too."),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 
+import numpy as np
 import torch
 
 from loadstone.base.errors import ResourceError, warn
@@ -17,6 +18,9 @@ from loadstone.base.tensor_bytes import as_bytes
 from loadstone.base.units import dtype_name
 from loadstone.devices.backend import Backend
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
+from loadstone.lowbit.grouped import GroupedEncoding
+from loadstone.lowbit.grouped_packing import GroupedPacking
+from loadstone.lowbit.scales import BYTE_FLOATS
 from loadstone.lowbit.symmetric import SymmetricInt
 
 _ROWS, _COLUMNS = 128, 512
@@ -64,7 +68,15 @@ def _kernel_key(packing: Packing) -> Hashable:
 
 def _encoding_key(encoding: Encoding) -> Hashable:
     # A plugin's encoding may hold what cannot be hashed.
-    return type(encoding), repr(encoding)
+    return type(encoding), repr(_probe_encoding(encoding))
+
+
+def _probe_encoding(encoding: Encoding) -> Encoding:
+    """Every act-order weight scatters its groups differently, and one way stands for all."""
+    if not isinstance(encoding, GroupedEncoding) or encoding.group_index is None:
+        return encoding
+    index = np.arange(_COLUMNS, dtype=np.int32) * 37 % _COLUMNS // (encoding.group_size or _COLUMNS)
+    return dataclasses.replace(encoding, group_index=index.tobytes(), offset=0)
 
 
 def _probe_columns(encoding: Encoding) -> int:
@@ -79,6 +91,8 @@ def _random_matrix(rows: int, columns: int) -> torch.Tensor:
 
 
 def _random_fields(encoding: Encoding, rows: int, columns: int) -> Fields:
+    if isinstance(encoding, GroupedEncoding):
+        return _random_grouped_fields(encoding.canonical(rows, columns))
     if not isinstance(encoding, SymmetricInt):
         return encoding.encode(_random_matrix(rows, columns) / 16)
     # Other tools' folders hold codes and scales that our rounding never gives, such as -128.
@@ -91,10 +105,33 @@ def _random_fields(encoding: Encoding, rows: int, columns: int) -> Fields:
     }
 
 
+def _random_grouped_fields(packing: Packing) -> Fields:
+    """Any codes, with scales of like sizes, so that no one group decides an output."""
+    assert isinstance(packing, GroupedPacking) and isinstance(packing.encoding, GroupedEncoding)
+    encoding, generator, fields = packing.encoding, torch.Generator().manual_seed(0), {}
+    kinds = {"scales": encoding.scales, "minimums": encoding.minimums}
+    for each in packing.fields:
+        shape, kind = (packing.rows, each.count), kinds.get(each.name)
+        noise = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+        if each.name == "codes" and isinstance(encoding.codebook, torch.dtype):
+            values = ((noise - 0.5) * 8).to(encoding.codebook).view(torch.uint8)
+        elif each.name in ("codes", "zero_points"):
+            values = noise * (1 << encoding.bits)
+        elif kind is not None and kind.dtype in BYTE_FLOATS:
+            values = ((noise + 0.5) / 4).to(kind.dtype).view(torch.uint8)
+        elif each.dtype.is_floating_point:
+            values = (noise + 0.5) / (1 << encoding.bits)
+        else:
+            values = noise * 15 - 7 * each.dtype.is_signed
+        fields[each.name] = values.to(each.dtype)
+    return fields
+
+
 def _small_packing(backend: Backend, packing: Packing) -> Packing:
     """A packing of the same kind for a small matrix, if the backend has one."""
-    for columns in (_probe_columns(packing.encoding), packing.columns):
-        small = backend.pack(packing.encoding, _ROWS, columns)
+    probe = _probe_encoding(packing.encoding)
+    for encoding, columns in ((probe, _probe_columns(probe)), (packing.encoding, packing.columns)):
+        small = backend.pack(encoding, _ROWS, columns)
         if small is not None and _kernel_key(small) == _kernel_key(packing):
             return small
     return packing

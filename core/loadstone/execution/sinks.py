@@ -198,8 +198,8 @@ class PackedSink(FieldSink, MemorySink):
 
         # The device would round differently, so the CPU quantizes and the fields are uploaded.
         def write(matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
-            fields = source.fields_from(block).items()
-            self._write_fields(matrix, start, {key: uploader.upload(part) for key, part in fields})
+            fields = {key: uploader.upload(part) for key, part in source.fields_from(block).items()}
+            self._write_fields(matrix, start, fields)
 
         parts = [node.read(part) for node, part in source.parts(region)]
         self._encode(source, region, parts, BLOCK_ELEMENTS, write)
@@ -213,5 +213,6 @@ class PackedSink(FieldSink, MemorySink):
 
     def _write_fields(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
         packing = self.packed.packing
-        fields = fields if self.cut is None else packing.encoding.cut(fields, *self.cut)
+        if self.cut is not None:
+            fields = packing.encoding.starting_at(0).cut(fields, *self.cut)
         packing.write(self.packed.matrix(matrix).stored, start, fields)

@@ -15,6 +15,8 @@ from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
 from loadstone.layouts.merge_shards import ShardMerger, detect_sharding, refuse_flat_parameters
 from loadstone.layouts.steps import Layouts, StepHistory, Tensors, UnsuitedLayout
+from loadstone.lazy.encoded import Dequantized, holds_encoded
+from loadstone.lazy.tensor import lazy, node_of
 from loadstone.model.conversions import apply_transformers_conversions
 from loadstone.model.slots import tied_slots
 from loadstone.plugins.claims import Claim, blame_plugin
@@ -36,6 +38,7 @@ class LayoutConverter:
     Attributes:
         tensors: the decoded tensors. For tensor-parallel files, these are the first rank's.
         sharding: ``"tp"`` or ``"fsdp"`` for rank files; None for others, and if they do not tell.
+        notes: what the decoding steps have to say in the plan.
     """
 
     def __init__(
@@ -48,14 +51,16 @@ class LayoutConverter:
         self.checkpoint = checkpoint
         self.raw_config = checkpoint.config if given_config is None else given_config
         self.layouts = Layouts(plugins.adapt_state_dict(checkpoint, request))
-        self._reads_weights = request.weights
+        self._reads_weights, self._dequantizes = request.weights, request.dequantize
+        self.notes: tuple[str, ...] = ()
         self._decode_history = StepHistory()
         self._forced_layout = None if request.layout is None else self.layouts.find(request.layout)
         self.sharding: str | None = None
         self._files: list[Tensors] = [{}]
         if request.weights:
             refuse_flat_parameters(checkpoint)
-            self._decoders = self.layouts.decode_steps(self._quant_method())
+            self._quantization = self._find_quantization_config()
+            self._decoders = self.layouts.decode_steps(self._quantization.get("quant_method"))
             files: Sequence[Tensors] = checkpoint.ranks or [checkpoint]
             if checkpoint.ranks:
                 self.sharding = request.checkpoint_sharding or detect_sharding(files)
@@ -70,35 +75,36 @@ class LayoutConverter:
             self.raw_config = self._try_derive_config(overrides)
 
     def _decode(self, history: StepHistory, tensors: Tensors, ranks: int = 1) -> Tensors:
-        quantization = self._quantization_config() or {}
-        context = StepContext(self.checkpoint, ranks=ranks, quantization_config=quantization)
-        return history.run(self._decoders, "decode", tensors, context)
+        context = StepContext(self.checkpoint, ranks=ranks, quantization_config=self._quantization)
+        tensors = history.run(self._decoders, "decode", tensors, context)
+        self.notes = tuple(dict.fromkeys([*self.notes, *context.notes]))
+        if not self._dequantizes:
+            return tensors
+        nodes = {name: node_of(tensor) for name, tensor in tensors.items()}
+        dense = {name: lazy(Dequantized(n)) for name, n in nodes.items() if holds_encoded(n)}
+        return {**tensors, **dense}
 
-    def _quantization_config(self) -> Any:
+    def _find_quantization_config(self) -> Mapping[str, Any]:
+        """How the checkpoint is quantized, by a method that some step reads. Empty if it is not."""
         config = self.raw_config or {}
         with suppress(CheckpointError):  # config= replaces a config that cannot be read.
             config = self.checkpoint.config or config
         text = config.get("text_config")
-        return config.get("quantization_config") or (
+        stated = config.get("quantization_config") or (
             text.get("quantization_config") if isinstance(text, dict) else None
         )
-
-    def _quant_method(self) -> str | None:
-        quantization = self._quantization_config()
-        if not quantization:
-            return None
-        fields = quantization if isinstance(quantization, dict) else {}
-        method = fields.get("quant_method")
-        if method is None and any(key.startswith(("load_in_", "bnb_")) for key in fields):
-            method = "bitsandbytes"
-        if method not in self.layouts.quant_methods():
-            readable = ", ".join(self.layouts.quant_methods()) or "none"
+        found: Mapping[str, Any] = stated if isinstance(stated, dict) else {}
+        if not found.get("quant_method"):
+            found = self.layouts.find_quantization_config(self.checkpoint, config) or found
+        if (stated or found) and (method := found.get("quant_method")) not in (
+            readable := self.layouts.quant_methods()
+        ):
             raise CheckpointError(
                 f"{self.checkpoint.name} is quantized with {method or 'an unnamed scheme'}, which "
-                f"no installed plugin reads (they read: {readable}). "
+                f"no installed plugin reads (they read: {', '.join(readable) or 'none'}). "
                 "Load the original, unquantized checkpoint with quantize= instead."
             )
-        return str(method)
+        return found
 
     def _try_derive_config(self, overrides: Mapping[str, Any]) -> Mapping[str, Any] | None:
         layout = self.layout.answer

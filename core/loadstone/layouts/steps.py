@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
@@ -15,6 +15,7 @@ from loadstone.base.errors import (
     did_you_mean,
     join_names,
 )
+from loadstone.checkpoint import Checkpoint
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import as_lazy, node_of
 from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
@@ -76,6 +77,18 @@ class Layouts:
         ]
         # Steps that strip wrappers' names go first, so that a decoder finds a weight's scales.
         return _insert_steps([], sorted(steps, key=lambda claim: claim.answer.decodes is not None))
+
+    def find_quantization_config(
+        self, checkpoint: Checkpoint, config: Mapping[str, Any]
+    ) -> Mapping[str, Any] | None:
+        """The first that a step finds for itself, with that step's ``quant_method``."""
+        for claim in self._standalone:
+            step = claim.answer
+            with blame_plugin(claim.plugin, f"looking for the config of {step.name!r}"):
+                found = step.find_config(checkpoint, config) if step.find_config else None
+            if found is not None:
+                return {**found, "quant_method": step.decodes}
+        return None
 
     def quant_methods(self) -> list[str]:
         return sorted({claim.answer.decodes for claim in self._standalone if claim.answer.decodes})

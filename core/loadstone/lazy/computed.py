@@ -1,5 +1,6 @@
 """Nodes that compute new values."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,10 +8,12 @@ import torch
 
 from loadstone.files.file import File
 from loadstone.lazy.node import Node, Parts
-from loadstone.lazy.region import Region
+from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.views import broadcast_region
 
 Function = Callable[[list[torch.Tensor]], torch.Tensor]
+
+_SCANNED_ELEMENTS = 1 << 20
 
 
 class Elementwise(Node):
@@ -92,6 +95,24 @@ class Product(Node):
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
         return parts[0] @ parts[1]
+
+
+class Peak(Node):
+    """The largest magnitude in a tensor, found a block at a time when it is first read."""
+
+    def __init__(self, source: Node):
+        super().__init__((), torch.float32, [source])
+        self._lock = threading.Lock()
+        self._found: torch.Tensor | None = None
+
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        (source,) = self.inputs
+        with self._lock:
+            if self._found is None:
+                limit = source.nbytes if source.unsplit_bytes() else _SCANNED_ELEMENTS
+                peaks = [source.read(b).float().abs().amax() for b in blocks(source.shape, limit)]
+                self._found = torch.stack(peaks).amax()
+            return self._found
 
 
 class Opaque(Node):

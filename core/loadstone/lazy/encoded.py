@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from loadstone.lazy.node import Node, Parts
+from loadstone.lazy.computed import Peak
+from loadstone.lazy.node import InMemory, Node, Parts
 from loadstone.lazy.region import Region
 from loadstone.lazy.reshape import Reshape
-from loadstone.lazy.views import Concatenate, Crop, Permute, Take
+from loadstone.lazy.views import Concatenate, Crop, Expand, Permute, Take
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 
 # A weight that has yet to be encoded has one field, its dense values, under this key.
 _DENSE = ""
+# If its encoding needs that, a second field has the weight's largest magnitude in each row.
+_PEAK = "^"
 # This prefix marks the tensors of the canonical packing, which replace the fields that they hold.
 _CANONICAL = "/"
 
@@ -35,8 +38,12 @@ class Encoded(Node):
         self.fields = dict(fields)
 
     @classmethod
-    def of_dense(cls, encoding: Encoding, values: Node) -> Encoded:
-        return cls(encoding, {_DENSE: values}, values.shape, values.dtype)
+    def of_dense(cls, encoding: Encoding, values: Node, whole: Node) -> Encoded:
+        """`values` is some part of the weight `whole`, which is yet to be encoded."""
+        fields = {_DENSE: values}
+        if encoding.needs_peak:
+            fields[_PEAK] = Expand(Peak(whole), (*values.shape[:-1], 1))
+        return cls(encoding, fields, values.shape, values.dtype)
 
     @classmethod
     def of_canonical(
@@ -62,6 +69,8 @@ class Encoded(Node):
 
     def fields_from(self, parts: Sequence[torch.Tensor]) -> Fields:
         """The fields of some rows, from the same rows of each input."""
+        if _PEAK in self.fields:
+            return self.encoding.encode_with_peak(*parts)
         if self.is_pending:
             return self.encoding.encode(parts[0])
         if stored := self._canonical_parts(parts):
@@ -74,7 +83,7 @@ class Encoded(Node):
         stored = all(key.startswith(_CANONICAL) for key in self.fields)
         # `store` slices the tensors by rows, which a flat or padded layout does not allow.
         by_rows = all(shape[:1] == (packing.rows,) for shape, _ in packing.specs().values())
-        return (stored or self.is_pending) and packing.is_canonical and by_rows
+        return (stored or list(self.fields) == [_DENSE]) and packing.is_canonical and by_rows
 
     def tensors_of(self, packing: Packing) -> list[Node]:
         """A packing's tensors in the order of its specs, if the inputs are just those."""
@@ -117,8 +126,16 @@ class _FieldViews:
         return replace(self, fields={key: view(node) for key, node in self.fields.items()})
 
 
+class Dequantized(Crop):
+    """The values of a tensor, which then counts as dense although it is stored low-bit."""
+
+    def __init__(self, source: Node):
+        super().__init__(source, Region.whole(source.shape))
+
+
 def holds_encoded(node: Node) -> bool:
-    return any(isinstance(each, Encoded) for each in node.walk())
+    found = node.walk(into=lambda each: not isinstance(each, Dequantized))
+    return any(isinstance(each, Encoded) for each in found)
 
 
 def columns_last(node: Node, dim: int) -> Node:
@@ -143,8 +160,11 @@ def as_encoded(node: Node) -> tuple[Encoded, int] | None:
 def _view_fields(node: Node) -> _FieldViews | None:
     if isinstance(node, Encoded):
         return _FieldViews(node.encoding, node.fields, len(node.shape) - 1)
-    if not isinstance(node, Permute | Crop | Take | Reshape | Concatenate):
+    is_view = isinstance(node, Permute | Crop | Take | Reshape | Concatenate)
+    if not is_view or isinstance(node, Dequantized):
         return None
+    if isinstance(node, Concatenate):
+        return _concatenate(node)
     inner = _view_fields(node.inputs[0])
     if inner is None:
         return None
@@ -160,15 +180,32 @@ def _view_fields(node: Node) -> _FieldViews | None:
             before, after = node.shape[:new], node.shape[new + 1 :]
             moved = inner.map(lambda f: Reshape(f, (*before, f.shape[dim], *after)))
             return replace(moved, dim=new)
-        case Concatenate() if node.dim != dim:
-            return _concatenate([inner, *map(_view_fields, node.inputs[1:])], node.dim)
     return None
 
 
-def _concatenate(sources: list[_FieldViews | None], dim: int) -> _FieldViews | None:
-    views = [each for each in sources if each is not None]
+def _concatenate(node: Concatenate) -> _FieldViews | None:
+    found = {source: _view_fields(source) for source in node.inputs if not _is_padding(source)}
+    views = [each for each in found.values() if each is not None]
     signatures = [(each.encoding, each.dim, list(each.fields)) for each in views]
-    if signatures.count(signatures[0]) < len(sources):
+    if not views or signatures.count(signatures[0]) < len(found) or views[0].dim == node.dim:
         return None
-    fields = {key: Concatenate([v.fields[key] for v in views], dim) for key in views[0].fields}
-    return replace(views[0], fields=fields)
+
+    def field_of(source: Node, key: str) -> Node:
+        if (view := found.get(source)) is not None:
+            return view.fields[key]
+        like = views[0].fields[key]
+        zero = InMemory(torch.zeros((), dtype=like.dtype, device="cpu"))
+        rows = Region.whole(like.shape).along(node.dim, 0, source.shape[node.dim])
+        return Expand(zero, rows.shape)
+
+    joined = {
+        key: Concatenate([field_of(source, key) for source in node.inputs], node.dim)
+        for key in views[0].fields
+    }
+    return replace(views[0], fields=joined)
+
+
+def _is_padding(node: Node) -> bool:
+    """Rows of zeros, as a shard may have. Their fields are zeros too, since their scales are."""
+    fill = node.inputs[0] if isinstance(node, Expand) else None
+    return isinstance(fill, InMemory) and not fill.tensor.any()

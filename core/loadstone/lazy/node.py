@@ -72,13 +72,14 @@ class Node(ABC):
                 return parts[0][0].extent(parts[0][1])
         return None
 
-    def walk(self) -> Iterator[Node]:
-        """This node and every node that it depends on, once each."""
+    def walk(self, into: Callable[[Node], bool] = lambda node: True) -> Iterator[Node]:
+        """This node and those that it depends on, once each, short of any that `into` refuses."""
         seen, pending = {self}, [self]
         while pending:
             node = pending.pop()
             yield node
-            unseen = [child for child in dict.fromkeys(node.inputs) if child not in seen]
+            children = dict.fromkeys(node.inputs) if into(node) else ()
+            unseen = [child for child in children if child not in seen]
             seen.update(unseen)
             pending.extend(reversed(unseen))
 

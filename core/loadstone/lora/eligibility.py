@@ -70,8 +70,8 @@ def why_not_merge(matched: MatchedAdapter, tensors: Tensors, request: LoadReques
         return "with weights=False there is no base to merge it into"
     if low_bit := _find_low_bit_targets(matched, tensors):
         return (
-            f"{low_bit[0]} is low-bit already, and rounding again would swallow the delta. Merge "
-            "it into the original checkpoint, with quantize="
+            f"{low_bit[0]} is low-bit already, and rounding again would swallow the delta. Pass "
+            "dequantize=True for a dense model, or merge it into the original, with quantize="
         )
     for module, parts in matched.deltas.items():
         if "bias" in parts and f"{module}.bias" not in tensors:

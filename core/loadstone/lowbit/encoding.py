@@ -47,6 +47,15 @@ class Encoding(ABC):
             ValueError: the rows hold a value that cannot be encoded.
         """
 
+    @property
+    def needs_peak(self) -> bool:
+        """Whether its fields depend on the largest magnitude in the whole weight."""
+        return False
+
+    def encode_with_peak(self, rows: torch.Tensor, peak: torch.Tensor | None) -> Fields:
+        """What the core calls instead of `encode` if `needs_peak`. `peak` has one in each row."""
+        return self.encode(rows)
+
     def encode_canonical(self, rows: torch.Tensor, stored: Fields) -> None:
         """Encode any number of rows into the same rows of the canonical packing's tensors.
 
@@ -65,6 +74,13 @@ class Encoding(ABC):
     @abstractmethod
     def cut(self, fields: Fields, start: int, stop: int) -> Fields:
         """The fields of columns `start` to `stop`."""
+
+    def starting_at(self, column: int) -> Encoding:
+        """The encoding of what `cut` leaves of a whole row, from `column` on.
+
+        Override it if a cut can fall within a group. Given 0, it returns the whole row's encoding.
+        """
+        return self
 
     @abstractmethod
     def canonical(self, rows: int, columns: int) -> Packing:

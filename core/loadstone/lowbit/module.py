@@ -64,7 +64,9 @@ class LowBit(nn.Module):
             self._parameters.pop(f"{name}_{key}", None)
         self._held[name] = dataclasses.replace(self._held[name], packing=packed.packing)
         for key, part in packed.stored.items():
-            self._parameters[f"{name}_{key}"] = nn.Parameter(part, requires_grad=False)
+            # A part that is unchanged stays the same parameter, which a tied module may share.
+            parameter = part if isinstance(part, nn.Parameter) else nn.Parameter(part, False)
+            self._parameters[f"{name}_{key}"] = parameter
 
     def __getattr__(self, name: str) -> Any:
         held = self.__dict__["_held"].get(name)
@@ -193,16 +195,17 @@ def make_low_bit(module: nn.Module, name: str, held: Held) -> None:
     module.hold(name, Packed.empty(held.packing, "meta", held.stack))
 
 
-def make_dense(module: LowBit) -> None:
+def make_dense(model: nn.Module) -> None:
     """The inverse of `make_low_bit`: each packed weight becomes a dense one on the meta device."""
-    for name, held in module._held.items():
-        weight = getattr(module, name)
-        empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-        module._parameters[name] = nn.Parameter(empty, requires_grad=False)
-        for key in held.keys:
-            del module._parameters[f"{name}_{key}"]
-    module.__class__ = module._dense_class  # type: ignore[assignment]
-    del vars(module)["_held"]
+    tied: dict[torch.Tensor | None, nn.Parameter] = {}
+    for module in [each for each in model.modules() if isinstance(each, LowBit)]:
+        for name, held in module._held.items():
+            weight = getattr(module, name)
+            empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+            parts = [module._parameters.pop(f"{name}_{key}") for key in held.keys]
+            module._parameters[name] = tied.setdefault(parts[0], nn.Parameter(empty, False))
+        module.__class__ = module._dense_class  # type: ignore[assignment]
+        del vars(module)["_held"]
 
 
 class ParameterCount:
@@ -218,14 +221,18 @@ class ParameterCount:
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         model = nn.Module()
         vars(model).update(self._tables)
-        total, excluded = 0, set()
+        sizes: dict[int, int] = {}
+        excluded = set()
         for module in model.modules():
             if exclude_embeddings and isinstance(module, nn.Embedding):
-                excluded.add(id(module.weight))
+                excluded.add(id(module._parameters.get("weight")))
             if isinstance(module, LowBit):
                 packed = filter(module.weight_of, module._parameters)
                 excluded.update(id(module._parameters[name]) for name in packed)
-                if not only_trainable:
-                    total += sum(math.prod(module.packed(name).shape) for name in module._held)
+                for name, held in module._held.items():
+                    first = id(module._parameters[f"{name}_{held.keys[0]}"])
+                    skipped = exclude_embeddings and isinstance(module, nn.Embedding)
+                    size = 0 if skipped or only_trainable else math.prod(module.packed(name).shape)
+                    sizes[first] = min(size, sizes.get(first, size))  # It may be tied.
         counted = (p for p in model.parameters() if p.requires_grad or not only_trainable)
-        return total + sum(p.numel() for p in counted if id(p) not in excluded)
+        return sum(sizes.values()) + sum(p.numel() for p in counted if id(p) not in excluded)

@@ -64,6 +64,15 @@ class Packed:
         fields = self.packing.read(self.stored, first, last)
         return {key: field[start - first : stop - first] for key, field in fields.items()}
 
+    def pick_rows(self, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The values of the rows of one matrix that a 1-D `index` names."""
+        packing = self.packing
+        if not packing.is_canonical or any(len(t) != packing.rows for t in self.stored.values()):
+            return self.dequantize(dtype).index_select(0, index)
+        stored = {key: part.index_select(0, index) for key, part in self.stored.items()}
+        picked = Packed(packing.encoding.canonical(len(index), packing.columns), stored)
+        return picked.dequantize(dtype)
+
     def _field_blocks(self, unit: int = 1) -> Iterator[tuple[int, Fields]]:
         """The first row and the fields of each block of one matrix, at multiples of `unit`."""
         unit *= self.packing.row_unit

@@ -27,9 +27,9 @@ class LowBitWeight(ReadOnlyTensor):
     """
 
     _read_only_reason = (
-        "A low-bit weight is read-only. To change it, load the model without quantize=, "
-        "or leave that module dense with Quantization(skip=...). To merge an adapter, use "
-        "`loadstone convert --lora` on the original."
+        "A low-bit weight is read-only. To change it, load the model without quantize= and with "
+        "dequantize=True, or skip that module with Quantization(skip=...). To merge an adapter, "
+        "use `loadstone convert --lora` on the original."
     )
     _packed: Packed
     _transposed: bool
@@ -144,6 +144,13 @@ def _index(weight: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torc
     return LowBitWeight.of(picked, weight.dtype, weight._transposed)
 
 
+def _embedding(weight: torch.Tensor, index: torch.Tensor, *_: Any) -> torch.Tensor | None:
+    if not isinstance(weight, LowBitWeight) or weight.ndim != 2 or weight._transposed:
+        return None
+    rows = weight._packed.pick_rows(index.flatten(), weight.dtype)
+    return rows.view(*index.shape, weight.shape[1])
+
+
 def _mm(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
     if isinstance(inputs, LowBitWeight) or not isinstance(weight, LowBitWeight):
         return None
@@ -191,6 +198,7 @@ _RULES: dict[str, Callable[..., torch.Tensor | None]] = {
     "aten._to_copy.default": _cast,
     "aten.select.int": _select,
     "aten.index.Tensor": _index,
+    "aten.embedding.default": _embedding,
     "aten.mm.default": _mm,
     "aten.addmm.default": _addmm,
     "aten.bmm.default": _bmm,

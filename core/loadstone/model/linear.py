@@ -1,4 +1,4 @@
-"""Which parameters are the weights of linear maps."""
+"""Which parameters are the weights of linear maps, or tables of embeddings."""
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -18,6 +18,11 @@ def input_dim(module: nn.Module, attribute: str) -> int | None:
     if isinstance(module, nn.Linear):
         return 1
     return 0 if isinstance(module, Conv1D) else None
+
+
+def is_embedding(module: nn.Module) -> bool:
+    """Whether a module looks rows of its weight up. With ``max_norm``, it also rewrites them."""
+    return isinstance(module, nn.Embedding) and module.max_norm is None
 
 
 def _holds_experts(module: nn.Module) -> bool:

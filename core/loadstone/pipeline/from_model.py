@@ -25,7 +25,7 @@ from loadstone.lazy.node import Callback, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy
 from loadstone.lora.meta_attachment import refuse_merging
-from loadstone.lowbit.module import LowBit, make_dense
+from loadstone.lowbit.module import make_dense
 from loadstone.model.config import choose_dtype
 from loadstone.model.slots import slots_of, tied_slots
 from loadstone.pipeline.context import LoadContext
@@ -61,8 +61,7 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
             own = own | {name: _from_main_rank(ask, name, own[name]) for name in differing}
         tensors = {names[0]: lazy(node) for names, node in tensors_of_model(model, own).items()}
         stack.enter_context(_restored_on_failure(model))
-        for module in [each for each in model.modules() if isinstance(each, LowBit)]:
-            make_dense(module)
+        make_dense(model)
         checkpoint = Checkpoint(tensors, name=str(request.source))
         note = (
             f"{join_names(differing, 3)} differed from rank {group.main_rank}'s, and took its "

@@ -65,7 +65,8 @@ class ToModel:
         self._empty = [job.match.slots[0].get() for job in plan.jobs]
         for job in plan.jobs:
             _prepare_slot(job, inputs.request.freeze)
-        bridge.mark_quantized(inputs.model, {job.param.module for job in plan.jobs if job.packing})
+        packed = [slot for job in plan.jobs if job.packing for slot in job.match.slots]
+        bridge.mark_quantized(inputs.model, {slot.module for slot in packed})
         group.barrier()  # A change may wait for the other ranks without noticing a failure.
         self._apply(claim for claim in plan.changes if claim.answer.stage != "loaded")
         planned = (slot for job in plan.jobs for tied in _slots(job) for slot in tied)
@@ -156,7 +157,11 @@ def _prepare_slot(job: Job, freeze: Sequence[str]) -> None:
         for slot in slots:
             record_shard(slot.module, slot.attribute, param.shape, spec.split)
     if job.held is not None:
-        make_low_bit(param.module, param.attribute, job.held)
+        for slot in {slot.key: slot for slot in slots}.values():
+            make_low_bit(slot.module, slot.attribute, job.held)
+        for first, *others in _slots(job):
+            for slot in others:
+                slot.set(first.get())
         return
     if spec.shards or (slots[0].get().is_meta and slots[0].get().dtype != param.dtype):
         assign(slots, torch.empty(spec.shape, dtype=param.dtype, device="meta"))
@@ -168,9 +173,9 @@ def _slots(job: Job) -> list[tuple[Slot, ...]]:
     """The tied slots of each tensor that a job makes."""
     if job.packing is None:
         return [job.match.slots]
-    param = job.param
+    slots = job.match.slots
     return [
-        (Slot(f"{param.name}_{key}", param.module, f"{param.attribute}_{key}"),)
+        tuple(Slot(f"{each.name}_{key}", each.module, f"{each.attribute}_{key}") for each in slots)
         for key in job.packing.specs()
     ]
 

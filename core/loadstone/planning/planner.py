@@ -25,7 +25,7 @@ from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.module import Held
 from loadstone.lowbit.packed import stored_bytes
 from loadstone.model import bridge
-from loadstone.model.linear import input_dim
+from loadstone.model.linear import input_dim, is_embedding
 from loadstone.model.slots import Slot, tied_slots
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
@@ -86,7 +86,7 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
     for pattern in request.freeze:
         if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
-    choices, notes = choose_encodings(inputs, params, [each.source for each in matches])
+    choices, notes = choose_encodings(inputs, params, matches)
     params = [
         dataclasses.replace(param, encoding=choice) if isinstance(choice, Encoding) else param
         for param, choice in zip(params, choices, strict=True)
@@ -126,7 +126,7 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
         world_size=request.world_size,
         entries=(*(job.entry for job in jobs), *computed),
         changes=tuple(claim.answer.name for claim in changes),
-        notes=tuple(note for claim in changes for note in claim.answer.notes),
+        notes=(*inputs.converter.notes, *(n for claim in changes for n in claim.answer.notes)),
         unused=tuple(matching.unused),
         warnings=(*matching.warnings, *notes, *warnings),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
@@ -202,7 +202,7 @@ def _describe_param(slots: tuple[Slot, ...], dtype: torch.dtype) -> Param:
 
 
 def _low_bit_source(
-    whole: Node, kept: Region, dim: int, encoding: Encoding
+    whole: Node, kept: Region, dim: int, encoding: Encoding, unsharded: Node
 ) -> tuple[Encoded, Region]:
     """What to read for a low-bit weight, with one row for each output, and its region."""
     rows = kept.along(dim, 0, whole.shape[dim])
@@ -210,7 +210,7 @@ def _low_bit_source(
     if stored is not None and (stored[0].encoding, stored[1]) == (encoding, dim):
         return stored[0], rows
     read = kept.along(dim, *encoding.columns_to_read(*kept.bounds[dim], whole.shape[dim]))
-    return Encoded.of_dense(encoding, columns_last(_cropped(whole, read), dim)), read
+    return Encoded.of_dense(encoding, columns_last(_cropped(whole, read), dim), unsharded), read
 
 
 def _cropped(whole: Node, region: Region) -> Node:
@@ -231,6 +231,17 @@ def _device(inputs: LoadInputs, spec: ShardSpec) -> torch.device:
     return torch.device("cpu") if offloaded and device.type != "cpu" else device
 
 
+def _packing(
+    inputs: LoadInputs, match: Match, spec: ShardSpec, encoding: Encoding, rows: int, columns: int
+) -> Packing:
+    """A kernel's own layout may interleave rows, which ranks cannot join nor embeddings pick."""
+    if not spec.gathered:
+        packing = inputs.backend.packing(encoding, rows, columns)
+        if packing.is_canonical or not any(is_embedding(slot.module) for slot in match.slots):
+            return packing
+    return encoding.canonical(rows, columns)
+
+
 def _make_job(
     inputs: LoadInputs,
     mmap_policy: MmapPolicy,
@@ -243,11 +254,11 @@ def _make_job(
     kept = read = spec.kept
     source, packing, held, first_column = _cropped(whole, kept), None, None, 0
     memory = kept.numel * param.dtype.itemsize
-    if encoding is not None and (dim := param.input_dim) is not None:
-        source, read = _low_bit_source(whole, kept, dim, encoding)
+    if encoding is not None:
+        dim = param.column_dim
+        source, read = _low_bit_source(whole, kept, dim, encoding, match.source)
         first_column = kept.bounds[dim][0] - read.bounds[dim][0]
-        # A kernel's layout interleaves rows, so ranks could not put their rows together.
-        pack = encoding.canonical if spec.gathered else partial(inputs.backend.packing, encoding)
+        pack = partial(_packing, inputs, match, spec, encoding.starting_at(kept.bounds[dim][0]))
         *stack, rows = (size for each, size in enumerate(spec.shape) if each != dim)
         transposed = dim == len(param.shape) - 2
         held = Held(pack(rows, kept.shape[dim]), param.dtype, transposed, tuple(stack))

@@ -6,13 +6,15 @@ from torch import nn
 
 from loadstone.base.errors import OptionError, PluginError
 from loadstone.base.request import Quantization, matches_glob
-from loadstone.lazy.encoded import as_encoded, holds_encoded
-from loadstone.lazy.node import Node
+from loadstone.lazy.blocks import Decoded
+from loadstone.lazy.encoded import Dequantized, as_encoded, holds_encoded
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model import bridge
 from loadstone.model.classes import head_modules
+from loadstone.model.linear import input_dim, is_embedding
 from loadstone.model.towers import tower_modules
 from loadstone.planning.inputs import LoadInputs
+from loadstone.planning.matching import Match
 from loadstone.plugins.claims import blame_plugin
 from loadstone.plugins.param import Param
 from loadstone.plugins.quantizer import Dense
@@ -25,22 +27,27 @@ Choice = Encoding | Dense | None
 
 
 def choose_encodings(
-    inputs: LoadInputs, params: list[Param], sources: list[Node]
+    inputs: LoadInputs, params: list[Param], matches: list[Match]
 ) -> tuple[list[Choice], list[str]]:
     """For each parameter its encoding, or why it stays dense, or None if nothing was asked of it;
     and any warning. What is stored low-bit stays as it is unless the options say otherwise."""
     options = inputs.request.quantization
     choices = _requested_encodings(inputs, params)
     changed = []
-    for index, (param, source, asked) in enumerate(zip(params, sources, choices, strict=True)):
+    for index, (param, match, asked) in enumerate(zip(params, matches, choices, strict=True)):
+        source = match.source
         if param.name in inputs.lora.dense and (
             isinstance(asked, Encoding) or holds_encoded(source)
         ):
             choices[index] = Dense("trained by the adapter")
-        if param.name in inputs.lora.dense or not holds_encoded(source):
+        if param.name in inputs.lora.dense:
+            continue
+        if not holds_encoded(source):
+            if asked is None and any(isinstance(n, Decoded | Dequantized) for n in source.walk()):
+                choices[index] = Dense("dequantized")
             continue
         stored = as_encoded(source)
-        if stored is None or stored[1] != param.input_dim or param.tied:
+        if stored is None or not _can_stay_packed(inputs, match, stored[1]):
             choices[index] = Dense("dequantized")
         elif (
             options is None
@@ -62,6 +69,19 @@ def choose_encodings(
         "time. Quantize the original checkpoint for better quality."
         for change in dict.fromkeys(changed)
     ]
+
+
+def _can_stay_packed(inputs: LoadInputs, match: Match, dim: int) -> bool:
+    """Whether every module that uses a weight computes with groups that run along `dim`."""
+    # A backend that offloads whole layers takes no embedding, and packs each layer's weight alone.
+    if inputs.backend.offloads and (len(match.slots) > 1 or is_embedding(match.slots[0].module)):
+        return False
+    return all(
+        dim == 1
+        if is_embedding(slot.module) and slot.attribute == "weight"
+        else dim == input_dim(slot.module, slot.attribute)
+        for slot in match.slots
+    )
 
 
 def _satisfies(stored: Encoding, asked: Encoding, options: Quantization | None) -> bool:

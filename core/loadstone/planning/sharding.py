@@ -80,7 +80,8 @@ def _split(param: Param, source: Node, shard: Shard) -> ShardSpec:
         shard, spans = dataclasses.replace(shard, region=region, spans=None), None
     kept = shard.region
     _check_fits(kept, param.shape)
-    if param.encoding is not None and (inputs := param.input_dim) is not None:
+    if param.encoding is not None:
+        inputs = param.column_dim
         edges = set(kept.bounds[inputs]) - {param.shape[inputs]}
         if any(edge % param.encoding.column_unit for edge in edges):
             raise ValueError(f"region {kept} cuts a group of {param.encoding.name}")
@@ -104,7 +105,7 @@ def _gathered(param: Param, spec: ShardSpec, shard: Shard) -> ShardSpec:
     if shard.spans is not None:
         raise ValueError("a gathered shard has no spans")
     _check_fits(shard.region, spec.shape)
-    inputs = param.input_dim if param.encoding else None
+    inputs = param.column_dim if param.encoding else None
     if inputs is not None and shard.region.shape[inputs] != spec.shape[inputs]:
         raise ValueError(f"region {shard.region} cuts the rows of a low-bit weight")
     kept = shard.region.moved(Region.whole(spec.shape), spec.kept)

@@ -33,6 +33,7 @@ class StepContext:
         overrides: in `Layout.derive_config`, the dict given as ``config=``. The core applies it
             afterwards, so it is the place to ask for what the files cannot tell.
         quantization_config: in the ``decode`` stage, how the checkpoint is quantized, if it is.
+        notes: in the ``decode`` stage, a step may append sentences for the plan to show.
     """
 
     checkpoint: Checkpoint
@@ -41,6 +42,7 @@ class StepContext:
     ranks: int = 1
     overrides: Mapping[str, Any] = field(default_factory=dict)
     quantization_config: Mapping[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class Step:
         before: for a step that is answered alone, the step that it must precede.
         decodes: the ``quant_method`` of a ``quantization_config`` that this step reads. It then
             runs only for such checkpoints.
+        find_config: for a format that may be declared elsewhere, such as in a file of its own. If
+            no ``quant_method`` is named, it gets the checkpoint and the contents of its config,
+            and returns the ``quantization_config`` for this step, or None.
     """
 
     name: str
@@ -69,6 +74,7 @@ class Step:
     layout: str | None = None
     before: str | None = None
     decodes: str | None = None
+    find_config: Callable[[Checkpoint, Mapping[str, Any]], Mapping[str, Any] | None] | None = None
 
     def __post_init__(self) -> None:
         if self.stage not in get_args(Stage):

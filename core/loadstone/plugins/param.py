@@ -37,3 +37,8 @@ class Param:
     is_buffer: bool = False
     input_dim: int | None = None
     encoding: Encoding | None = None
+
+    @property
+    def column_dim(self) -> int:
+        """The dim along which an encoding's groups run: the inputs, or an embedding's features."""
+        return len(self.shape) - 1 if self.input_dim is None else self.input_dim

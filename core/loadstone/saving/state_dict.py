@@ -63,7 +63,7 @@ def tensors_of_model(
         elif isinstance(slot.module, LowBit):
             names = [each.name.removesuffix(each.attribute) + weight for each in slots]
             held, shape = slot.module._held[weight], _row_major_holding(slot.module, weight).shape
-            encoding = held.packing.encoding
+            encoding = held.packing.encoding.starting_at(0)
             fields = {k: full_tensors[f"{names[0]}/{k}"] for k in _empty_row(encoding, shape[-1])}
             encoded = Encoded(encoding, fields, shape, held.dtype)
             nodes[tuple(names)] = _restore_transpose(encoded, held.transposed)
@@ -107,15 +107,15 @@ def _field_shards(module: LowBit, weight: str) -> dict[str, LocalShard]:
         stored = {key: local_shard(part)[0] for key, part in packed.stored.items()}
         packed = Packed(encoding.canonical(*region.shape[-2:]), stored, region.shape[:-2])
         found = found.within(region)
-    shards = {}
+    shards, uncut = {}, encoding.starting_at(0)
     for key, row in _empty_row(encoding, packing.columns).items():
         read = functools.partial(_read_field, packed, key)
         values = Callback((*packed.shape[:-1], row.shape[1]), row.dtype, read, None, splits=True)
-        shape = *found.shape[:-1], _empty_row(encoding, found.shape[-1])[key].shape[1]
+        shape = *found.shape[:-1], _empty_row(uncut, found.shape[-1])[key].shape[1]
         pieces = [
             (
                 _field_region(encoding, key, packing.columns, local),
-                _field_region(encoding, key, found.shape[-1], full),
+                _field_region(uncut, key, found.shape[-1], full),
             )
             for local, full in found.pieces
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 import loadstone
 from loadstone.base.errors import LoadstoneError, PluginError
 from loadstone.base.request import LoadRequest, Quantization
-from loadstone.lowbit.encoding import Encoding
+from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import PluginManager
 from loadstone.plugins.param import Param
@@ -101,9 +102,10 @@ class QuantizerSuite(Suite):
         for encoding, rows, columns in _chosen:
             weight = random_matrix(rows, columns)
             expected = {key: field[3:8] for key, field in encoding.encode(weight).items()}
+            encode = _encoder_of_parts(encoding, weight)
             what = f"{encoding.name} of some rows alone, as blocks and ranks encode them"
-            require_equal(encoding.encode(weight[3:8]), expected, what)
-            require_equal(encoding.encode(weight.T.contiguous().T[3:8]), expected, what)
+            require_equal(encode(weight[3:8]), expected, what)
+            require_equal(encode(weight.T.contiguous().T[3:8]), expected, what)
 
     def test_columns_are_cut_without_changing_values(self, _chosen: Chosen) -> None:
         for encoding, rows, columns in _chosen:
@@ -112,8 +114,9 @@ class QuantizerSuite(Suite):
             edges = sorted({0, columns, *(columns * n // 3 // unit * unit for n in (1, 2))})
             for start, stop in itertools.pairwise(edges):
                 first, last = encoding.columns_to_read(start, stop, columns)
-                fields = encoding.encode(weight[:, first:last])
-                part = encoding.decode(encoding.cut(fields, start - first, stop - first))
+                fields = _encoder_of_parts(encoding, weight)(weight[:, first:last])
+                kept = encoding.cut(fields, start - first, stop - first)
+                part = encoding.starting_at(start).decode(kept)
                 require(
                     torch.equal(part, whole[:, start:stop]),
                     f"{encoding.name}: a rank that holds columns {start} to {stop} gets other "
@@ -168,3 +171,8 @@ class QuantizerSuite(Suite):
         else:
             again = loadstone.load(tmp_path / "saved", device="cpu", plugins=_manager)
             require_equal(again.state_dict(), loaded.state_dict(), "The saved model")
+
+
+def _encoder_of_parts(encoding: Encoding, weight: torch.Tensor) -> Callable[[torch.Tensor], Fields]:
+    peak = weight.abs().amax() if encoding.needs_peak else None
+    return lambda part: encoding.encode_with_peak(part, peak)

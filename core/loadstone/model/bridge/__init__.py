@@ -84,8 +84,17 @@ def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
             vars(module).update(hf_quantizer=_Quantizer(method), is_quantized=True)
             # peft takes this to mean "low-bit". The 4-bit flag would also import bitsandbytes.
             vars(module).update(is_loaded_in_8bit=True)
+            _hide_packed_ties(module)
         elif saves and not hasattr(cls, "get_base_model"):  # peft saves only adapters.
             vars(module)["save_pretrained"] = _refuse_low_bit
+
+
+def _hide_packed_ties(model: PreTrainedModel) -> None:
+    """Packed weights share their parts already, and ``tie_weights()`` could not assign them."""
+    dense = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+    ties = {name: other for name, other in tie_targets(model).items() if other in dense}
+    if ties != tie_targets(model):
+        vars(model)["get_expanded_tied_weights_keys"] = functools.partial(_remaining_ties, ties)
 
 
 class _Quantizer(HfQuantizer):

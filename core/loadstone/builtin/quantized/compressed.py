@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import loadstone
-from loadstone import CheckpointError, Step, StepContext, hookimpl
+from loadstone import CheckpointError, Step, StepContext
 
 if TYPE_CHECKING:
     import torch
@@ -20,11 +20,6 @@ _FORMAT_VERSION = 1
 _SUFFIXES = ("_packed", "_scale", "_shape")
 _MAX_WORKERS = 16
 _NO_SCHEME = "no scheme for its weights in config_groups"
-
-
-@hookimpl
-def adapt_state_dict() -> Step:
-    return Step("unpack-low-bit", _unpack, stage="decode", decodes="compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -176,3 +171,6 @@ def _make_weight(
     packing = encoding.canonical(rows[-1], columns)
     stored = packing.imported({"packed": packed, "scale": scale})
     return loadstone.LazyTensor.from_canonical(encoding, stored, shape, torch.float32)
+
+
+STEPS = [Step("unpack-low-bit", _unpack, stage="decode", decodes="compressed-tensors")]

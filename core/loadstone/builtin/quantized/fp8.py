@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from loadstone import CheckpointError, Step, StepContext, hookimpl
+from loadstone import CheckpointError, Step, StepContext
 
 if TYPE_CHECKING:
     import torch
@@ -20,11 +20,6 @@ _E8M0_BIAS = 127
 _MODULE_SCALES = ("scale", "qscale_weight")
 # Only a kernel that multiplies in FP8 needs these.
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", "qscale_act")
-
-
-@hookimpl
-def adapt_state_dict() -> Step:
-    return Step("dequantize-fp8", _dequantize, stage="decode", decodes="fp8")
 
 
 def _dequantize(tensors: Tensors, context: StepContext) -> Tensors:
@@ -142,3 +137,6 @@ def _repeat_interleave(scale: torch.Tensor, dim: int, times: int, length: int) -
     )
     flat = spread.flatten(dim, dim + 1)
     return flat if flat.shape[dim] == length else flat.narrow(dim, 0, length)
+
+
+STEPS = [Step("dequantize-fp8", _dequantize, stage="decode", decodes="fp8")]
