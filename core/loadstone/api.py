@@ -56,7 +56,8 @@ def load(request: LoadRequest) -> Any:
         device: ``"auto"``, a name such as ``"cpu"``, or a ``torch.device``.
         dtype: ``"auto"`` for the checkpoint's, a ``torch.dtype``, or its name.
         quantize: a scheme such as ``"int4"``, ``"int8"`` or ``"nf4"``, or a `Quantization`.
-        dequantize: True gives a quantized checkpoint as a dense model, instead of packed.
+        dequantize: True gives a quantized checkpoint as a dense model, instead of packed. Globs
+            make only those modules dense.
         strategy: how a plugin splits the model over ranks: a name, its options, or a list.
         lora: a peft adapter's id or path, a `Lora`, a peft config for a new adapter, or a list.
         merge_lora: None merges where nothing is lost; True merges or refuses; False attaches, and

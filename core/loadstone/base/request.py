@@ -152,7 +152,7 @@ class LoadRequest:
     device: str | int | torch.device = "auto"
     dtype: str | torch.dtype = "auto"
     quantize: str | Quantization | None = None
-    dequantize: bool = False
+    dequantize: bool | Sequence[str] = False
     strategy: object = None
     lora: LoraOption | Sequence[LoraOption] | None = None
     merge_lora: bool | None = None
@@ -197,13 +197,14 @@ class LoadRequest:
             ("freeze", _parse_globs("freeze", self.freeze)),
         ):
             object.__setattr__(self, option, parsed)
+        if not isinstance(self.dequantize, bool):
+            object.__setattr__(self, "dequantize", _parse_globs("dequantize", self.dequantize))
         for option, kinds, expected in (
             ("quantize", str | Quantization | None, "a scheme's name or a Quantization"),
             ("layout", str | None, "a layout's name"),
             ("model_class", type | str | None, "a model class, an Auto class or the name of one"),
             ("model_kwargs", Mapping | None, "a dict"),
             ("attn_implementation", str | Mapping | None, "a name such as 'sdpa'"),
-            ("dequantize", bool, "True or False"),
             ("weights", bool, "True or False"),
             ("check_memory", bool, "True or False"),
             ("local_files_only", bool, "True or False"),

@@ -15,8 +15,6 @@ from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
 from loadstone.layouts.merge_shards import ShardMerger, detect_sharding, refuse_flat_parameters
 from loadstone.layouts.steps import Layouts, StepHistory, Tensors, UnsuitedLayout
-from loadstone.lazy.encoded import Dequantized, holds_encoded
-from loadstone.lazy.tensor import lazy, node_of
 from loadstone.model.conversions import apply_transformers_conversions
 from loadstone.model.slots import tied_slots
 from loadstone.plugins.claims import Claim, blame_plugin
@@ -51,7 +49,7 @@ class LayoutConverter:
         self.checkpoint = checkpoint
         self.raw_config = checkpoint.config if given_config is None else given_config
         self.layouts = Layouts(plugins.adapt_state_dict(checkpoint, request))
-        self._reads_weights, self._dequantizes = request.weights, request.dequantize
+        self._reads_weights = request.weights
         self.notes: tuple[str, ...] = ()
         self._decode_history = StepHistory()
         self._forced_layout = None if request.layout is None else self.layouts.find(request.layout)
@@ -78,11 +76,7 @@ class LayoutConverter:
         context = StepContext(self.checkpoint, ranks=ranks, quantization_config=self._quantization)
         tensors = history.run(self._decoders, "decode", tensors, context)
         self.notes = tuple(dict.fromkeys([*self.notes, *context.notes]))
-        if not self._dequantizes:
-            return tensors
-        nodes = {name: node_of(tensor) for name, tensor in tensors.items()}
-        dense = {name: lazy(Dequantized(n)) for name, n in nodes.items() if holds_encoded(n)}
-        return {**tensors, **dense}
+        return tensors
 
     def _find_quantization_config(self) -> Mapping[str, Any]:
         """How the checkpoint is quantized, by a method that some step reads. Empty if it is not."""

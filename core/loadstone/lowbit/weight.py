@@ -27,9 +27,9 @@ class LowBitWeight(ReadOnlyTensor):
     """
 
     _read_only_reason = (
-        "A low-bit weight is read-only. To change it, load the model without quantize= and with "
-        "dequantize=True, or skip that module with Quantization(skip=...). To merge an adapter, "
-        "use `loadstone convert --lora` on the original."
+        "A low-bit weight is read-only. To change it, leave its module dense: name it in "
+        "Quantization(skip=...), or in dequantize=[...] if the checkpoint is quantized. To merge "
+        "an adapter, use `loadstone convert --lora` on the original."
     )
     _packed: Packed
     _transposed: bool

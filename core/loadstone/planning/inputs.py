@@ -14,12 +14,14 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.base.errors import OptionError
-from loadstone.base.request import LoadRequest
+from loadstone.base.request import LoadRequest, matches_glob
 from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
 from loadstone.devices.backend import Backend
 from loadstone.layouts.converter import ConvertedTensors, LayoutConverter
+from loadstone.lazy.encoded import Dequantized, holds_encoded
 from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lora.adapter import Adapter, task_class
 from loadstone.lora.open.base_model import check_base
 from loadstone.lora.plan import LoraPlan, plan_adapters, resized_config
@@ -27,7 +29,7 @@ from loadstone.lora.save.loaded_base import LoadedBase, describe_base
 from loadstone.model import bridge, classes
 from loadstone.model.config import choose_dtype
 from loadstone.model.initial_values import initial_values, prebuilt_values
-from loadstone.model.slots import Slot, slots_of
+from loadstone.model.slots import Slot, group_tied, slots_of
 from loadstone.planning.config import (
     given_config,
     has_config,
@@ -160,11 +162,27 @@ def _supported(dtype: torch.dtype, backend: Backend) -> torch.dtype:
     return dtype
 
 
+def _dequantized(inputs: LoadInputs) -> Mapping[str, torch.Tensor]:
+    """The checkpoint's tensors, of which those that ``dequantize=`` names count as dense."""
+    tensors, asked = inputs.adapted.tensors, inputs.request.dequantize
+    if not asked:
+        return tensors
+    dense: set[str] = set(tensors) if asked is True else set()
+    for pattern in () if asked is True else asked:
+        tied = ([slot.name for slot in slots] for slots in group_tied(inputs.slots))
+        found = [names for names in tied if any(matches_glob(n, [pattern]) for n in names)]
+        if not found:
+            raise OptionError(f"dequantize has {pattern!r}, which matches no module.")
+        dense.update(*found)
+    nodes = {name: node_of(tensors[name]) for name in dense & tensors.keys()}
+    return {**tensors, **{n: lazy(Dequantized(t)) for n, t in nodes.items() if holds_encoded(t)}}
+
+
 def _with_adapters(
     inputs: LoadInputs, adapters: Sequence[Adapter], whole_config: Mapping[str, Any] | None
 ) -> LoadInputs:
     """Plan to merge or attach the adapters, and to record the base for any that is saved later."""
-    request, model, base = inputs.request, inputs.model, inputs.adapted.tensors
+    request, model, base = inputs.request, inputs.model, _dequantized(inputs)
     tensors, lora = base, inputs.lora
     if adapters:
         adapters = adapters if request.headers_only else check_base(adapters, base)

@@ -36,11 +36,9 @@ def choose_encodings(
     changed = []
     for index, (param, match, asked) in enumerate(zip(params, matches, choices, strict=True)):
         source = match.source
-        if param.name in inputs.lora.dense and (
-            isinstance(asked, Encoding) or holds_encoded(source)
-        ):
-            choices[index] = Dense("trained by the adapter")
-        if param.name in inputs.lora.dense:
+        if inputs.lora.dense.intersection([param.name, *param.tied]):
+            if isinstance(asked, Encoding) or holds_encoded(source):
+                choices[index] = Dense("trained by the adapter")
             continue
         if not holds_encoded(source):
             if asked is None and any(isinstance(n, Decoded | Dequantized) for n in source.walk()):

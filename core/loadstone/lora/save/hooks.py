@@ -159,7 +159,7 @@ def complete_adapter_files(folder: Path, model: Any, name: str, read: SlotReader
     inner, loaded = _unwrap(model)
     slots = _find_carried(inner, loaded, name)
     prefix = key_prefix(model.peft_config[name])
-    _add_tensors(folder, {prefix + key: slot for key, slot in slots.items()}, read)
+    _edit_tensors(folder, {prefix + key: slot for key, slot in slots.items()}, read, inner)
     carried = tuple(BASE_LAYER.sub("", key) for key in slots)
     base = dataclasses.replace(_make_record(raw, inner, loaded), carried=carried)
     result = record.with_record(raw, name, base, get_status(model))
@@ -236,20 +236,36 @@ def _saved_key(name: str, layers: Mapping[str, nn.Module], adapter: str) -> str 
     return strip_wrappers(".".join(kept))
 
 
-def _add_tensors(folder: Path, slots: Mapping[str, Slot], read: SlotReader) -> None:
-    """Add tensors to the adapter's own file, so that peft loads them too."""
+def _edit_tensors(
+    folder: Path, slots: Mapping[str, Slot], read: SlotReader, model: nn.Module
+) -> None:
+    """Add tensors to the adapter's own file, so that peft loads them too.
+
+    peft saves an embedding or a head that it targets. The parts of a packed one are taken out,
+    since they cannot have changed, and fit no other form of the base.
+    """
     path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
-    if path is None or not slots:
+    modules = model.named_modules(remove_duplicate=False)
+    packed = tuple(f"{strip_wrappers(n)}.weight" for n, m in modules if isinstance(m, LowBit))
+    if path is None or not (slots or packed):
         return
     is_safetensors = path.name == ADAPTER_WEIGHTS[0]
-    tensors = load(path.read_bytes()) if is_safetensors else torch.load(path, weights_only=True)
+    saved = load(path.read_bytes()) if is_safetensors else torch.load(path, weights_only=True)
+    tensors = {key: t for key, t in saved.items() if not _is_part_of(key, packed)}
     present = {BASE_LAYER.sub("", strip_wrappers(key)) for key in tensors}
     absent = (key for key in slots if BASE_LAYER.sub("", key) not in present)
     added = {key: values.contiguous() for key in absent if (values := read(slots[key])) is not None}
-    if added and is_safetensors:
+    if not added and len(tensors) == len(saved):
+        return
+    if is_safetensors:
         _replace_file(path, save(tensors | added, {"format": "pt"}))
-    elif added:
+    else:
         torch.save(tensors | added, path)
+
+
+def _is_part_of(key: str, weights: tuple[str, ...]) -> bool:
+    stem, found, _ = strip_wrappers(key).rpartition(".weight_")
+    return bool(found) and f"{stem}.weight".endswith(weights)
 
 
 def _replace_file(path: Path, data: bytes) -> None:
