@@ -51,6 +51,7 @@ from .lowbit.encoding import Encoding as Encoding
 from .lowbit.encoding import Packing as Packing
 from .lowbit.grouped import GroupedEncoding as GroupedEncoding
 from .lowbit.scales import Scales as Scales
+from .lowbit.serialization import encoding_from_json as encoding_from_json
 from .lowbit.symmetric import SymmetricInt as SymmetricInt
 from .model.conversions import apply_transformers_conversions as apply_transformers_conversions
 from .model.holding import Holding as Holding

@@ -78,10 +78,10 @@ def edit_record(folder, **changes):
 def test_a_newer_version_is_refused(folder, where, function):
     if where == "config.json":
         (folder / "loadstone.json").unlink()
-        edit_record(folder, format_version=2)
+        edit_record(folder, format_version=3)
     else:
-        edit_json(folder / where, format_version=2)
-    with pytest.raises(CheckpointError, match="version 2.*up to version 1.*Upgrade Loadstone"):
+        edit_json(folder / where, format_version=3)
+    with pytest.raises(CheckpointError, match="version 3.*up to version 2.*Upgrade Loadstone"):
         function(folder)
 
 

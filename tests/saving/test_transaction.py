@@ -593,12 +593,12 @@ def test_verify_explains_a_folder_that_transformers_saved_over(tmp_path, edition
 @pytest.mark.parametrize("finished", [True, False])
 def test_a_newer_format_is_neither_read_nor_replaced(folder, old, new, finished):
     if finished:
-        edit_json(folder / "loadstone.json", format_version=2)
+        edit_json(folder / "loadstone.json", format_version=3)
     else:
-        edit_json(half_finished(new, folder) / "config.json", **{PENDING: {"format_version": 2}})
-    (folder / ".loadstone-00000000-unknown").write_text("needed by version 2")
+        edit_json(half_finished(new, folder) / "config.json", **{PENDING: {"format_version": 3}})
+    (folder / ".loadstone-00000000-unknown").write_text("needed by version 3")
     before = contents(folder)
-    with pytest.raises(CheckpointError, match="version 2 .* Upgrade Loadstone"):
+    with pytest.raises(CheckpointError, match="version 3 .* Upgrade Loadstone"):
         load(folder)
     with pytest.raises(CheckpointError, match="newer version .* Upgrade Loadstone"):
         old.save(folder)

@@ -20,7 +20,10 @@ from loadstone.files.file import LocalFile
 from loadstone.files.folder import Folder
 from loadstone.files.names import relative_name
 
+#: A folder states the oldest version that can hold it, so that older releases read what they can.
 FORMAT_VERSION = 1
+#: This version adds the encodings other than `SymmetricInt`.
+NEWEST_VERSION = 2
 MANIFEST = "loadstone.json"
 
 _BLOCK_BYTES = 8 << 20
@@ -77,7 +80,7 @@ def _make_record(name: str, path: Path, pool: ThreadPoolExecutor) -> dict[str, A
 
 def is_newer(record: object) -> bool:
     version = record.get("format_version") if isinstance(record, Mapping) else None
-    return type(version) is int and version > FORMAT_VERSION
+    return type(version) is int and version > NEWEST_VERSION
 
 
 def check_version(record: Mapping[str, Any] | None, where: str) -> None:
@@ -87,10 +90,10 @@ def check_version(record: Mapping[str, Any] | None, where: str) -> None:
             f"{where} gives {version!r} as its Loadstone format_version, so that record is "
             "damaged. Copy or save the model again."
         )
-    if version > FORMAT_VERSION:
+    if version > NEWEST_VERSION:
         raise CheckpointError(
             f"{where} was saved in version {version} of Loadstone's format, and this release reads "
-            f"up to version {FORMAT_VERSION}. Upgrade Loadstone."
+            f"up to version {NEWEST_VERSION}. Upgrade Loadstone."
         )
 
 

@@ -16,6 +16,7 @@ from loadstone.pipeline.downloads import Downloads
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.planner import BoundPlan, Job
 from loadstone.saving.existing_files import holds_a_model
+from loadstone.saving.form_choice import description_of
 from loadstone.saving.source_record import local_folder, record_source
 from loadstone.saving.state_dict import tensors_of_jobs, written_dtype
 from loadstone.saving.writer import FolderContents, OutputFolder, write_folder
@@ -37,6 +38,10 @@ class ToFolder:
     def check(self, plan: BoundPlan) -> None:
         if any(job.spec.shards for job in plan.jobs):
             raise OptionError("A plugin shards this model, and convert writes whole tensors.")
+        encodings = (job.param.encoding for job in plan.jobs if job.param.encoding)
+        # An encoding that cannot be saved may not be hashable either.
+        for encoding in {(type(each), each.name): each for each in encodings}.values():
+            description_of(encoding)
 
     def prepare(self, plan: BoundPlan) -> None:
         """Collect the files that go beside the weights, and refuse to lose one that matters."""

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from loadstone.base.errors import LoadstoneError
 from loadstone.base.units import dtype_name
-from loadstone.checksums.manifest import FORMAT_VERSION
-from loadstone.lazy.encoded import Encoded, as_encoded
+from loadstone.checksums.manifest import FORMAT_VERSION, NEWEST_VERSION
+from loadstone.lazy.encoded import Dequantized, Encoded, as_encoded
 from loadstone.lazy.node import Node
+from loadstone.lowbit.grouped import GroupedEncoding
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.model import bridge
+from loadstone.saving.form_choice import choose_forms, description_of, stored_encoding
+from loadstone.saving.forms import REFUSAL, Form, Mxfp4, Nvfp4
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,17 @@ class StoredTensors:
 
     Attributes:
         tensors: a low-bit weight among them has one row for each output.
+        forms: the form of each low-bit weight.
         config: the ``quantization_config``, if any weight is low-bit.
+        version: the oldest version of Loadstone's format that can hold them.
         obstacle: why transformers cannot open the folder, if it cannot.
-        scale_dtype: what the scales are widened to, if they are.
     """
 
     tensors: dict[str, Node]
+    forms: Mapping[str, Form] = field(default_factory=dict)
     config: dict[str, Any] | None = None
+    version: int = FORMAT_VERSION
     obstacle: str | None = None
-    scale_dtype: torch.dtype | None = None
 
 
 def compress(
@@ -45,68 +49,92 @@ def compress(
     dtype: str | None,
 ) -> StoredTensors:
     """`low_bit` has the model's own names for those of its tensors that are encoded."""
-    stored, transposed = {**ignored, **tensors}, []
-    for name, node in stored.items():
-        if found := as_encoded(node):
-            stored[name] = found[0]
-            if found[1] != len(node.shape) - 1:
-                transposed.append(name)
-    groups, scale_dtypes = _config_groups(stored)
-    if not groups:
+    stored, transposed = _with_columns_last(tensors, ignored)
+    forms = choose_forms({name: n for name, n in stored.items() if isinstance(n, Encoded)})
+    if not forms:
         return StoredTensors(stored)
-    record = {"format_version": FORMAT_VERSION, "transposed": sorted(transposed)}
-    config: dict[str, Any] = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": sorted(_dense_modules(stored, model, low_bit)),
-        "loadstone": record,
-    }
+    config = _quantization_config(forms, transposed)
+    config["ignore"] = sorted(_dense_modules(stored, model, low_bit))
+    groups, record = config["config_groups"], config["loadstone"]
+    result = StoredTensors(stored, forms, config, record["format_version"])
     if not isinstance(model, PreTrainedModel):
-        return StoredTensors(stored, config)
-    obstacle = _why_transformers_fails({name: stored[name] for name in tensors}, transposed, model)
-    unpacks = obstacle is None and _needs_unpacking(model, low_bit)
-    if unpacks and len(groups) > 1:
-        obstacle = "this class needs its weights unpacked, which it does only by a single scheme"
+        return result
+    own, mixed = {name: stored[name] for name in tensors}, len(groups) > 1
+    obstacle = _why_transformers_fails(own, forms, transposed, mixed, model)
+    # The library unpacks 4-bit floats to bfloat16, and only unpacking on load casts them.
+    casts = dtype != "bfloat16" and any(isinstance(f, Mxfp4 | Nvfp4) for f in forms.values())
+    unpacks = obstacle is None and (casts or _needs_unpacking(model, low_bit))
+    if unpacks and mixed:
+        obstacle = "this model needs its weights unpacked, which it does only by a single scheme"
     if obstacle is not None:
         # transformers would run with random or wrong weights, and this field makes it refuse.
-        groups["group_0"]["only_loadstone_reads_this"] = True
-        return StoredTensors(stored, config, obstacle)
+        groups["group_0"][REFUSAL] = True
+        return replace(result, obstacle=obstacle)
     if unpacks:
         config["dequantize"] = True
     # transformers also unpacks experts on load, in the scales' dtype, which would round them.
     unpacks_on_load = unpacks or any(model.get_parameter(name).ndim > 2 for name in low_bit)
+    scale_dtypes = set(map(_scale_dtype, forms.values()))
     if unpacks_on_load and dtype == "float32" and scale_dtypes in ({"bfloat16"}, {"float16"}):
         record["scale_dtype"] = scale_dtypes.pop()
-        return StoredTensors(stored, config, scale_dtype=torch.float32)
-    return StoredTensors(stored, config)
+        return replace(result, forms={name: form.widened() for name, form in forms.items()})
+    return result
 
 
-def _config_groups(stored: Mapping[str, Node]) -> tuple[dict[str, dict[str, Any]], set[str]]:
-    """The ``config_groups``, and the dtypes of the scales."""
-    targets: dict[tuple[int, int | None], list[str]] = defaultdict(list)
-    scale_dtypes = set()
-    for name, node in stored.items():
-        if isinstance(node, Encoded):
-            if not isinstance(encoding := node.encoding, SymmetricInt):
-                raise LoadstoneError(f"{name} is {encoding.name}, which has no file format.")
-            targets[encoding.bits, encoding.group_size].append(name.removesuffix(".weight"))
-            scale_dtypes.add(dtype_name(encoding.scale_dtype))
-    groups = {
-        f"group_{index}": {
-            "targets": sorted(names) if len(targets) > 1 else ["Linear"],
-            "weights": {
-                "type": "int",
-                "num_bits": bits,
-                "symmetric": True,
-                "strategy": "group" if group_size else "channel",
-                "group_size": group_size,
-            },
-        }
-        for index, ((bits, group_size), names) in enumerate(targets.items())
+def _with_columns_last(
+    tensors: Mapping[str, Node], ignored: Mapping[str, Node]
+) -> tuple[dict[str, Node], list[str]]:
+    """All that is to be stored, and the names of the low-bit weights that had to be transposed."""
+    stored, transposed = {**ignored, **tensors}, []
+    encoded = {name: found for name, node in stored.items() if (found := as_encoded(node))}
+    used = {stored_encoding(found[0].encoding) for n, found in encoded.items() if n in tensors}
+    for name, (weight, dim) in encoded.items():
+        stated = stored_encoding(weight.encoding)
+        # A further scheme, for tensors that the class ignores, could shut other readers out.
+        if stated not in used and not isinstance(stated[0], SymmetricInt):
+            stored[name] = Dequantized(stored[name])
+            continue
+        stored[name] = weight
+        if dim != len(weight.shape) - 1:
+            transposed.append(name)
+    return stored, transposed
+
+
+def _quantization_config(forms: Mapping[str, Form], transposed: list[str]) -> dict[str, Any]:
+    keys = {
+        form: json.dumps([form.format, form.arguments(), description_of(form.encoding)])
+        for form in dict.fromkeys(forms.values())
     }
-    return groups, scale_dtypes
+    targets = defaultdict(list)
+    for name, form in forms.items():
+        targets[keys[form]].append(name.removesuffix(".weight"))
+    is_first_version = all(type(form.encoding) is SymmetricInt for form in keys)
+    groups, encodings = {}, {}
+    for index, (key, names) in enumerate(targets.items()):
+        format, weights, description = json.loads(key)
+        by_name = len(targets) > 1 or format == Form.format
+        group = {"targets": sorted(names) if by_name else ["Linear"], "weights": weights}
+        groups[f"group_{index}"] = group if is_first_version else {**group, "format": format}
+        if description is not None:
+            encodings[f"group_{index}"] = description
+    record = {"format_version": FORMAT_VERSION, "transposed": sorted(transposed)}
+    if not is_first_version:
+        record |= {"format_version": NEWEST_VERSION, "encodings": encodings}
+    formats = {form.format for form in keys}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "loadstone": record,
+    }
+
+
+def _scale_dtype(form: Form) -> str:
+    if isinstance(form.encoding, SymmetricInt):
+        return dtype_name(form.encoding.scale_dtype)
+    assert isinstance(form.encoding, GroupedEncoding)
+    return dtype_name(form.encoding.scales.dtype)
 
 
 def _dense_modules(stored: Mapping[str, Node], model: nn.Module, low_bit: set[str]) -> set[str]:
@@ -130,12 +158,15 @@ def _needs_unpacking(model: PreTrainedModel, low_bit: set[str]) -> bool:
 
 
 def _why_transformers_fails(
-    stored: Mapping[str, Node], transposed: list[str], model: PreTrainedModel
+    stored: Mapping[str, Node],
+    forms: Mapping[str, Form],
+    transposed: list[str],
+    mixed: bool,
+    model: PreTrainedModel,
 ) -> str | None:
     """transformers reads only whole groups, of a Linear or of a single expert."""
-    encodings = {node.encoding.name for node in stored.values() if isinstance(node, Encoded)}
     shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
-    linear, mixed = _linear_modules(model), len(encodings) > 1
+    linear = _linear_modules(model)
     for name, route in bridge.route_names(stored, model).items():
         node = stored[name]
         expert = route.converter is not None and len(shapes.get(route.target, ())) == 3
@@ -149,8 +180,8 @@ def _why_transformers_fails(
             return f"{name} is a stack of experts, and it reads packed experts only one by one"
         elif name in transposed:
             return f"{name} is a transposed weight, as in a Conv1D"
-        elif node.shape[-1] % node.encoding.column_unit:
-            return f"the {node.shape[-1]} inputs of {name} are not whole groups"
+        elif reason := forms[name].obstacle(node.shape[-1], expert):
+            return f"{name} {reason}"
         elif not plain or (route.converter is not None and not expert):
             return f"it splits or fuses {name} as it loads, which it cannot do to a packed weight"
         elif not expert and route.target.removesuffix(".weight") not in linear:

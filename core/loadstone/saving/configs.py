@@ -44,7 +44,7 @@ def model_config(
 ) -> Fields:
     """`built` has the config before and after the class's constructor, if that is known."""
     if not isinstance(model, PreTrainedModel):
-        return _without_file_fields({**(source or {}), **saved_settings(model)})
+        return _without_mlx_field(_without_file_fields({**(source or {}), **saved_settings(model)}))
     config = copy.deepcopy(model.config)
     config.dtype = dtype or _main_dtype(model)
     cls = type(config)
@@ -67,7 +67,7 @@ def model_config(
         fields["architectures"] = [type(model).__name__]
     fields.setdefault("model_type", cls.model_type)
     _set_dtype(fields, dtype_name(config.dtype))
-    return fields
+    return _without_mlx_field(fields)
 
 
 def generation_config(model: nn.Module, source: Mapping[str, Any] | None) -> Fields | None:
@@ -116,6 +116,15 @@ def _without_file_fields(raw: Mapping[str, Any]) -> Fields:
         for key, value in raw.items()
         if key not in _FILE_FIELDS
     }
+
+
+def _without_mlx_field(fields: Fields) -> Fields:
+    """MLX declares its quantization under a name that a model may have another use for."""
+    for part in (fields, fields.get("text_config")):
+        match part:
+            case {"quantization": {"bits": _} | {"group_size": _}}:
+                del part["quantization"]
+    return fields
 
 
 def _patch(

@@ -25,6 +25,7 @@ from loadstone.saving.other_model import (
 )
 from loadstone.sources import tokenizers
 from loadstone.sources.pending import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
+from loadstone.sources.sidefiles import QUANTIZATION_FILES
 from loadstone.sources.tokenizers import TEMPLATES, is_preprocessor, is_tokenizer, is_vocabulary
 
 WEIGHTS = re.compile(
@@ -50,7 +51,7 @@ class FileChanges:
     to_keep: Iterable[str] = ()
     stale: Mapping[str, str] = field(default_factory=dict)
     replaced: Mapping[str, File] = field(default_factory=dict)
-    manifest_fields: Mapping[str, str] = field(default_factory=dict)
+    manifest_fields: Mapping[str, object] = field(default_factory=dict)
     warnings: Iterable[str] = ()
 
 
@@ -107,6 +108,8 @@ def plan_file_changes(folder: Path, new: ModelToSave) -> FileChanges:
         moved, reason = _find_other_models_files(existing, edited, new), "of another model"
     else:
         moved, reason = _find_clashes(folder, old_config, edited, new), "unlike this model's"
+    # A reader would apply these to the new weights.
+    moved |= {n: LocalFile(folder / n) for n in QUANTIZATION_FILES if _is_file(folder, n)}
     moved_hashes = {name: sha256(folder / name) for name in moved}
     backup = f"{REPLACED_FOLDER}/{hashlib.sha256(repr(moved_hashes).encode()).hexdigest()[:8]}"
     warnings = []
@@ -132,7 +135,7 @@ def plan_file_changes(folder: Path, new: ModelToSave) -> FileChanges:
         owned = {GENERATION_CONFIG: ""} | owned
     stale = {n: digest for n, digest in (owned | weights).items() if n not in {*to_keep, CONFIG}}
     replaced = {f"{backup}/{name}": file for name, file in moved.items()}
-    fields = {TOKENIZER_KEY: new.tokenizer_digest}
+    fields = {TOKENIZER_KEY: new.tokenizer_digest, "format_version": new.format_version}
     return FileChanges(to_write, sorted(to_keep), stale, replaced, fields, warnings)
 
 

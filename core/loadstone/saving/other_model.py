@@ -35,6 +35,7 @@ class ModelToSave:
     in_place: bool
     loaded_at: float
     is_saved: Callable[[], bool]
+    format_version: int
 
     @property
     def changes_generation(self) -> bool:

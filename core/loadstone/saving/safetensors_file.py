@@ -6,6 +6,7 @@ first, and the executor's threads then put each block at its offset.
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -24,8 +25,8 @@ from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, row_major_strides
 from loadstone.lazy.stored import bytes_of
-from loadstone.lowbit.encoding import Encoding
 from loadstone.lowbit.packed import Packed, Specs
+from loadstone.saving.forms import Form
 
 _CODES = {name: code for code, name in SAFETENSORS_DTYPES.items()}
 
@@ -43,8 +44,9 @@ class _FileSink(Sink):
         self.write([start for start, _ in region.bounds], read_block(source, region))
 
     def write(self, corner: Sequence[int], values: torch.Tensor) -> None:
+        """`corner` has the index in the leading dims. In the others it is zero."""
         values = values.to(self.dtype)
-        steps = zip(corner, row_major_strides(self.shape), strict=True)
+        steps = zip(corner, row_major_strides(self.shape), strict=False)
         with self.path.open("r+b") as file:
             file.seek(self.offset + sum(at * step for at, step in steps) * values.dtype.itemsize)
             file.write(bytes_of(values.contiguous().as_strided([values.numel()], [1])))
@@ -52,35 +54,64 @@ class _FileSink(Sink):
 
 @dataclass(frozen=True)
 class _PackedFileSink(FieldSink):
-    encoding: Encoding
+    form: Form
+    rows: int
     columns: int
     sinks: Mapping[str, _FileSink]
 
+    @property
+    def row_unit(self) -> int:
+        return _row_unit(self.form, self.rows, self.columns)
+
     def _block_elements(self, source: Encoded, region: Region) -> int:
-        direct = source.skips_fields(self.encoding.canonical(*source.shape[-2:]))
+        direct = source.skips_fields(source.encoding.canonical(self.rows, self.columns))
         return region.numel if direct else super()._block_elements(source, region)
 
     def write(self, matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
-        packed = Packed.empty(self.encoding.canonical(len(block[0]), self.columns), "cpu")
+        packed = Packed.empty(source.encoding.canonical(len(block[0]), self.columns), "cpu")
+        for part in packed.stored.values():  # A packing need not write its padding.
+            part.zero_()
         source.store(block, packed.packing, packed.stored, 0)
-        for key, part in packed.packing.exported(packed.stored).items():
-            self.sinks[key].write((*matrix, start, 0), part)
+        parts = packed.packing.exported(packed.stored)
+        for suffix, (row, values) in self.form.arrange(parts, start, self.columns).items():
+            self.sinks[suffix].write((*matrix, row), values)
 
 
-def _canonical_specs(weight: Encoded) -> Specs:
-    packing = weight.encoding.canonical(*weight.shape[-2:])
-    parts = packing.exported(Packed.empty(packing, "meta", weight.shape[:-2]).stored)
-    return {key: (tuple(part.shape), part.dtype) for key, part in parts.items()}
+def _exported(form: Form, rows: int, columns: int) -> Mapping[str, torch.Tensor]:
+    packing = form.encoding.canonical(rows, columns)
+    return packing.exported(Packed.empty(packing, "meta").stored)
 
 
-def _header_entries(name: str, node: Node, scale_dtype: torch.dtype | None) -> Specs:
+@functools.lru_cache(maxsize=256)
+def _row_unit(form: Form, rows: int, columns: int) -> int:
+    """A matrix is written whole if its packing is flat or padded, since blocks would not join."""
+    unit = math.lcm(form.row_unit, form.encoding.canonical(rows, columns).row_unit)
+    whole, block = _exported(form, rows, columns), _exported(form, rows + unit, columns)
+    by_rows = all(
+        part.shape[:1] == (rows,) and block[key].shape == (rows + unit, *part.shape[1:])
+        for key, part in whole.items()
+    )
+    return unit if by_rows else rows
+
+
+@functools.lru_cache(maxsize=256)
+def _streamed_specs(form: Form, shape: tuple[int, ...]) -> Specs:
+    """The tensors that hold a weight's values, by the suffixes of their names."""
+    *stack, rows, columns = shape
+    pieces = form.arrange(_exported(form, rows, columns), 0, columns)
+    specs = {suffix: ((*stack, *part.shape), part.dtype) for suffix, (_, part) in pieces.items()}
+    if form.scale_dtype is not None:
+        specs["_scale"] = specs["_scale"][0], form.scale_dtype
+    return specs
+
+
+def _header_entries(name: str, node: Node, form: Form | None) -> Specs:
     """The tensors that a file holds for one of the model's."""
-    if not isinstance(node, Encoded):
+    if form is None or not isinstance(node, Encoded):
         return {name: (node.shape, node.dtype)}
-    parts = {**_canonical_specs(node), "shape": ((len(node.shape),), torch.int64)}
-    if scale_dtype is not None:
-        parts["scale"] = parts["scale"][0], scale_dtype
-    return {f"{name}_{key}": spec for key, spec in parts.items()}
+    constants = {key: (tuple(t.shape), t.dtype) for key, t in form.constants(node).items()}
+    parts = _streamed_specs(form, node.shape) | constants
+    return {name + suffix: spec for suffix, spec in parts.items()}
 
 
 def _count_bytes(entries: Specs) -> int:
@@ -90,7 +121,8 @@ def _count_bytes(entries: Specs) -> int:
 class SafetensorsFile:
     """The tensors of one file."""
 
-    def __init__(self) -> None:
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self.forms = forms
         self.nodes: dict[str, Node] = {}
         self.entries: Specs = {}
         self.nbytes = 0
@@ -117,25 +149,28 @@ class SafetensorsFile:
 
         transfers = []
         for name, node in self.nodes.items():
-            if not isinstance(node, Encoded):
+            if (form := self.forms.get(name)) is None or not isinstance(node, Encoded):
                 transfers.append(Transfer(node, sinks[name]))
                 continue
-            parts = {key: sinks[f"{name}_{key}"] for key in _canonical_specs(node)}
-            sink = _PackedFileSink(name, lambda block: block, node.encoding, node.shape[-1], parts)
-            sizes = InMemory(torch.tensor(node.shape, device="cpu"))
-            transfers += [Transfer(node, sink), Transfer(sizes, sinks[f"{name}_shape"])]
+            parts = {suffix: sinks[name + suffix] for suffix in _streamed_specs(form, node.shape)}
+            rows, columns = node.shape[-2:]
+            sink = _PackedFileSink(name, lambda block: block, form, rows, columns, parts)
+            transfers.append(Transfer(node, sink))
+            for suffix, values in form.constants(node).items():
+                transfers.append(Transfer(InMemory(values), sinks[name + suffix]))
         return transfers
 
 
 def split_into_shards(
-    nodes: Mapping[str, Node], limit: int, stem: str, scale_dtype: torch.dtype | None = None
+    nodes: Mapping[str, Node], limit: int, stem: str, forms: Mapping[str, Form] | None = None
 ) -> dict[str, SafetensorsFile]:
     """Shards by file name, each within `limit` bytes unless one tensor alone is larger."""
-    shards = [SafetensorsFile()]
+    forms = forms or {}
+    shards = [SafetensorsFile(forms)]
     for name, node in nodes.items():
-        entries = _header_entries(name, node, scale_dtype)
+        entries = _header_entries(name, node, forms.get(name))
         if shards[-1].nodes and shards[-1].nbytes + _count_bytes(entries) > limit:
-            shards.append(SafetensorsFile())
+            shards.append(SafetensorsFile(forms))
         shards[-1].nodes[name] = node
         shards[-1].entries |= entries
         shards[-1].nbytes += _count_bytes(entries)

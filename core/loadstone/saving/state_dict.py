@@ -12,7 +12,7 @@ from torch import nn
 from loadstone.base.errors import LoadstoneError
 from loadstone.execution.sinks import checked_copy
 from loadstone.lazy.computed import Elementwise
-from loadstone.lazy.encoded import Encoded, columns_last
+from loadstone.lazy.encoded import Dequantized, Encoded, columns_last, holds_encoded
 from loadstone.lazy.node import Callback, InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lowbit.encoding import Encoding, Fields
@@ -158,4 +158,5 @@ def _cast(job: Job, inputs: LoadInputs) -> Node:
         return values
 
     dtype = written_dtype(job, inputs)
-    return job.source if job.source.dtype == dtype else Elementwise(cast, [job.source])
+    source = Dequantized(job.source) if holds_encoded(job.source) else job.source
+    return source if source.dtype == dtype else Elementwise(cast, [source])

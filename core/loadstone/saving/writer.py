@@ -99,14 +99,16 @@ def write_folder(
     stored, config = _to_checkpoint(contents, ignored)
     tensors = {name: stored.tensors[name] for name in sorted(stored.tensors, key=natural_order)}
     stem = weights_stem(contents.model)
-    shards = split_into_shards(tensors, destination.max_shard_bytes, stem, stored.scale_dtype)
+    shards = split_into_shards(tensors, destination.max_shard_bytes, stem, stored.forms)
     weight_map = {key: name for name, shard in shards.items() for key in shard.entries}
     weight_bytes = sum(shard.nbytes for shard in shards.values())
     new = _describe_model(contents, stored, config, destination.folder, in_place)
     warnings = []
     if stored.obstacle:
         warnings.append(
-            f"transformers cannot open {destination.folder}, only Loadstone can: {stored.obstacle}."
+            f"transformers cannot open {destination.folder}, only Loadstone can: "
+            f"{stored.obstacle}. For a dense folder that it can open, load or convert with "
+            "dequantize=True."
         )
     absent = {} if in_place else dict(contents.files.absent)
 
@@ -179,7 +181,8 @@ def _describe_model(
             return bool(sampled.keys() & existing.keys()) and not find_differing(existing, sampled)
         return False
 
-    return ModelToSave(files, config, generation, in_place, contents.source.loaded_at, is_saved)
+    loaded_at = contents.source.loaded_at
+    return ModelToSave(files, config, generation, in_place, loaded_at, is_saved, stored.version)
 
 
 def _remote_code_files(model: nn.Module) -> dict[str, File]:

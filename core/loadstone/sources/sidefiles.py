@@ -39,16 +39,15 @@ _TRAINING_STATE = re.compile(
     rf"|extra_state|custom_checkpoint|.*optim_states)([-_.\d].*)?{_TENSORS}"
     r"|trainer_state\.json|latest|zero_to_fp32\.py"
 )
-# These say how the source's weight files are stored, which is not true of the files written.
-_WEIGHT_METADATA = (
-    CONFIG,
-    MANIFEST,
-    "params.json",
+#: The files in which tools declare that the weights beside them are quantized.
+QUANTIZATION_FILES = (
     "quantize_config.json",
     "quant_config.json",
     "quantization_config.json",
     "hf_quant_config.json",
 )
+# These say how the source's weight files are stored, which is not true of the files written.
+_WEIGHT_METADATA = (CONFIG, MANIFEST, "params.json", *QUANTIZATION_FILES)
 _COPY_FOLDER = re.compile(
     r"(checkpoint|step|global_step|epoch)[-_]?\d+|last-checkpoint|onnx|openvino|coreml|metal"
     r"|tflite|gguf|optimizer(_\d+)?|pytorch_model_fsdp(_\d+)?|.*\.(mlpackage|mlmodelc)"
