@@ -1,5 +1,7 @@
 """The native code. Everything else is in pyproject.toml."""
 
+from pathlib import Path
+
 from setuptools import Extension, setup
 
 # The quantizer must round exactly as torch does, whatever CFLAGS asks for.
@@ -10,7 +12,7 @@ def extension(name: str, source: str, *flags: str) -> Extension:
     return Extension(
         name,
         [f"native/{source}"],
-        depends=["native/vectors.h", "native/lanes.h", "native/matmul.c"],
+        depends=sorted(path.as_posix() for path in Path("native").glob("*.[ch]")),
         extra_compile_args=[*FLAGS, *flags],
         extra_link_args=[*flags],
         py_limited_api=True,
@@ -23,5 +25,7 @@ setup(
         extension("loadstone.lowbit._symmetric", "symmetric.c"),
         extension("loadstone.builtin.cpu._matmul", "matmul.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._matmul512", "matmul512.c", "-fopenmp"),
+        extension("loadstone.builtin.cpu._grouped", "grouped.c", "-fopenmp"),
+        extension("loadstone.builtin.cpu._grouped512", "grouped512.c", "-fopenmp"),
     ]
 )

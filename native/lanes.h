@@ -8,6 +8,13 @@ typedef __m512i Words;
 
 INLINE Words load_words(const void *bytes) { return _mm512_loadu_si512(bytes); }
 INLINE Floats repeat_four(const float *four) { return _mm512_broadcast_f32x4(_mm_loadu_ps(four)); }
+INLINE Words permute_words(Words all, Words index) { return _mm512_permutexvar_epi32(index, all); }
+
+/* A vector of float16 as two of floats. */
+INLINE void widen_halves(Words halves, Floats *two) {
+    two[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+    two[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+}
 
 /* The sum of each vector. */
 INLINE __m128 totals(Floats a, Floats b, Floats c, Floats d) {
@@ -24,6 +31,14 @@ typedef __m256i Words;
 
 INLINE Words load_words(const void *bytes) { return load_bytes(bytes); }
 INLINE Floats repeat_four(const float *four) { return _mm256_broadcast_ps((const void *)four); }
+INLINE Words permute_words(Words all, Words index) {
+    return _mm256_permutevar8x32_epi32(all, index);
+}
+
+INLINE void widen_halves(Words halves, Floats *two) {
+    two[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    two[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
 
 INLINE __m128 totals(Floats a, Floats b, Floats c, Floats d) {
     __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));

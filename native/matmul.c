@@ -6,7 +6,7 @@
  *
  * One thread sums each output in a fixed order, so results do not depend on the thread count.
  */
-#include "lanes.h"
+#include "tiles.h"
 
 #define PARTS(bits) (32 / (bits))
 #define BLOCK(bits) (LANES * PARTS(bits))
@@ -19,13 +19,6 @@
 #define FEW_ROWS 4 /* Rows that share the loads of one token. */
 #define SOME_TOKENS (LANES == 8 ? 4 : 16)
 #define SOME_ROWS (LANES == 8 ? 2 : 4)
-#define TILE_TOKENS 4
-#define TILE_ROWS (LANES == 8 ? 3 : 6)
-#define PANEL_ROWS 12 /* A panel is dequantized at once, and stays in cache for all tokens. */
-#define PANEL_COLUMNS 512
-#define MAX_TOKENS 128       /* Reordered at once. */
-#define TASK_ROWS 96         /* What a thread takes at a time. */
-#define MIN_SHARED (1 << 18) /* Fewer multiplications are not worth waking a thread for. */
 
 /* Few tokens, each a quarter longer for its offsets, use the memory of one tile of tokens. */
 _Static_assert(FEW_TOKENS * 5 <= TILE_TOKENS * 4, "too many tokens for the reordered inputs");
@@ -106,10 +99,7 @@ INLINE void reorder(const Product *p, Size token, float *ordered, Size step, int
 }
 
 INLINE void put(const Product *p, Size token, Size row, float sum) {
-    Size at = token * p->rows + row;
-    if (p->type == FLOAT32) ((float *)p->outputs)[at] = sum;
-    else if (p->type == FLOAT16) ((uint16_t *)p->outputs)[at] = _cvtss_sh(sum, 0);
-    else ((uint16_t *)p->outputs)[at] = sum == sum ? to_bfloat16(sum) : 0x7FC0;
+    store1(p->outputs, token * p->rows + row, p->type, sum);
 }
 
 /* `sums` has a tile's tokens in a vector for each of `count` rows. */
@@ -249,23 +239,6 @@ INLINE void dequantize(const Product *p, const Row *row, Size start, Size stop, 
         for (int part = 0; part < PARTS(bits); part++, weights += TILE_ROWS)
             *weights = part_of(codes, part, bits) * scales;
     }
-}
-
-/* Adds to `sums`, which has the four tokens of each row in a vector. */
-VECTOR __attribute__((noinline)) void multiply_tile(const Floats *weights, const Floats *inputs,
-                                                    Size count, __m128 *sums) {
-    Floats tile[TILE_ROWS][TILE_TOKENS] = {{{0}}};
-    do {
-        for (int t = 0; t < TILE_TOKENS; t++) {
-            Floats input = inputs[t];
-            __asm__("" : "+v"(input)); /* Or the compiler loads it again for each row. */
-            for (int r = 0; r < TILE_ROWS; r++)
-                tile[r][t] = SIMD(fmadd_ps)(weights[r], input, tile[r][t]);
-        }
-        weights += TILE_ROWS, inputs += TILE_TOKENS;
-    } while (--count);
-    for (int r = 0; r < TILE_ROWS; r++)
-        sums[r] += totals(tile[r][0], tile[r][1], tile[r][2], tile[r][3]);
 }
 
 INLINE void multiply_panel(const Product *p, Size first, Size token, Size tokens, float *scales,

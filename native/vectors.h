@@ -20,7 +20,7 @@
 
 /* Only functions with these marks use vectors, so that any processor can import a module. */
 #if LANES == 16
-#define VECTOR static __attribute__((target("avx2,fma,f16c,avx512f,avx512dq")))
+#define VECTOR static __attribute__((target("avx2,fma,f16c,avx512f,avx512dq,avx512bw")))
 #else
 #define VECTOR static __attribute__((target("avx2,fma,f16c")))
 #endif
@@ -62,6 +62,12 @@ INLINE float load1(const void *values, Size at, int type) {
     return type == BFLOAT16 ? float_of((uint32_t)half << 16) : _cvtsh_ss(half);
 }
 
+INLINE void store1(void *values, Size at, int type, float value) {
+    if (type == FLOAT32) ((float *)values)[at] = value;
+    else if (type == FLOAT16) ((uint16_t *)values)[at] = _cvtss_sh(value, 0);
+    else ((uint16_t *)values)[at] = value == value ? to_bfloat16(value) : 0x7FC0;
+}
+
 INLINE __m256 load8(const void *values, Size at, int type) {
     if (type == FLOAT32) return _mm256_loadu_ps((const float *)values + at);
     __m128i halves = _mm_loadu_si128((const __m128i *)((const uint16_t *)values + at));
@@ -74,7 +80,8 @@ INLINE __m256i load_bytes(const void *bytes) { return _mm256_loadu_si256((const 
 static PyObject *module_if_supported(PyModuleDef *definition) {
     /* Every processor that has both also has F16C, which older compilers cannot ask about. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-        (LANES == 8 || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))))
+        (LANES == 8 || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512bw"))))
         return PyModule_Create(definition);
     PyErr_Format(PyExc_ImportError, "this processor lacks %s", LANES == 8 ? "AVX2" : "AVX-512");
     return NULL;

@@ -28,6 +28,9 @@ def _make_backend(index: int) -> Backend:
 
 
 def _pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
-    from loadstone.builtin.cpu import kernels, native
+    from loadstone.builtin.cpu import grouped, kernels, native
 
-    return native.pack(encoding, rows, columns) or kernels.pack(encoding, rows, columns)
+    for pack in (native.pack, grouped.pack, kernels.pack):
+        if (packing := pack(encoding, rows, columns)) is not None:
+            return packing
+    return None

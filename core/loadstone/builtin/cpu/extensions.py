@@ -1,0 +1,79 @@
+"""What Loadstone's native kernels share: finding their build, and becoming torch operators."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+
+from loadstone import Packing
+
+Fields = Mapping[str, torch.Tensor]
+Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+NOT_BUILT = "Loadstone's native code is not built here. Load the model again."
+
+_LIBRARY = torch.library.Library("loadstone", "FRAGMENT")
+
+
+def is_turned_off() -> bool:
+    return os.environ.get("LOADSTONE_NATIVE") == "0"
+
+
+def import_extension(name: str) -> ModuleType | None:
+    """The widest build of an extension that torch's own kernels match, if any was built."""
+    # Asking torch means that ATEN_CPU_CAPABILITY=avx2 also selects a kernel's AVX2 build.
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    for build in (f"{name}512", name) if has_avx512 else (name,):
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(f"loadstone.builtin.cpu.{build}")
+    return None
+
+
+def define_operator(
+    schema: str, linear: Callable[..., torch.Tensor]
+) -> Callable[..., torch.Tensor]:
+    """A matrix product whose first arguments are the inputs and the rows of codes.
+
+    As an operator, a kernel is seen by torch.compile, tracing and the profiler. The `custom_op`
+    decorator would add several layers of Python to every call.
+    """
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, linear, "CPU")
+    _LIBRARY.impl(name, _linear_on_meta, "Meta")
+    operator: Callable[..., torch.Tensor] = getattr(torch.ops.loadstone, name).default
+    return operator
+
+
+def _linear_on_meta(inputs: torch.Tensor, packed: torch.Tensor, *_: object) -> torch.Tensor:
+    # One argument on the meta device is enough for a call to come here.
+    if not inputs.is_meta:
+        raise RuntimeError("This low-bit weight is on the meta device, and its inputs are not.")
+    return inputs.new_empty((inputs.shape[0], packed.shape[0]))
+
+
+@dataclass(frozen=True)
+class InPlace(Packing):
+    """For a kernel that reads the canonical packing, so nothing is repacked to load or to save."""
+
+    compute_dtype = torch.float32
+    is_canonical = True
+
+    @property
+    def _canonical(self) -> Packing:
+        return self.encoding.canonical(self.rows, self.columns)
+
+    def specs(self) -> Specs:
+        return self._canonical.specs()
+
+    def write(self, stored: Fields, start: int, fields: Fields) -> None:
+        self._canonical.write(stored, start, fields)
+
+    def read(self, stored: Fields, start: int, stop: int) -> Fields:
+        return self._canonical.read(stored, start, stop)
