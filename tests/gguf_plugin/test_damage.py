@@ -85,7 +85,7 @@ def test_a_big_endian_file(tmp_path, tiny_llama):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"general.architecture": "gemma2"}, "architecture 'gemma2'.*llama, qwen2"),
+        ({"general.architecture": "falcon"}, "architecture 'falcon'.*llama, qwen2"),
         ({"general.type": "adapter"}, "GGUF 'adapter' file.*peft adapter"),
         ({"llama.block_count": 4_000_000_000}, "claims 4,000,000,000 layers"),
         ({"llama.attention.key_length": 4_000_000_000}, "4 heads of size 4,000,000,000"),

@@ -32,33 +32,33 @@ class Cut:
 
 
 @pytest.mark.parametrize(
-    ("kind", "span"),
+    ("kind", "span", "dense"),
     [
         *(
-            (kind, span)
+            (kind, span, False)
             for kind in ("Q4_0", "Q8_0")
             for span in ((0, 16, 32), (0, 5, 27), (1, 32, 64))
         ),
-        ("Q8_0", (1, 7, 41)),
+        ("Q8_0", (1, 7, 41), True),
     ],
 )
-def test_a_shard_holds_the_same_values_as_the_whole(gguf_files, kind, span):
+def test_a_shard_holds_the_same_values_as_the_whole(gguf_files, kind, span, dense):
     (path, whole), (dim, start, stop) = gguf_files[kind], span
-    model = loadstone.load(path, dtype="float32", plugins=[Cut(*span)])
+    model = loadstone.load(path, dtype="float32", dequantize=dense, plugins=[Cut(*span)])
     names = [name for name, _ in whole.named_modules() if name.endswith("_proj")]
     assert len(names) == 14
     for name in names:
         expected = whole.get_submodule(name).weight.narrow(dim, start, stop - start)
         assert torch.equal(model.get_submodule(name).weight, expected), name
-    assert bool(encodings(model)) == (kind == "Q4_0")
+    assert bool(encodings(model)) != dense
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
 def test_tensor_parallel_gives_the_logits_of_transformers(gguf_files, ranks, kind):
-    path, whole = gguf_files[kind]
+    (path, whole), options = gguf_files[kind], {"dtype": "float32", "dequantize": kind == "Q8_0"}
 
     def on_rank():
-        model = loadstone.load(path, device="cpu", dtype="float32", strategy="tp")
+        model = loadstone.load(path, device="cpu", strategy="tp", **options)
         layer = model.model.layers[0]
         widths = layer.self_attn.o_proj.weight.shape[1], layer.mlp.down_proj.weight.shape[1]
         return outputs(model), widths, any(e.encoding for e in loadstone.report(model).entries)
@@ -70,9 +70,11 @@ def test_tensor_parallel_gives_the_logits_of_transformers(gguf_files, ranks, kin
         (assert_close if kind == "Q4_0" else torch.testing.assert_close)(each, outputs(whole))
 
 
-def test_a_shard_reads_only_its_blocks(gguf_files):
+def test_a_shard_reads_only_its_rows(gguf_files):
     name = "model.layers.0.mlp.down_proj.weight"
-    for kind, span, size in (("Q8_0", (1, 32, 64), 64 * 34), ("Q4_0", (0, 16, 32), 16 * 3 * 18)):
+    # A packed weight is read in whole rows.
+    cases = ("Q8_0", (1, 32, 64), 64 * 3 * 34), ("Q4_0", (0, 16, 32), 16 * 3 * 18)
+    for kind, span, size in cases:
         assert loadstone.plan(gguf_files[kind][0], plugins=[Cut(*span)])[name].read_bytes == size
 
 
@@ -88,12 +90,13 @@ def test_a_plan_reads_the_header_and_a_load_each_byte_once(gguf_files, reads, ki
     assert sum(size for *_, size in reads) == 2 * planning + weights
 
 
-def test_other_types_are_quantized_on_request(gguf_files, tmp_path):
+def test_a_file_is_dequantized_or_rounded_again_on_request(gguf_files, tmp_path):
     path, dense = gguf_files["Q8_0"]
-    loadstone.convert(path, tmp_path, dtype="float32")
+    loadstone.convert(path, tmp_path, dtype="float32", dequantize=True)
     assert_identical(reference(tmp_path), dense)
-    options = {"quantize": "int8", "dtype": "float32"}
-    assert_same_state(loadstone.load(path, **options), loadstone.load(tmp_path, **options))
+    options = {"quantize": "int4", "dtype": "float32"}
+    model = loadstone.load(path, dequantize=True, **options)
+    assert_same_state(model, loadstone.load(tmp_path, **options))
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
@@ -113,7 +116,7 @@ def test_an_adapter_gives_pefts_outputs(gguf_files, tmp_path, kind):
         if name.endswith("lora_B"):
             randomised(module)
     expected.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
-    options = {"lora": tmp_path / "lora", "dtype": "float32"}
+    options = {"lora": tmp_path / "lora", "dtype": "float32", "dequantize": kind == "Q8_0"}
     model = loadstone.load(path, **options)
     assert isinstance(model, peft.PeftModel) == (kind == "Q4_0")
     if kind == "Q4_0":
@@ -127,12 +130,12 @@ def test_an_adapter_gives_pefts_outputs(gguf_files, tmp_path, kind):
 
 
 def test_inspect_shows_the_stored_types_even_of_an_unknown_model(tmp_path, tiny_llama):
-    path = write(tmp_path / "x.gguf", tiny_llama, Type.Q4_0, {"general.architecture": "gemma2"})
+    path = write(tmp_path / "x.gguf", tiny_llama, Type.Q4_0, {"general.architecture": "falcon"})
     found = inspect(loadstone.LoadRequest(path))
     stored = [each for each in gguf.GGUFReader(path).tensors if each.tensor_type == Type.Q4_0]
     assert found.dtypes.keys() == {"Q4_0", "float32"}
     assert found.dtypes["Q4_0"]["bytes"] == sum(each.n_bytes for each in stored)
-    assert "architecture 'gemma2'" in found.problems[0]
+    assert "architecture 'falcon'" in found.problems[0]
 
 
 def test_discovery_imports_neither_torch_nor_the_gguf_library():

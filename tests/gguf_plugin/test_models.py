@@ -40,7 +40,8 @@ def test_a_file_gives_the_logits_that_transformers_gets_from_it(tmp_path, family
     path = write(tmp_path / "x.gguf", model, Type[kind])
     # transformers leaves the experts' widths at those of one published model.
     given = {"config": model.config} if "Moe" in family else {}
-    assert_same(loadstone.load(path, dtype="float32"), by_transformers(path, **given))
+    loaded = loadstone.load(path, dtype="float32", dequantize=True)
+    assert_same(loaded, by_transformers(path, **given))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_q4_0_stays_int4_and_is_never_rounded_again(tmp_path, monkeypatch, famil
     matrices = [
         name for name, _ in expected.named_parameters() if "_proj" in name and "bias" not in name
     ]
-    assert encodings(model) == dict.fromkeys([*matrices, "lm_head.weight"], "int4/g32")
+    ends = ["model.embed_tokens.weight", "lm_head.weight"]
+    assert encodings(model) == dict.fromkeys([*matrices, *ends], "int4/g32")
     for name, parameter in expected.named_parameters():
         module, _, attribute = name.rpartition(".")
         assert torch.equal(getattr(model.get_submodule(module), attribute), parameter), name
@@ -93,6 +95,9 @@ def test_each_type_is_read_by_block_as_the_library_reads_it_whole(tmp_path, tiny
     for kind in map(Type.__getitem__, BLOCK_TYPES):
         shape = gguf.quant_shape_to_byte_shape((2, 6, 768), kind)
         tensors[kind.name] = random.integers(0, 256, shape, np.uint8), kind
+    # As a scale, this byte is no number in either format, and the library makes one up.
+    for name in ("MXFP4", "NVFP4"):
+        tensors[name][0][tensors[name][0] == 255] = 0
     tensors["vector"] = tensors["Q4_0"][0][0, 0], Type.Q4_0
     checkpoint = loadstone.open_checkpoint(write(tmp_path / "x.gguf", tiny_llama, tensors=tensors))
     for name, (data, kind) in tensors.items():
@@ -171,7 +176,7 @@ def test_rotary_scaling(tmp_path, case):
 def test_another_class_and_a_built_module_load_too(gguf_files):
     path, expected = gguf_files["Q8_0"]
     with pytest.warns(loadstone.LoadstoneWarning, match="does not use.*output.weight"):
-        base = loadstone.load(path, model_class="AutoModel", dtype="float32")
+        base = loadstone.load(path, model_class="AutoModel", dtype="float32", dequantize=True)
     assert_identical(base, expected.model)
     built = transformers.LlamaForCausalLM(expected.config)
     assert_identical(loadstone.load_into(built, path), expected)

@@ -27,7 +27,8 @@ def split(tmp_path, tiny_llama):
 
 
 def assert_loads(source, gguf_files, **options):
-    assert_identical(loadstone.load(source, dtype="float32", **options), gguf_files["Q8_0"][1])
+    model = loadstone.load(source, dtype="float32", dequantize=True, **options)
+    assert_identical(model, gguf_files["Q8_0"][1])
 
 
 def test_a_folder_with_one_model(gguf_files, tmp_path):

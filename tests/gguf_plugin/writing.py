@@ -24,6 +24,7 @@ SIZES = {
     "eos_token_id": None,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 4}
 #: For each family of transformers, its architecture in llama.cpp and its own settings.
 FAMILIES = {
     "Llama": ("llama", {}),
@@ -34,13 +35,23 @@ FAMILIES = {
     "Qwen3": ("qwen3", {"head_dim": 128}),
     "Qwen2Moe": ("qwen2moe", {**_EXPERTS, "shared_expert_intermediate_size": 64}),
     "Qwen3Moe": ("qwen3moe", {**_EXPERTS, "head_dim": 32, "norm_topk_prob": True}),
+    "Gemma": ("gemma", {"head_dim": 32}),
+    "Gemma2": ("gemma2", _GEMMA),
+    "Gemma3": ("gemma3", {**_GEMMA, "num_hidden_layers": 6}),
+    "Phi": ("phi2", {}),
+    "Phi3": ("phi3", {"sliding_window": 4}),
 }
 
 
 def original(family="Llama", **overrides):
     kind = getattr(transformers, f"{family}ForCausalLM")
     torch.manual_seed(0)
-    return randomised(kind(kind.config_class(**{**SIZES, **FAMILIES[family][1], **overrides})))
+    model = randomised(kind(kind.config_class(**{**SIZES, **FAMILIES[family][1], **overrides})))
+    for name, parameter in model.named_parameters():
+        if family.startswith("Gemma") and name.endswith("norm.weight"):
+            # The file has 1 + weight, from which only such weights come back exactly.
+            parameter.data = parameter.data + 1 - 1
+    return model
 
 
 def _architecture(model):
@@ -58,6 +69,8 @@ def tensors_of(model):
             heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
             halves = tensor.reshape(heads, 2, -1, *tensor.shape[1:])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+            tensor = tensor + 1
         if name.endswith("experts.gate_up_proj"):
             for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
                 tensors[f"blk.{layer}.ffn_{part}_exps.weight"] = half
@@ -72,6 +85,7 @@ def tensors_of(model):
 
 def _keys_of(config, architecture):
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     keys = {
         "vocab_size": config.vocab_size,
         "context_length": config.max_position_embeddings,
@@ -83,9 +97,10 @@ def _keys_of(config, architecture):
         "attention.key_length": size,
         "attention.value_length": size,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.layer_norm_epsilon": getattr(config, "layer_norm_eps", None),
         "attention.sliding_window": getattr(config, "sliding_window", None) or None,
-        "rope.dimension_count": size,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "rope.dimension_count": int(size * rope.get("partial_rotary_factor", 1)),
+        "rope.freq_base": float(rope["rope_theta"]),
         "expert_count": getattr(config, "num_experts", None),
         "expert_used_count": getattr(config, "num_experts_per_tok", None),
         "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from loadstone import File, FileFormat, Folder, Layout, hookimpl
-from loadstone_gguf.layout import LAYOUT
+from loadstone import File, FileFormat, Folder, Layout, Step, hookimpl
+from loadstone_gguf.layout import DROP_INPUT_SCALES, LAYOUT
 
 if TYPE_CHECKING:
     from loadstone import LazyTensor
@@ -24,10 +24,9 @@ def resolve_checkpoint() -> FileFormat:
         return read_header(file)
 
     def read(folder: Folder, name: str) -> dict[str, LazyTensor]:
-        from loadstone_gguf.tensors import make_lazy_tensor
+        from loadstone_gguf.tensors import make_lazy_tensors
 
-        header = header_of(folder.file(name))
-        return {key: make_lazy_tensor(info) for key, info in header.tensors.items()}
+        return make_lazy_tensors(header_of(folder.file(name)).tensors)
 
     def embedded(folder: Folder, names: Sequence[str]) -> Mapping[str, Callable[[], bytes]]:
         from loadstone_gguf.embedded import embedded_files
@@ -39,5 +38,5 @@ def resolve_checkpoint() -> FileFormat:
 
 
 @hookimpl
-def adapt_state_dict() -> Layout:
-    return LAYOUT
+def adapt_state_dict() -> list[Layout | Step]:
+    return [LAYOUT, DROP_INPUT_SCALES]

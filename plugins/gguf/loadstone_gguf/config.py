@@ -1,27 +1,24 @@
-"""A transformers config and generation config, from a GGUF header."""
+"""A transformers config and generation config, from a GGUF header.
+
+Sizes come from tensors where they can: older files leave some keys out, or give the wrong one.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from math import prod
 from typing import Any
 
-from gguf import GGMLQuantizationType, Keys
+from gguf import ExpertGatingFuncType, GGMLQuantizationType, Keys
 
 from loadstone import CheckpointError
+from loadstone_gguf.families import FIELDS
 from loadstone_gguf.header import Header
 from loadstone_gguf.metadata import Metadata
-from loadstone_gguf.rope import rope_parameters
+from loadstone_gguf.names import FAMILIES
+from loadstone_gguf.rope import OLD_FACTOR, YARN_KEYS, rope_parameters
 from loadstone_gguf.tokenizer import special_ids, stop_ids
 
-_ARCHITECTURES = {
-    "llama": ("llama", "LlamaForCausalLM"),
-    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
-    "qwen2moe": ("qwen2_moe", "Qwen2MoeForCausalLM"),
-    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
-    "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
-    "smollm3": ("smollm3", "SmolLM3ForCausalLM"),
-}
 _DTYPES = {GGMLQuantizationType.F32: "float32", GGMLQuantizationType.F16: "float16"}
 _ADAPTER_HINT = " For lora=, use the peft adapter that it was made from."
 _SAMPLING = {
@@ -29,82 +26,100 @@ _SAMPLING = {
     "top_p": Keys.General.SAMPLING_TOP_P,
     "min_p": Keys.General.SAMPLING_MIN_P,
 }
+# These keys repeat what tensors or other keys say, or do not change what the model computes.
+_INFORMATIVE = (
+    Keys.LLM.VOCAB_SIZE,
+    Keys.LLM.FEED_FORWARD_LENGTH,
+    Keys.LLM.EXPERT_FEED_FORWARD_LENGTH,
+    Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH,
+    Keys.LLM.TENSOR_DATA_LAYOUT,
+    Keys.LLM.POOLING_TYPE,
+    Keys.Attention.LAYERNORM_EPS,
+    Keys.Attention.LAYERNORM_RMS_EPS,
+    Keys.Rope.SCALING_FINETUNED,
+    OLD_FACTOR,
+    *YARN_KEYS,
+)
+# With these values, a setting that a class lacks is turned off.
+_NEUTRAL = {
+    Keys.LLM.EXPERT_COUNT: (0,),
+    Keys.LLM.EXPERT_USED_COUNT: (0,),
+    Keys.LLM.EXPERT_GROUP_COUNT: (0, 1),
+    Keys.LLM.EXPERT_GROUP_USED_COUNT: (0, 1),
+    Keys.LLM.EXPERT_WEIGHTS_SCALE: (0, 1),
+    Keys.LLM.EXPERT_GATING_FUNC: (ExpertGatingFuncType.SOFTMAX,),
+    Keys.LLM.NEXTN_PREDICT_LAYERS: (0,),
+    Keys.LLM.ATTN_LOGIT_SOFTCAPPING: (0,),
+    Keys.LLM.FINAL_LOGIT_SOFTCAPPING: (0,),
+    Keys.Attention.CAUSAL: (True,),
+    Keys.Attention.SLIDING_WINDOW: (0,),
+    Keys.Attention.MAX_ALIBI_BIAS: (0,),
+    Keys.Attention.CLAMP_KQV: (0,),
+}
 
 
 def model_config(header: Header) -> dict[str, Any]:
     metadata = header.metadata
-    architecture = _read_architecture(metadata)
-    model_type, model_class = _ARCHITECTURES[architecture]
-    vocabulary, width = _find_shape(header, "token_embd.weight")
+    model_type = _choose_model_type(metadata)
+    vocabulary, width = header.matrix_shape("token_embd.weight")
+    metadata.expect(Keys.LLM.EMBEDDING_LENGTH, width)
     config = {
         "model_type": model_type,
-        "architectures": [model_class],
-        "dtype": _choose_dtype(header),
+        "architectures": [FAMILIES[model_type].model_class],
+        "dtype": _choose_dtype(header, model_type),
         "vocab_size": vocabulary,
         "hidden_size": width,
         "num_hidden_layers": _count_layers(header),
         "max_position_embeddings": metadata.positive(Keys.LLM.CONTEXT_LENGTH, int),
-        "rms_norm_eps": metadata.positive(Keys.Attention.LAYERNORM_RMS_EPS, float),
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        **_attention_fields(header, width),
+        **_attention_fields(header, width, model_type),
         **_token_id_fields(metadata, vocabulary),
     }
-    if architecture in ("llama", "qwen3", "qwen3moe", "smollm3"):
-        config["attention_bias"] = "blk.0.attn_q.bias" in header.tensors
-    if architecture in ("llama", "smollm3"):
-        config["mlp_bias"] = "blk.0.ffn_up.bias" in header.tensors
-    if architecture == "qwen2moe":
-        config["qkv_bias"] = "blk.0.attn_q.bias" in header.tensors
-    if architecture.endswith("moe"):
-        return config | _qwen_expert_fields(header, architecture)
-    # llama.cpp calls Mistral and Mixtral "llama". Without a window, Mistral computes as Llama does.
-    window = metadata.get(Keys.Attention.SLIDING_WINDOW, int) or None
-    experts = metadata.get(Keys.LLM.EXPERT_COUNT, int)
-    if architecture == "llama" and experts:
-        config |= _expert_fields(header, "num_local_experts", "intermediate_size")
-        return _as_family(config, "Mixtral", window)
-    config["intermediate_size"] = _find_shape(header, "blk.0.ffn_down.weight")[1]
-    return _as_family(config, "Mistral", window) if architecture == "llama" and window else config
+    for read_fields in FIELDS[model_type]:
+        config |= read_fields(header, config)
+    _refuse_other_settings(metadata)
+    return config
 
 
-def _read_architecture(metadata: Metadata) -> str:
+def _refuse_other_settings(metadata: Metadata) -> None:
+    """A key of the architecture that no field was made from would be lost without a word."""
+    prefix = metadata.expand_key("{arch}.")
+    known = metadata.asked | set(map(metadata.expand_key, _INFORMATIVE))
+    for key, value in metadata.values.items():
+        is_unread = key.startswith(prefix) and key not in known
+        if is_unread and value not in _NEUTRAL.get("{arch}." + key.removeprefix(prefix), ()):
+            raise metadata.invalid_error(key)
+
+
+def _choose_model_type(metadata: Metadata) -> str:
     kind = metadata.get(Keys.General.TYPE, str) or "model"
     if kind != "model":
         hint = _ADAPTER_HINT if kind == "adapter" else ""
         raise CheckpointError(f"{metadata.where} is a GGUF {kind!r:.80} file, not a model.{hint}")
     architecture = metadata.get(Keys.General.ARCHITECTURE, str)
-    if architecture not in _ARCHITECTURES:
+    types = [name for name, family in FAMILIES.items() if family.architecture == architecture]
+    if not types:
+        known = dict.fromkeys(family.architecture for family in FAMILIES.values())
         raise CheckpointError(
             f"{metadata.where} has the architecture {architecture!r:.80}, and only these are read "
-            f"from GGUF: {', '.join(_ARCHITECTURES)}. Load the original model instead."
+            f"from GGUF: {', '.join(known)}. Load the original model instead."
         )
-    return architecture
+    if architecture != "llama":
+        return types[0]
+    # llama.cpp calls Mistral and Mixtral "llama". Without a window, Mistral computes as Llama does.
+    if metadata.get(Keys.LLM.EXPERT_COUNT, int):
+        return "mixtral"
+    return "mistral" if metadata.get(Keys.Attention.SLIDING_WINDOW, int) else "llama"
 
 
-def _as_family(config: dict[str, Any], family: str, window: int | None) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if not key.endswith("_bias")}
-    names = {"model_type": family.lower(), "architectures": [f"{family}ForCausalLM"]}
-    return kept | names | {"sliding_window": window}
-
-
-def _find_shape(header: Header, *names: str) -> tuple[int, ...]:
-    """The last two sizes of the first of these tensors that the file has.
-
-    Sizes come from tensors where they can: older files leave some keys out, or give the wrong one.
-    """
-    for name in names:
-        if name in header.tensors and len(shape := header.tensors[name].shape) >= 2:
-            return shape[-2:]
-    cause = "" if header.tensors else " It holds no tensors at all, only metadata."
-    raise CheckpointError(f"{header.metadata.where} has no matrix {names[0]}.{cause}")
-
-
-def _choose_dtype(header: Header) -> str:
+def _choose_dtype(header: Header, model_type: str) -> str:
     """Quantized files get bfloat16, which the int4 kernels take, and which cannot overflow."""
     values: Counter[GGMLQuantizationType] = Counter()
     for info in header.tensors.values():
-        values[info.kind] += prod(info.shape)
-    return _DTYPES.get(values.most_common(1)[0][0], "bfloat16")
+        values[info.kind] += math.prod(info.shape)
+    dtype = _DTYPES.get(values.most_common(1)[0][0], "bfloat16")
+    # Gemma 3's activations pass the range of float16. llama.cpp keeps them in float32.
+    return "bfloat16" if (model_type, dtype) == ("gemma3_text", "float16") else dtype
 
 
 def _count_layers(header: Header) -> int:
@@ -119,51 +134,39 @@ def _count_layers(header: Header) -> int:
     return count
 
 
-def _attention_fields(header: Header, width: int) -> dict[str, Any]:
+def _attention_fields(header: Header, width: int, model_type: str) -> dict[str, Any]:
     metadata = header.metadata
     heads = metadata.positive(Keys.Attention.HEAD_COUNT, int)
     size = metadata.positive(Keys.Attention.KEY_LENGTH, int, width // heads or 1)
-    rows = _find_shape(header, "blk.0.attn_q.weight")[0]
     kv_heads = metadata.positive(Keys.Attention.HEAD_COUNT_KV, int, heads)
-    if heads * size != rows or heads % kv_heads or size % 2:
+    name, stored_heads = "blk.0.attn_q.weight", heads
+    if "blk.0.attn_qkv.weight" in header.tensors:
+        name, stored_heads = "blk.0.attn_qkv.weight", heads + 2 * kv_heads
+    rows = header.matrix_shape(name)[0]
+    if stored_heads * size != rows or heads % kv_heads or size % 2:
         raise CheckpointError(
             f"{metadata.where} is damaged: {heads:,} heads of size {size:,}, with {kv_heads:,} for "
-            f"keys, do not fit the {rows:,} rows of blk.0.attn_q.weight."
+            f"keys, do not fit the {rows:,} rows of {name}."
         )
-    # These classes have one size for keys and values, rotate all of it, and are causal.
-    for key in (Keys.Attention.VALUE_LENGTH, Keys.Rope.DIMENSION_COUNT):
-        if metadata.get(key, int) not in (None, size):
-            raise metadata.invalid_error(key)
-    if metadata.get(Keys.Attention.CAUSAL, bool) is False:
-        raise metadata.invalid_error(Keys.Attention.CAUSAL)
+    # These classes have one size for keys and values, and only Phi rotates less than all of it.
+    metadata.expect(Keys.Attention.VALUE_LENGTH, size)
+    rotated = metadata.positive(Keys.Rope.DIMENSION_COUNT, int, size)
+    is_phi = model_type in ("phi", "phi3")
+    if rotated % 2 or rotated > size or (rotated < size and not is_phi):
+        raise metadata.invalid_error(Keys.Rope.DIMENSION_COUNT)
+    rope = rope_parameters(header, rotated, only_longrope=model_type == "phi3")
+    if is_phi:
+        # transformers rounds the product down, so the quotient must not fall short.
+        share = rotated / size
+        rope["partial_rotary_factor"] = (
+            math.nextafter(share, 1) if share * size < rotated else share
+        )
     return {
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": size,
-        "rope_parameters": rope_parameters(header, size),
+        "rope_parameters": rope,
     }
-
-
-def _expert_fields(header: Header, count_field: str, width_field: str) -> dict[str, Any]:
-    metadata = header.metadata
-    count = _find_shape(header, "blk.0.ffn_gate_inp.weight")[0]
-    used = metadata.positive(Keys.LLM.EXPERT_USED_COUNT, int)
-    if used > count:
-        raise metadata.invalid_error(Keys.LLM.EXPERT_USED_COUNT)
-    width = _find_shape(header, "blk.0.ffn_down_exps.weight", "blk.0.ffn_down.0.weight")[1]
-    return {count_field: count, "num_experts_per_tok": used, width_field: width}
-
-
-def _qwen_expert_fields(header: Header, architecture: str) -> dict[str, Any]:
-    fields = _expert_fields(header, "num_experts", "moe_intermediate_size")
-    # No key holds this, since llama.cpp hard-codes it for each architecture.
-    fields["norm_topk_prob"] = architecture == "qwen3moe"
-    if unused := header.metadata.get(Keys.LLM.FEED_FORWARD_LENGTH, int):
-        fields["intermediate_size"] = unused
-    if architecture == "qwen2moe":
-        shared = _find_shape(header, "blk.0.ffn_down_shexp.weight")[1]
-        fields["shared_expert_intermediate_size"] = shared
-    return fields
 
 
 def _token_id_fields(metadata: Metadata, vocabulary: int | None = None) -> dict[str, Any]:

@@ -63,6 +63,14 @@ class Header:
     metadata: Metadata
     tensors: dict[str, TensorInfo]
 
+    def matrix_shape(self, *names: str) -> tuple[int, ...]:
+        """The last two sizes of the first of these tensors that the file has."""
+        for name in names:
+            if name in self.tensors and len(shape := self.tensors[name].shape) >= 2:
+                return shape[-2:]
+        cause = "" if self.tensors else " It holds no tensors at all, only metadata."
+        raise CheckpointError(f"{self.metadata.where} has no matrix {names[0]}.{cause}")
+
 
 class _Cursor:
     """Reads ahead in growing steps, since nothing tells how long a header is."""

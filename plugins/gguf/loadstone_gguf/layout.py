@@ -8,43 +8,31 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from loadstone import CheckpointError, Layout, Step, StepContext
+from loadstone_gguf.names import FAMILIES, translate
 
 if TYPE_CHECKING:
     import torch
 
     Tensors = Mapping[str, torch.Tensor]
 
-_INTERLEAVED = ("llama", "mistral", "mixtral", "smollm3")
-_MODEL_TYPES = (*_INTERLEAVED, "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-
-_GLOBAL = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_PER_LAYER = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj",
-    "ffn_down_shexp": "mlp.shared_expert.down_proj",
-}
-_STACKED = {
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-    "ffn_down_exps.weight": "mlp.experts.down_proj",
-}
 # These tensors go into the config's rope_parameters instead.
 _ROPE = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,6})\.weight")
+_FUSED = re.compile(r"blk\.\d+\.attn_qkv\.(weight|bias)")
 _QUERY_OR_KEY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
+
+
+def _drop_input_scales(tensors: Tensors, context: StepContext) -> Tensors:
+    """A file that was converted from NVFP4 has the scales of its activations too."""
+    if context.checkpoint.format != "gguf":
+        return tensors
+    kept = {name: tensor for name, tensor in tensors.items() if not name.endswith(".input_scale")}
+    if len(kept) < len(tensors):
+        context.notes.append(
+            "The checkpoint has scales for quantized activations, which are not used: activations "
+            "stay in floating point."
+        )
+    return kept
 
 
 def _join_experts(tensors: Tensors, context: StepContext) -> Tensors:
@@ -83,6 +71,50 @@ def _check_expert(
     return tensor
 
 
+def _split_qkv(tensors: Tensors, context: StepContext) -> Tensors:
+    """A fused tensor has all the rows of q, then those of k, then those of v."""
+    config, result, where = context.config, dict(tensors), context.checkpoint.name
+    assert config is not None
+    heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+    for name in filter(_FUSED.fullmatch, tensors):
+        size, rest = divmod(len(tensors[name]), sum(heads))
+        if rest:
+            raise CheckpointError(
+                f"{where}: {name} has {len(tensors[name]):,} rows, which do not fit {heads[0]} "
+                f"heads with {heads[1]} for keys and as many for values."
+            )
+        parts = result.pop(name).split([count * size for count in heads])
+        for letter, part in zip("qkv", parts, strict=True):
+            if (own := name.replace("qkv", letter)) in tensors:
+                raise CheckpointError(f"{where} is damaged: it has both {name} and {own}.")
+            result[own] = part
+    return result
+
+
+def _join_qkv(tensors: Tensors, context: StepContext) -> Tensors:
+    """Phi-3 has one layer for all three. The core reports the tensors that this leaves apart."""
+    import torch
+
+    result = dict(tensors)
+    for name in [name for name in tensors if name.endswith(".attn_q.weight")]:
+        *names, fused = (name.replace("_q.", f"_{part}.") for part in ("q", "k", "v", "qkv"))
+        if fused in tensors:
+            raise CheckpointError(
+                f"{context.checkpoint.name} is damaged: it has both {fused} and {name}."
+            )
+        if all(n in tensors and tensors[n].shape[1:] == tensors[name].shape[1:] for n in names):
+            result[fused] = torch.cat([result.pop(each) for each in names])
+    return result
+
+
+def _shift_norms(tensors: Tensors, context: StepContext) -> Tensors:
+    """Gemma's norms multiply by ``1 + weight``, and llama.cpp stores that sum."""
+    return {
+        name: tensor.float() - 1 if name.endswith("norm.weight") else tensor
+        for name, tensor in tensors.items()
+    }
+
+
 def _split_rotary_pairs(tensors: Tensors, context: StepContext) -> Tensors:
     """Within a head, llama.cpp rotates neighbouring rows, and transformers the two halves."""
     import torch
@@ -100,36 +132,36 @@ def _split_rotary_pairs(tensors: Tensors, context: StepContext) -> Tensors:
 
 
 def _rename(tensors: Tensors, context: StepContext) -> Tensors:
-    result = {}
+    assert context.config is not None
+    names, result = FAMILIES[context.config.model_type].names, {}
     for name, tensor in tensors.items():
         if name.endswith(".scale"):
             raise CheckpointError(
                 f"{context.checkpoint.name} scales whole tensors by others, such as {name}, which "
-                "is not supported. Use a file of another quantization."
+                "is supported only for NVFP4. Use a file of another quantization."
             )
         if name.endswith(".ffn_gate_inp_shexp.weight") and tensor.ndim == 1:
             tensor = tensor[None]
         if name not in _ROPE:
-            result[_convert_name(name)] = tensor
+            result[translate(name, names)] = tensor
     return result
 
 
-def _convert_name(name: str) -> str:
-    """An unknown name is kept, for the core to report."""
-    layer = _LAYER.fullmatch(name)
-    if layer and layer[2] in _STACKED:
-        return f"model.layers.{layer[1]}.{_STACKED[layer[2]]}"
-    module, _, attribute = (layer[2] if layer else name).rpartition(".")
-    prefix, modules = (f"model.layers.{layer[1]}.", _PER_LAYER) if layer else ("", _GLOBAL)
-    return f"{prefix}{modules[module]}.{attribute}" if module in modules else name
+_ALL = tuple(FAMILIES)
+_JOINED = [kind for kind, family in FAMILIES.items() if "blk.{}.attn_qkv" in family.names]
+_INTERLEAVED = [kind for kind, family in FAMILIES.items() if family.interleaved]
+_SHIFTED = [kind for kind, family in FAMILIES.items() if family.norms_plus_one]
 
-
+DROP_INPUT_SCALES = Step("gguf-drop-input-scales", _drop_input_scales, stage="decode")
 LAYOUT = Layout(
     "gguf",
     detect=lambda tensors: "token_embd.weight" in tensors or "blk.0.attn_q.weight" in tensors,
     steps=[
-        Step("gguf-join-experts", _join_experts, architectures=_MODEL_TYPES),
+        Step("gguf-join-experts", _join_experts, architectures=_ALL),
+        Step("gguf-split-qkv", _split_qkv, architectures=[k for k in _ALL if k not in _JOINED]),
+        Step("gguf-join-qkv", _join_qkv, architectures=_JOINED),
         Step("gguf-split-rotary-pairs", _split_rotary_pairs, architectures=_INTERLEAVED),
-        Step("gguf-rename", _rename, architectures=_MODEL_TYPES),
+        Step("gguf-shift-norms", _shift_norms, architectures=_SHIFTED),
+        Step("gguf-rename", _rename, architectures=_ALL),
     ],
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from loadstone import CheckpointError
@@ -16,10 +16,14 @@ Number = TypeVar("Number", int, float)
 
 @dataclass(frozen=True)
 class Metadata:
-    """Keys may start with ``{arch}``, as the constants of the gguf library do."""
+    """Keys may start with ``{arch}``, as the constants of the gguf library do.
+
+    `asked` gathers the keys that were asked for, so that the others can be refused.
+    """
 
     where: str
     values: Mapping[str, Any]
+    asked: set[str] = field(default_factory=set, compare=False)
 
     def expand_key(self, key: str) -> str:
         # Only the start is expanded: the rest may come from the file, and repeat the placeholder.
@@ -27,8 +31,12 @@ class Metadata:
             return key
         return key.replace("{arch}", str(self.values.get("general.architecture")), 1)
 
+    def raw(self, key: str, default: Any = None) -> Any:
+        self.asked.add(name := self.expand_key(key))
+        return self.values.get(name, default)
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T | None:
-        value = self.values.get(self.expand_key(key), default)
+        value = self.raw(key, default)
         if kind is float and type(value) is int:
             value = float(value)
         if value is None:
@@ -49,7 +57,7 @@ class Metadata:
         return value
 
     def array(self, key: str, kind: type[T], length: int | None = None) -> list[T] | None:
-        values = self.values.get(self.expand_key(key))
+        values = self.raw(key)
         if values is None:
             return None
         # All the items of an array have one type.
@@ -60,6 +68,11 @@ class Metadata:
                 f"{self.where} is damaged: {key} has {len(values):,} items, not {length:,}."
             )
         return values
+
+    def expect(self, key: str, *allowed: object) -> None:
+        """Refuse any other value, for a setting that the model has no field for."""
+        if self.raw(key) not in (None, *allowed):
+            raise self.invalid_error(key)
 
     def invalid_error(self, key: str) -> CheckpointError:
         name = self.expand_key(key)

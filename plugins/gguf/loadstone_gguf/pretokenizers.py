@@ -22,7 +22,8 @@ class PreTokenizer:
 
 _SPACES = r"\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDING}|{_LEAD}\p{{L}}+"
 _PUNCT = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
@@ -31,9 +32,11 @@ _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_PUNCT}|{_SPACES}"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_PUNCT}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_PUNCT}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_PUNCT}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+_GPT4O = rf"(?:{_CASED_WORDS}){_ENDING}?|\p{{N}}{{1,3}}|{_PUNCT}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
 _NAMES = {
-    ("gpt-2",): PreTokenizer((_GPT2,)),
+    ("gpt-2", "phi-2"): PreTokenizer((_GPT2,)),
+    ("gpt-4o",): PreTokenizer((_GPT4O,)),
     ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
     ("llama-bpe", "llama3", "llama-v3"): PreTokenizer(
         (_LLAMA3,), ignore_merges=True, adds_bos=True

@@ -14,39 +14,28 @@ from loadstone_gguf.tensors import make_lazy_tensor
 
 Rope = Keys.Rope
 
-_OLD_FACTOR = "{arch}.rope.scale_linear"
+OLD_FACTOR = "{arch}.rope.scale_linear"
 _YARN = {
     "attention_factor": Rope.SCALING_YARN_ATTN_FACTOR,
     "beta_fast": Rope.SCALING_YARN_BETA_FAST,
     "beta_slow": Rope.SCALING_YARN_BETA_SLOW,
 }
-_KNOWN_KEYS = (
-    Rope.SCALING_TYPE,
-    Rope.SCALING_FACTOR,
-    Rope.SCALING_ATTN_FACTOR,
-    Rope.SCALING_ORIG_CTX_LEN,
-    Rope.SCALING_FINETUNED,
-    Rope.SCALING_YARN_EXT_FACTOR,
-    *_YARN.values(),
-)
+#: Without YaRN, these have no effect.
+YARN_KEYS = (Rope.SCALING_YARN_EXT_FACTOR, *_YARN.values())
 # Llama 3.1 to 3.3 share these frequency factors and this original context length.
 _LOW, _HIGH, _TRAINED = 1.0, 4.0, 8192
 
 
-def rope_parameters(header: Header, head_size: int) -> dict[str, Any]:
-    metadata = header.metadata
-    known = {metadata.expand_key(key) for key in _KNOWN_KEYS}
-    for key in metadata.values:
-        if key.startswith(metadata.expand_key("{arch}.rope.scaling.")) and key not in known:
-            raise metadata.invalid_error(key)
-    theta = metadata.positive(Rope.FREQ_BASE, float, 10_000.0)
-    return {"rope_theta": theta, **_read_scaling(header, theta, head_size // 2)}
+def rope_parameters(header: Header, rotated: int, *, only_longrope: bool) -> dict[str, Any]:
+    """`rotated` dims of each head turn. With `only_longrope`, the class has no other scaling."""
+    theta = header.metadata.positive(Rope.FREQ_BASE, float, 10_000.0)
+    return {"rope_theta": theta, **_read_scaling(header, theta, rotated // 2, only_longrope)}
 
 
-def _read_scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
+def _read_scaling(header: Header, theta: float, pairs: int, only_longrope: bool) -> dict[str, Any]:
     metadata = header.metadata
     kind = metadata.get(Rope.SCALING_TYPE, str) or "linear"
-    key = Rope.SCALING_FACTOR if metadata.get(Rope.SCALING_FACTOR, float) else _OLD_FACTOR
+    key = Rope.SCALING_FACTOR if metadata.get(Rope.SCALING_FACTOR, float) else OLD_FACTOR
     factor = metadata.positive(key, float) if metadata.get(key, float) and kind != "none" else 1.0
     attention = metadata.positive(Rope.SCALING_ATTN_FACTOR, float, 1.0)
     context = metadata.positive(Keys.LLM.CONTEXT_LENGTH, int)
@@ -55,14 +44,15 @@ def _read_scaling(header: Header, theta: float, pairs: int) -> dict[str, Any]:
     short = fixed or _read_factors(header, "rope_factors_short.weight", pairs)
     long = fixed or _read_factors(header, "rope_factors_long.weight", pairs)
 
-    if kind == "yarn" and not (short or long):
+    if kind == "yarn" and not (short or long or only_longrope):
         return _read_yarn(metadata, factor, trained, attention)
     if kind not in ("none", "linear", "longrope") or bool(short) != bool(long):
         raise metadata.invalid_error(Rope.SCALING_TYPE)
-    if not short and attention == 1:
-        linear = {"rope_type": "linear", "factor": factor}
-        return {"rope_type": "default"} if factor == 1 else linear
-    if fixed and factor == attention == 1 and _is_llama3(fixed, theta):
+    if not short and factor == attention == 1:
+        return {"rope_type": "default"}
+    if not short and attention == 1 and not only_longrope:
+        return {"rope_type": "linear", "factor": factor}
+    if fixed and factor == attention == 1 and not only_longrope and _is_llama3(fixed, theta):
         return {
             "rope_type": "llama3",
             "factor": fixed[-1],

@@ -1,14 +1,16 @@
-"""A tensor of a GGUF file as a lazy tensor."""
+"""The tensors of a GGUF file as lazy tensors."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
-from loadstone import CheckpointError, LazyTensor, SymmetricInt, decode_blocks
+from loadstone import CheckpointError, LazyTensor, decode_blocks
+from loadstone_gguf.blocks import BLOCK_TYPES
 from loadstone_gguf.header import TensorInfo
 
 _DENSE_DTYPES = {
@@ -21,20 +23,31 @@ _DENSE_DTYPES = {
     GGMLQuantizationType.I32: torch.int32,
     GGMLQuantizationType.I64: torch.int64,
 }
-_Q4_0 = SymmetricInt(4, 32, torch.float16)
 # The library makes several working copies, which at this size stay in the cache.
 _CHUNK_VALUES = 1 << 18
 
 
-def make_lazy_tensor(info: TensorInfo) -> LazyTensor:
+def make_lazy_tensors(infos: Mapping[str, TensorInfo]) -> dict[str, LazyTensor]:
+    """An NVFP4 weight takes in the tensor that scales it as a whole."""
+    tensors = {}
+    used = set()
+    for name, info in infos.items():
+        stem, scale = name.removesuffix(".weight"), None
+        if info.kind == GGMLQuantizationType.NVFP4 and len(info.shape) > 1:
+            scale = infos.get(f"{stem}.scale")
+        if scale is not None:
+            used.add(scale.name)
+        tensors[name] = make_lazy_tensor(info, scale)
+    return {name: tensor for name, tensor in tensors.items() if name not in used}
+
+
+def make_lazy_tensor(info: TensorInfo, scale: TensorInfo | None = None) -> LazyTensor:
     file, name, kind = info.file, info.name, info.kind
     if kind in _DENSE_DTYPES:
         return LazyTensor.from_file(file, info.offset, info.shape, _DENSE_DTYPES[kind], name=name)
     blocks = LazyTensor.from_file(file, info.offset, info.blocks_shape, torch.uint8, name=name)
-    if kind == GGMLQuantizationType.Q4_0 and len(info.shape) > 1:
-        codes, scales = decode_blocks(blocks, _unpack_q4_0, kind=kind.name)
-        fields = {"codes": codes, "scales": scales}
-        return LazyTensor.from_encoded(_Q4_0, fields, info.shape, torch.float32)
+    if kind in BLOCK_TYPES and len(info.shape) > 1:
+        return _keep_packed(info, blocks, scale)
     try:
         return decode_blocks(blocks, functools.partial(_dequantize_blocks, kind), kind=kind.name)[0]
     except NotImplementedError:
@@ -44,16 +57,34 @@ def make_lazy_tensor(info: TensorInfo) -> LazyTensor:
         ) from None
 
 
-def _unpack_q4_0(blocks: torch.Tensor) -> list[torch.Tensor]:
-    """Split Q4_0 blocks into codes and scales.
+def _keep_packed(info: TensorInfo, blocks: LazyTensor, scale: TensorInfo | None) -> LazyTensor:
+    block_type = BLOCK_TYPES[info.kind]
+    stored: dict[str, torch.Tensor] = {}
+    if info.kind == GGMLQuantizationType.NVFP4:
+        stored["outer_scale"] = _outer_scales(info, scale)
+    keys = [key for key in block_type.encoding.canonical(1, 1).specs() if key not in stored]
 
-    After its float16 scale, a block has codes 0 to 15 in the low nibbles and 16 to 31 in the high.
-    """
-    scales = blocks[:, :2].clone(memory_format=torch.contiguous_format).view(torch.float16)
-    pairs = blocks[:, 2:].clone(memory_format=torch.contiguous_format).view(torch.int64)
-    # This works on eight bytes at a time, since torch is slow over so short a last dim.
-    codes = torch.cat([pairs, pairs >> 4], 1).bitwise_and_(0x0F0F0F0F0F0F0F0F)
-    return [codes.view(torch.int8).sub_(8), scales]
+    def decode(data: torch.Tensor) -> list[torch.Tensor]:
+        parts = block_type.to_canonical(data)
+        return [parts[key] for key in keys]
+
+    stored.update(zip(keys, decode_blocks(blocks, decode, kind=info.kind.name), strict=True))
+    return LazyTensor.from_canonical(block_type.encoding, stored, info.shape, torch.float32)
+
+
+def _outer_scales(info: TensorInfo, scale: TensorInfo | None) -> torch.Tensor:
+    """The bytes of a weight's scale, or of each expert's, repeated for every row."""
+    *stack, rows, _ = info.shape
+    if scale is None:
+        values = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    elif scale.shape == (tuple(stack) or (1,)) and scale.kind == GGMLQuantizationType.F32:
+        values = make_lazy_tensor(scale).reshape(*stack, 1, 1)
+    else:
+        raise CheckpointError(
+            f"{info.file.name} is damaged: {scale.name} should hold one F32 number for each matrix "
+            f"of {info.name}, and is {scale.kind.name} of the shape {list(scale.shape)}."
+        )
+    return values.view(torch.uint8).expand(*stack, rows, 4)
 
 
 def _dequantize_blocks(kind: GGMLQuantizationType, blocks: torch.Tensor) -> list[torch.Tensor]:

@@ -29,7 +29,20 @@ _LONGEST_PIECE = 512
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ROLES = {"bos": Key.BOS_ID, "eos": Key.EOS_ID, "unk": Key.UNK_ID, "pad": Key.PAD_ID}
 # A file gives one end token of the several that a chat model has. llama.cpp, too, goes by name.
-_STOP_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_STOP_TOKENS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<|end|>", "<end_of_turn>"),
+)
+# Phi-3's other added tokens take in the whitespace that follows them. No key says so.
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+# These are for files from before the key that names the pre-tokenizer.
+_DEFAULT_PRE = {
+    "qwen2": "qwen2",
+    "qwen2moe": "qwen2",
+    "qwen3": "qwen2",
+    "qwen3moe": "qwen2",
+    "phi2": "phi-2",
+}
 
 
 def special_ids(metadata: Metadata, size: int | None = None) -> dict[str, int]:
@@ -73,9 +86,15 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
         raise _unsupported(metadata, f"a tokenizer of the kind {model!r:.80}")
 
     special = {i for i, kind in enumerate(types) if kind in _SPECIAL_TYPES} | set(ids.values())
+    strips = (_architecture(metadata), model) == ("phi3", "llama")
     result.add_tokens(
         [
-            AddedToken(token, special=i in special, normalized=False)
+            AddedToken(
+                token,
+                special=i in special,
+                normalized=False,
+                rstrip=strips and token not in _PHI3_UNSTRIPPED,
+            )
             for i, token in enumerate(tokens)
             if i in special or types[i] == TokenType.USER_DEFINED
         ]
@@ -87,6 +106,10 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     added = {role: i for role, i in ids.items() if adds.get(role)}
     result.post_processor = _build_template(tokens, added)
     return result
+
+
+def _architecture(metadata: Metadata) -> str:
+    return metadata.get(Keys.General.ARCHITECTURE, str) or ""
 
 
 def _unsupported(metadata: Metadata, what: str) -> CheckpointError:
@@ -106,9 +129,7 @@ def _read_tokens(metadata: Metadata) -> list[str]:
 
 
 def _find_pre_tokenizer(metadata: Metadata) -> PreTokenizer:
-    name = metadata.get(Key.PRE, str)
-    if name is None and (metadata.get(Keys.General.ARCHITECTURE, str) or "").startswith("qwen"):
-        name = "qwen2"  # Files from before this key.
+    name = metadata.get(Key.PRE, str, _DEFAULT_PRE.get(_architecture(metadata)))
     if name not in PRE_TOKENIZERS:
         what = f"the pre-tokenizer {name!r:.80}" if name else "no pre-tokenizer"
         raise _unsupported(metadata, what)
@@ -148,7 +169,7 @@ def _build_sentencepiece(
     model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     normalize: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get(Key.ADD_PREFIX, bool) is not False:
+    if metadata.get(Key.ADD_PREFIX, bool, not _architecture(metadata).startswith("gemma")):
         normalize.insert(0, normalizers.Prepend(_SPACE))
         decode.append(decoders.Strip(" ", left=1))
     result = Tokenizer(model)

@@ -1,0 +1,102 @@
+"""From the bit planes of ggml's blocks to one stream of codes, lowest bits first.
+
+Array operators are slow over a short last dim. So all arithmetic here runs over flat arrays of wide
+integers, and a run of bytes moves as a single item of NumPy's opaque type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Plane:
+    """`bits` bits of each code, in the block's member `name`.
+
+    Its bytes come in runs of `run`. A run gives the lowest field of each of its bytes, then the
+    next field of each, and so on.
+    """
+
+    name: str
+    bits: int
+    run: int
+
+
+def unpack(members: Mapping[str, Bytes], planes: Sequence[Plane]) -> Bytes:
+    """A byte for each code, from flat members. The first plane has the lowest bits."""
+    codes, shift = _spread(members[planes[0].name], planes[0], 0), planes[0].bits
+    for plane in planes[1:]:
+        codes |= _spread(members[plane.name], plane, shift)
+        shift += plane.bits
+    return codes
+
+
+def repack(members: Mapping[str, Bytes], planes: Sequence[Plane]) -> Bytes:
+    """The codes as the canonical packing has them. This may overwrite the members."""
+    data, bits = members[planes[0].name], sum(plane.bits for plane in planes)
+    if bits == 8:
+        return data
+    if len(planes) == 1 and bits == 4:
+        return _repack_nibbles(data, planes[0].run)
+    return _pack(unpack(members, planes), bits)
+
+
+def _spread(data: Bytes, plane: Plane, shift: int) -> Bytes:
+    """A byte for each field of a plane, moved up by `shift` bits."""
+    if (plane.bits, plane.run) == (1, 1):
+        return np.unpackbits(data, bitorder="little") * np.uint8(1 << shift)
+    width = min(plane.run, 8)
+    words = data.view(f"<u{width}")
+    mask = int.from_bytes(bytes([((1 << plane.bits) - 1) << shift] * width), "little")
+    runs = np.empty((len(data) // plane.run, 8 // plane.bits), f"V{plane.run}")
+    field = np.empty_like(words)
+    for index in range(runs.shape[1]):
+        distance = index * plane.bits - shift
+        move = np.right_shift if distance > 0 else np.left_shift
+        np.bitwise_and(
+            move(words, abs(distance), out=field) if distance else words, mask, out=field
+        )
+        runs[:, index] = field.view(runs.dtype)
+    return runs.reshape(-1).view(np.uint8)
+
+
+def _repack_nibbles(data: Bytes, run: int) -> Bytes:
+    """Two neighbouring bytes trade their inner nibbles. One is then a byte of the run's first
+    half of codes, and the other a byte of its second half."""
+    pairs = data.view("<u2")
+    traded: NDArray[np.uint16] = pairs >> 4
+    traded ^= pairs
+    traded &= 0x00F0
+    traded *= 0x11
+    pairs ^= traded
+    halves = traded.view(f"V{run // 2}").reshape(-1, 2)
+    halves[:, 0] = pairs.astype(np.uint8).view(halves.dtype)
+    pairs >>= 8
+    halves[:, 1] = pairs.astype(np.uint8).view(halves.dtype)
+    return traded.view(np.uint8)
+
+
+def _pack(codes: Bytes, bits: int) -> Bytes:
+    """Overwrites `codes`. Each stage closes the gap between the halves of ever wider lanes, until
+    a lane's codes fill whole bytes."""
+    scratch, size = np.empty_like(codes), 1
+    while bits % 8:
+        lanes, high = codes.view(f"<u{2 * size}"), scratch.view(f"<u{2 * size}")
+        np.right_shift(lanes, 8 * size, out=high)
+        high *= (1 << 8 * size) - (1 << bits)
+        lanes -= high
+        size, bits = 2 * size, 2 * bits
+    source, used = codes.reshape(-1, size), bits // 8
+    target, start = scratch[: len(source) * used].reshape(-1, used), 0
+    # NumPy has fast loops only for items whose size is a power of two.
+    for width in (width for width in (4, 2, 1) if used & width):
+        piece, kind = slice(start, start + width), f"<u{width}"
+        target[:, piece].view(kind)[:, 0] = source[:, piece].view(kind)[:, 0]
+        start += width
+    return target.reshape(-1)
