@@ -137,19 +137,20 @@ class LayoutConverter:
 
     def _steps(self, config: PreTrainedConfig | None, model: nn.Module | None) -> list[Claim[Step]]:
         architecture = None if config is None else config.model_type
+        method = self._quantization.get("quant_method")
         try:
-            return self.layouts.steps_for(self.layout.answer.name, architecture)
+            return self.layouts.steps_for(self.layout.answer.name, architecture, method)
         except UnsuitedLayout:
             then = self.layout.answer.then
             if then and not self._forced_layout and self._transformers_can_convert(model):
-                return self.layouts.steps_for(then, architecture)
+                return self.layouts.steps_for(then, architecture, method)
             # Another library's model may have most of these names already, as one of FMS does.
             if model is None or self._forced_layout or isinstance(model, PreTrainedModel):
                 raise
             state_dict = model.state_dict(keep_vars=True)
             if 2 * sum(name in state_dict for name in self.tensors) <= len(self.tensors):
                 raise
-            return self.layouts.steps_for(None, None)
+            return self.layouts.steps_for(None, None, method)
 
     def _transformers_can_convert(self, model: nn.Module | None) -> bool:
         """Whether transformers' own conversions make all of the model's tensors from these."""

@@ -93,7 +93,9 @@ class Layouts:
     def quant_methods(self) -> list[str]:
         return sorted({claim.answer.decodes for claim in self._standalone if claim.answer.decodes})
 
-    def steps_for(self, name: str | None, architecture: str | None) -> list[Claim[Step]]:
+    def steps_for(
+        self, name: str | None, architecture: str | None, quant_method: str | None
+    ) -> list[Claim[Step]]:
         """The steps of a layout and of those it chains to, for one architecture, in order.
 
         The steps that are for every layout come last. If `name` is None, there are only those.
@@ -106,6 +108,7 @@ class Layouts:
                 if not claim.answer.architectures or architecture in claim.answer.architectures
             ]
 
+        standalone = [c for c in self._standalone if c.answer.decodes in (None, quant_method)]
         steps: list[Claim[Step]] = []
         chain: list[str] = []
         current = name
@@ -115,7 +118,7 @@ class Layouts:
             chain.append(current)
             claim = self.find(current)
             own = [Claim(claim.plugin, step) for step in claim.answer.steps]
-            added = [each for each in self._standalone if each.answer.layout == current]
+            added = [each for each in standalone if each.answer.layout == current]
             if (own or added) and not for_architecture(own + added):
                 known = sorted({a for each in own + added for a in each.answer.architectures})
                 raise UnsuitedLayout(
@@ -128,7 +131,7 @@ class Layouts:
                 )
             steps = _insert_steps([*steps, *for_architecture(own)], for_architecture(added))
             current = claim.answer.then
-        shared = [c for c in self._standalone if not c.answer.layout and c.answer.stage != "decode"]
+        shared = [c for c in standalone if not c.answer.layout and c.answer.stage != "decode"]
         steps = _insert_steps(steps, for_architecture(shared))
         return sorted(steps, key=lambda claim: get_args(Stage).index(claim.answer.stage))
 

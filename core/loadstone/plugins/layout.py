@@ -60,7 +60,7 @@ class Step:
         layout: for a step that is answered alone, the layout that it extends; None for all.
         before: for a step that is answered alone, the step that it must precede.
         decodes: the ``quant_method`` of a ``quantization_config`` that this step reads. It then
-            runs only for such checkpoints.
+            runs only for such checkpoints, in any stage.
         find_config: for a format that may be declared elsewhere, such as in a file of its own. If
             no ``quant_method`` is named, it gets the checkpoint and the contents of its config,
             and returns the ``quantization_config`` for this step, or None.
