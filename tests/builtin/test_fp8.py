@@ -211,10 +211,9 @@ def test_fp8_that_the_config_does_not_declare_is_refused(llama):
 @pytest.mark.parametrize(
     ("scheme", "name"),
     [
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "gptq"),
-        ({"quant_method": "awq", "bits": 4, "version": "gemm"}, "awq"),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"load_in_8bit": True}, "bitsandbytes"),
+        ({"quant_method": "aqlm", "in_group_size": 8}, "aqlm"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"bits": 4}, "an unnamed scheme"),
     ],
 )
 def test_other_schemes_are_refused_by_name(llama, scheme, name):
