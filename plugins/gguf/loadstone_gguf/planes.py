@@ -93,10 +93,8 @@ def _pack(codes: Bytes, bits: int) -> Bytes:
         lanes -= high
         size, bits = 2 * size, 2 * bits
     source, used = codes.reshape(-1, size), bits // 8
-    target, start = scratch[: len(source) * used].reshape(-1, used), 0
-    # NumPy has fast loops only for items whose size is a power of two.
-    for width in (width for width in (4, 2, 1) if used & width):
-        piece, kind = slice(start, start + width), f"<u{width}"
-        target[:, piece].view(kind)[:, 0] = source[:, piece].view(kind)[:, 0]
-        start += width
+    target = scratch[: len(source) * used].reshape(-1, used)
+    # A wider item would be unaligned, and NumPy copies such items several times more slowly.
+    for byte in range(used):
+        target[:, byte] = source[:, byte]
     return target.reshape(-1)
