@@ -10,6 +10,16 @@
 /* Each kind gets loops of its own. A short table has only values that bfloat16 holds. */
 enum { EVEN_WIDTH, ODD_WIDTH, NIBBLES, TABLE, SHORT_TABLE, E4M3_CODES, E5M2_CODES };
 
+/* Runs a statement with `kind` as a constant. */
+#define WITH_KIND(variable, ...)                                                                \
+    switch (variable) {                                                                         \
+        AS(EVEN_WIDTH, __VA_ARGS__) AS(ODD_WIDTH, __VA_ARGS__) AS(NIBBLES, __VA_ARGS__)         \
+        AS(TABLE, __VA_ARGS__) AS(SHORT_TABLE, __VA_ARGS__)                                     \
+        AS(E4M3_CODES, __VA_ARGS__) AS(E5M2_CODES, __VA_ARGS__)                                 \
+    }
+#define AS(constant, ...) case constant: { const int kind = constant; __VA_ARGS__; break; }
+
+#define IS_INTEGER(kind) ((kind) <= NIBBLES)
 #define IS_FP8(kind) ((kind) >= E4M3_CODES)
 #define PARTS(kind) ((kind) >= NIBBLES && !IS_FP8(kind) ? 8 : 4)
 #define BLOCK(kind) (LANES * PARTS(kind))
@@ -55,15 +65,14 @@ VECTOR void make_decoder(Decoder *d, int bits, const float *table, Size columns)
     }
 }
 
-/* What `decode` multiplies the values of a part by, if it leaves integers `in_place`. */
 INLINE float place_value(const Decoder *d, int part, int kind) {
     if (kind == NIBBLES) return 1 << part % 4 * 4;
     return kind == ODD_WIDTH || (kind == EVEN_WIDTH && part < 3) ? 1 << part * d->bits : 1;
 }
 
-/* It reads up to a vector's bytes before and after the block. */
-INLINE void decode_integers(const Decoder *d, const char *block, Floats *parts, int in_place,
-                            int kind) {
+/* The codes of each word. It reads up to a vector's bytes before and after the block. */
+INLINE Words integer_words(const Decoder *d, const char *block, int kind) {
+    if (kind == NIBBLES) return load_words(block);
 #if LANES == 16
     Words words = permute_words(load_words(block), d->words);
 #else
@@ -71,21 +80,20 @@ INLINE void decode_integers(const Decoder *d, const char *block, Floats *parts, 
 #endif
     words = SIMD(shuffle_epi8)(words, d->bytes);
     if (kind == ODD_WIDTH) words = SIMD(srlv_epi32)(words, d->shifts);
-    for (int part = 0; part < 4; part++) {
-        /* An even width's last code has only zeros above it, and may reach the sign bit. */
-        int is_top = kind == EVEN_WIDTH && part == 3;
-        Words codes = words;
-        if (!is_top) codes &= d->masks[part];
-        if (is_top || (part && !in_place)) codes = SIMD(srlv_epi32)(codes, d->places[part]);
-        parts[part] = SIMD(cvtepi32_ps)(codes);
-    }
+    return words;
 }
 
-INLINE void decode_nibbles(const Decoder *d, Words words, Floats *parts, int in_place) {
-    for (int part = 0; part < 8; part++) {
-        Words codes = SIMD(srli_epi32)(words, in_place ? part / 4 * 16 : part * 4);
-        parts[part] = SIMD(cvtepi32_ps)(codes & d->masks[in_place ? part % 4 : 0]);
+/* A part that stays `in_place` saves a shift, and is too large by its place value. */
+INLINE Floats integer_part(const Decoder *d, Words words, int part, int in_place, int kind) {
+    if (kind == NIBBLES) {
+        words = SIMD(srli_epi32)(words, in_place ? part / 4 * 16 : part * 4);
+        return SIMD(cvtepi32_ps)(words & d->masks[in_place ? part % 4 : 0]);
     }
+    /* An even width's last code has only zeros above it, and may reach the sign bit. */
+    int is_top = kind == EVEN_WIDTH && part == 3;
+    if (!is_top) words &= d->masks[part];
+    if (is_top || (part && !in_place)) words = SIMD(srlv_epi32)(words, d->places[part]);
+    return SIMD(cvtepi32_ps)(words);
 }
 
 INLINE void decode_table(const Decoder *d, Words words, Floats *parts, int kind) {
@@ -131,12 +139,12 @@ INLINE void decode_fp8(const Decoder *d, Words words, Floats *parts, int kind) {
 }
 
 /* The last block may hold the next row's codes. Their inputs are zeros, which hide all but NaN. */
-INLINE void decode(const Decoder *d, const char *block, int is_last, Floats *parts, int in_place,
-                   int kind) {
+INLINE void decode(const Decoder *d, const char *block, int is_last, Floats *parts, int kind) {
     Words words = load_words(block);
     if (IS_FP8(kind) && is_last) words &= d->in_row;
-    if (kind < NIBBLES) decode_integers(d, block, parts, in_place, kind);
-    else if (kind == NIBBLES) decode_nibbles(d, words, parts, in_place);
-    else if (IS_FP8(kind)) decode_fp8(d, words, parts, kind);
-    else decode_table(d, words, parts, kind);
+    if (IS_FP8(kind)) decode_fp8(d, words, parts, kind);
+    else if (!IS_INTEGER(kind)) decode_table(d, words, parts, kind);
+    else
+        for (int part = 0; part < PARTS(kind); part++)
+            parts[part] = integer_part(d, integer_words(d, block, kind), part, 0, kind);
 }

@@ -101,10 +101,10 @@ VECTOR void expand(const Field *field, Size rows, Size first, int count, Outer o
     const char *bytes = open_rows(field, rows, first, count, copy);
     for (Size line = 0; line < count * field->row_bytes; line += 64)
         __builtin_prefetch(bytes + 2 * count * field->row_bytes + line);
-#define AS(type) case type: expand_as(*field, bytes, count, outer, numbers, type); break
+#define OF(type) case type: expand_as(*field, bytes, count, outer, numbers, type); break
     switch (field->type) {
-        AS(FLOAT32); AS(BFLOAT16); AS(FLOAT16); AS(INT8); AS(UINT8); AS(BIT_FIELDS);
-        AS(E4M3); AS(E5M2); AS(E8M0);
+        OF(FLOAT32); OF(BFLOAT16); OF(FLOAT16); OF(INT8); OF(UINT8); OF(BIT_FIELDS);
+        OF(E4M3); OF(E5M2); OF(E8M0);
     }
-#undef AS
+#undef OF
 }

@@ -84,6 +84,7 @@ typedef struct {
     Words places;
     Size first;
 } Groups;
+_Static_assert(sizeof(Groups) % sizeof(Words) == 0, "the places of each block must be aligned");
 
 /* Act-order has a table of `unit_groups`. Whatever that holds, every group found has a scale. */
 VECTOR void find_groups(const Weight *w, const int32_t *unit_groups, Size blocks, Groups *groups) {

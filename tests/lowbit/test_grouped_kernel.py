@@ -26,8 +26,8 @@ pytestmark = test_native.pytestmark
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 NF4 = GroupedEncoding.nf4()
-# One token count for each route, and for each way in which a tile can be short.
-TOKENS = (1, 2, 3, 6, 9)
+# These take both routes, with whole tiles and short ones.
+TOKENS = (1, 2, 3, 4, 9)
 
 
 def _levels(bits, group, outer_size, scales, minimums=None, **options):
@@ -47,6 +47,7 @@ OTHERS = {
     "outer_minimums": _levels(5, 16, 64, Scales(), Scales(torch.int8, outer=F16)),
     "minimums_and_points": _levels(6, 80, None, Scales(), Scales(F32), zero_point="stored"),
     "table_and_points": dataclasses.replace(NF4, zero_point="stored", minimums=Scales()),
+    "numpy_table": dataclasses.replace(NF4, codebook=tuple(np.float32(NF4.codebook) ** 3)),
     "fp8_and_a_point": dataclasses.replace(GroupedEncoding.fp8(16), zero_point=2),
 }
 KINDS = {**ENCODINGS, **{name: lambda _, each=each: each for name, each in OTHERS.items()}}

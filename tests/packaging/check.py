@@ -5,9 +5,11 @@ involves one of ours runs with ``--no-index``, or names the core's wheel by its 
 """
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import tomllib
@@ -17,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SHIPPED = (".py", ".pyi", ".typed", ".template")
+EXTENSIONS = {"_symmetric", "_matmul", "_matmul512", "_grouped", "_grouped512"}
 
 CORE_ALONE = """
 import sys, loadstone
@@ -111,6 +114,17 @@ def check_contents(wheel, sources):
     expect(not strays, f"{wheel.name} also has {strays}")
 
 
+def check_extensions(wheel):
+    """An extension that does not compile fails no build, so only its absence shows it."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return
+    if not shutil.which(sysconfig.get_config_var("CC").split()[0]):
+        return
+    with zipfile.ZipFile(wheel) as archive:
+        built = {Path(name).name.removesuffix(".abi3.so") for name in archive.namelist()}
+    expect(built >= EXTENSIONS, f"{wheel.name} lacks {sorted(EXTENSIONS - built)}")
+
+
 def check(environment):
     repository, wheels = snapshot(environment), environment.home / "wheels"
     folders = [repository, *(path.parent for path in repository.glob("plugins/*/pyproject.toml"))]
@@ -124,6 +138,7 @@ def check(environment):
     core, *plugins = (next(wheels.glob(f"{name.replace('-', '_')}-*.whl")) for name in packages)
     for wheel, sources in zip([core, *plugins], [repository / "core", *folders[1:]], strict=True):
         check_contents(wheel, sources)
+    check_extensions(core)
     environment.done(f"{len(packages)} wheels build, each with all its files and py.typed")
 
     environment.fetch("install", "--no-compile", core)

@@ -13,6 +13,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from loadstone import GroupedEncoding, Scales
@@ -77,8 +78,10 @@ def describe(encoding: GroupedEncoding, columns: int, stored_columns: int) -> st
     return json.dumps([columns, stored_columns, fields], default=_to_json)
 
 
-def _to_json(value: Scales | torch.dtype) -> object:
-    return vars(value) if isinstance(value, Scales) else {"torch": str(value).partition(".")[2]}
+def _to_json(value: Scales | torch.dtype | np.generic) -> object:
+    if isinstance(value, torch.dtype):
+        return {"torch": str(value).partition(".")[2]}
+    return vars(value) if isinstance(value, Scales) else value.item()
 
 
 def _from_json(value: dict[str, Any]) -> object:
