@@ -268,6 +268,15 @@ def test_a_layer_compiles_to_one_graph_and_takes_fake_tensors(name):
     assert (result.shape, result.dtype) == ((5, 8), BF16)
 
 
+def test_a_saved_model_is_multiplied_where_it_is_mapped(llama, tmp_path):
+    model = loadstone.load(llama, quantize="nf4")
+    loadstone.save(model, tmp_path / "saved")
+    mapped = loadstone.load(tmp_path / "saved", mmap=True)
+    entries = [entry for entry in loadstone.report(mapped).entries if entry.encoding]
+    assert {(e.kernel, e.mapped) for e in entries} == {("loadstone.grouped_linear", True)}
+    assert torch.equal(outputs(mapped), outputs(model))
+
+
 @pytest.mark.parametrize("scheme", ["nf4", "asym_int4"])
 def test_a_model_is_the_same_without_native_code(llama, monkeypatch, scheme):
     def kernels(model):
