@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from transformers import FineGrainedFP8Config
 
 import loadstone
-from loadstone import Checkpoint, CheckpointError, Region, StepContext
-from loadstone.builtin import fp8
+from loadstone import Checkpoint, CheckpointError, LoadstoneWarning, Region, StepContext
+from loadstone.builtin.quantized import fp8
+from tests.builtin.low_bit import assert_loads_as, weight_of
+from tests.folders import assert_same_state, encodings, reloaded, tiny_moe
 from tests.models import assert_identical, edit_json, edit_weights, outputs, reference, saved
 
 E4M3 = torch.float8_e4m3fn
@@ -49,18 +51,27 @@ def to_fp8(folder, block=(16, 32), declared=True, store=None, **options):
     return twin
 
 
+def assert_same_weights(folder, expected, packed=True, **options):
+    model = loadstone.load(folder, device="cpu", **options)
+    assert bool(encodings(model)) == packed
+    for name, values in expected.named_parameters():
+        assert torch.equal(weight_of(model, name), values), name
+    assert_identical(loadstone.load(folder, dequantize=True, **options), expected)
+    return model
+
+
 def decoded(tensors, block):
     checkpoint = Checkpoint(tensors, name="test")
     context = StepContext(checkpoint, quantization_config={"weight_block_size": block})
-    return fp8.adapt_state_dict().apply(dict(checkpoint), context)
+    return fp8.STEPS[0].apply(dict(checkpoint), context)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("block", [(16, 32), (40, 24), (1, 32), (128, 128)], ids=str)
 def test_blocks_are_scaled_even_where_the_shape_does_not_fill_them(llama, block, dtype):
     twin = to_fp8(llama, block)
-    model = loadstone.load(llama, dtype=dtype)
-    assert_identical(model, reference(twin, dtype=dtype))
+    model = assert_same_weights(llama, reference(twin, dtype=dtype), dtype=dtype)
+    assert encodings(model)[UP] == f"fp8/g{block[1]}"
     assert not hasattr(model.config, "quantization_config")
 
 
@@ -68,11 +79,18 @@ def test_blocks_are_scaled_even_where_the_shape_does_not_fill_them(llama, block,
 def test_equals_the_dequantization_in_transformers(tmp_path, family):
     folder = saved(tmp_path / "model", family)
     twin = to_fp8(folder)
-    model = loadstone.load(folder)
-    assert_identical(model, reference(twin))
-    assert_identical(
-        model, reference(folder, quantization_config=FineGrainedFP8Config(dequantize=True))
-    )
+    expected = reference(folder, quantization_config=FineGrainedFP8Config(dequantize=True))
+    assert_identical(expected, reference(twin))
+    model = assert_loads_as(folder, expected, {"llama": 14, "mixtral": 12}[family])
+    assert "quantizes activations" in loadstone.report(model).notes[0]
+
+
+def test_square_blocks_are_saved_as_blocks_that_transformers_reads(llama, tmp_path):
+    twin = to_fp8(llama, (32, 32))
+    model = loadstone.load(llama, device="cpu")
+    assert_same_state(reloaded(model, tmp_path / "out"), model)
+    assert load_file(tmp_path / "out" / "model.safetensors")[f"{UP}_scale"].shape == (3, 2)
+    assert torch.equal(outputs(reference(tmp_path / "out")), outputs(reference(twin)))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +106,7 @@ def test_one_scale_for_a_tensor_or_a_row(llama, block, shape, activations):
         }
 
     twin = to_fp8(llama, block, declared=False, store=store)
-    assert_identical(loadstone.load(llama), reference(twin))
+    assert_same_weights(llama, reference(twin))
 
 
 @pytest.mark.parametrize("name", ["weight_scale_inv", "scale", "qscale_weight"])
@@ -99,12 +117,52 @@ def test_scales_that_are_powers_of_two(llama, name, kind):
         return {f"{stem}.{name}": values.to(kind)}
 
     twin = to_fp8(llama, store=store, powers_of_two=True)
-    assert_identical(loadstone.load(llama), reference(twin))
+    assert_same_weights(llama, reference(twin))
 
 
-def test_e5m2_weights(llama):
-    twin = to_fp8(llama, dtype=torch.float8_e5m2)
-    assert_identical(loadstone.load(llama), reference(twin))
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz], ids=str)
+def test_other_kinds_of_fp8(llama, dtype):
+    twin = to_fp8(llama, (40, 24), dtype=dtype)
+    assert_same_weights(llama, reference(twin), packed=dtype == torch.float8_e5m2)
+
+
+def test_one_scale_for_each_input_is_dequantized(llama):
+    twin = to_fp8(llama, (999, 1), declared=False)
+    assert_same_weights(llama, reference(twin), packed=False)
+
+
+def test_fbgemm_has_a_scale_for_each_output(tmp_path):
+    expected = tiny_moe("Llama4")
+    expected.save_pretrained(tmp_path)
+
+    def pack(tensors):
+        for name in [n for n in tensors if n.endswith(("_proj", "q_proj.weight"))]:
+            values = expected.get_parameter(name).data
+            if values.ndim == 2:
+                tensors[name], scales, dense = quantized(values, (1, 999))
+            else:  # transformers gives the scales of down_proj the shape [experts, outputs, 1].
+                parts = zip(*(quantized(expert, (999, 1)) for expert in values), strict=True)
+                tensors[name], scales, dense = map(torch.stack, parts)
+                scales = scales.mT.contiguous() if "down" in name else scales
+            tensors[f"{name}_scale"] = scales
+            values.copy_(dense)
+
+    edit_weights(tmp_path, pack)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fbgemm_fp8"})
+    model = assert_same_weights(tmp_path, expected)
+    assert encodings(model)["model.layers.0.feed_forward.experts.down_proj"] == "fp8/row"
+
+
+def test_a_tensor_that_the_class_ignores_adds_no_scheme_to_a_folder(llama, tmp_path):
+    to_fp8(llama)
+    codes, scales, dense = quantized(torch.linspace(-1, 1, 512).view(16, 32), (16, 32))
+    extra = {"draft.weight": codes, "draft.weight_scale_inv": scales}
+    edit_weights(llama, lambda tensors: tensors | extra)
+    with pytest.warns(LoadstoneWarning):
+        loadstone.convert(llama, tmp_path / "int4", quantize="int4")
+        loadstone.convert(llama, tmp_path / "fp8")
+    assert torch.equal(load_file(tmp_path / "int4" / "model.safetensors")["draft.weight"], dense)
+    assert load_file(tmp_path / "fp8" / "model.safetensors")["draft.weight"].dtype == E4M3
 
 
 @pytest.mark.parametrize(("block", "shape"), [((40, 32), None), ((999, 999), (-1,))])
@@ -123,15 +181,16 @@ def test_experts_that_are_stored_stacked(tmp_path, block, shape):
     edit_weights(target, lambda _: packed)
     scheme = {"quant_method": "fp8", "weight_block_size": [40, 32]}
     edit_json(target / "config.json", quantization_config=scheme)
-    assert_identical(loadstone.load(target), expected)
+    assert_same_weights(target, expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_int4_on_top_equals_int4_of_the_dense_values(tmp_path, family):
     folder = saved(tmp_path / "model", family)
     twin = to_fp8(folder, (40, 24))
-    model, expected = (loadstone.load(each, quantize="int4") for each in (folder, twin))
-    assert any(entry.encoding for entry in loadstone.plan(folder, quantize="int4").entries)
+    with pytest.warns(LoadstoneWarning, match="fp8/g24 to int4/g32 rounds it a second time"):
+        model = loadstone.load(folder, quantize="int4")
+    expected = loadstone.load(twin, quantize="int4")
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert torch.equal(outputs(model), outputs(expected))
 
@@ -144,7 +203,7 @@ def test_the_plan_streams_every_weight_and_names_its_scale(tmp_path, block):
     assert not any(entry.unsplit_bytes for entry in entries.values())
     name = "model.layers.0.self_attn.q_proj.weight"
     assert entries[name].sources == (name, f"{name}_scale_inv")
-    assert entries[name].steps == ("dequantize-fp8",)
+    assert entries[name].steps == ("unpack-fp8",)
     assert 64 * 64 < entries[name].read_bytes < 64 * 64 + 100
 
 

@@ -63,10 +63,11 @@ class Codes(Packing):
             Layout.COLUMNS: (self.columns, self.rows),
             Layout.PADDED: (self.round_up(self.rows, 50), self.columns),
         }
-        return {"codes": (shape[self.encoding.layout], torch.int8)}
+        return {"all_packed": (shape[self.encoding.layout], torch.int8)}
 
     def _matrix(self, stored):
-        return stored["codes"].T if self.encoding.layout is Layout.COLUMNS else stored["codes"]
+        codes = stored["all_packed"]
+        return codes.T if self.encoding.layout is Layout.COLUMNS else codes
 
     def write(self, stored, start, fields):
         self._matrix(stored)[start : start + len(fields["codes"])] = fields["codes"]

@@ -130,7 +130,7 @@ def _find_class(name: str, encodings_module: str | None) -> type:
     raise CheckpointError(f"The encoding {name} is unknown. {remedy}.")
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[object]) -> Iterator[type]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

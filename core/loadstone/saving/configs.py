@@ -120,7 +120,7 @@ def _without_file_fields(raw: Mapping[str, Any]) -> Fields:
 
 def _without_mlx_field(fields: Fields) -> Fields:
     """MLX declares its quantization under a name that a model may have another use for."""
-    for part in (fields, fields.get("text_config")):
+    for part in (fields, fields.get("text_config", {})):
         match part:
             case {"quantization": {"bits": _} | {"group_size": _}}:
                 del part["quantization"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING
 
 from loadstone import CheckpointError, Step, StepContext
@@ -24,7 +24,8 @@ def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
     where = context.checkpoint.name
     config = Config(context.quantization_config, where)
     canonical = _find_canonical(tensors, config, where)
-    names = list(dict.fromkeys([*canonical, *_find_weights(tensors)]))
+    others = (name for name in _find_weights(tensors, config) if not _is_part(name, canonical))
+    names = list(dict.fromkeys([*canonical, *others]))
     for name in config.record.transposed:
         # If a wrong name were ignored, a square weight would load transposed with no error.
         if name not in names:
@@ -50,7 +51,7 @@ def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
 
 def _find_canonical(tensors: Tensors, config: Config, where: str) -> dict[str, Encoding]:
     found = {}
-    for target, scheme in config.named.items():
+    for target, scheme in sorted(config.named.items()):
         if scheme.format == CANONICAL and scheme.encoding is not None:
             name = target if f"{target}_shape" in tensors else f"{target}.weight"
             if f"{name}_shape" not in tensors:
@@ -59,7 +60,12 @@ def _find_canonical(tensors: Tensors, config: Config, where: str) -> dict[str, E
     return found
 
 
-def _find_weights(tensors: Tensors) -> list[str]:
+def _is_part(name: str, weights: Container[str]) -> bool:
+    """A plugin's encoding may give its tensors any suffix."""
+    return any(name[:at] in weights for at, letter in enumerate(name) if letter == "_")
+
+
+def _find_weights(tensors: Tensors, config: Config) -> list[str]:
     """Any part gives a weight away, so that an error can name the parts that it lacks."""
     import torch
 
@@ -72,7 +78,13 @@ def _find_weights(tensors: Tensors) -> list[str]:
             found.append(stem)
         elif is_codes and (name.endswith(".weight") or f"{name}_scale" in tensors):
             found.append(name)
+    if config.is_ours:  # It lists every dense matrix, whatever its dtype and its neighbours.
+        return [n for n in found if n not in tensors or not config.ignores(_module_of(n))]
     return found
+
+
+def _module_of(name: str) -> str:
+    return name.removesuffix(".weight")
 
 
 def _check_parts(name: str, tensors: Tensors, where: str) -> None:
@@ -97,8 +109,11 @@ def _fit_a_scheme(
 
     if config.record.scale_dtype and "_scale" in parts and parts["_scale"].dtype == torch.float32:
         parts["_scale"] = parts["_scale"].to(getattr(torch, config.record.scale_dtype))
-    named = config.schemes_for(name.removesuffix(".weight"))
-    fitting, reasons = {}, []
+    if not config.is_ours and config.ignores(_module_of(name)):
+        raise CheckpointError(f"{where}: {name} is quantized, but the config lists it in ignore.")
+    named = config.schemes_for(_module_of(name))
+    fitting: dict[tuple[int, ...], torch.Tensor] = {}
+    reasons = []
     for scheme in named or config.other_schemes():
         try:
             weight = make_weight(name, f"{where}: {name}", parts, scheme)

@@ -89,12 +89,15 @@ class Config:
 
     Attributes:
         named: the scheme of each target that is not a regex, and so names a module or a class.
+        is_ours: whether Loadstone saved the checkpoint.
         activations, cache: whether those are quantized too.
     """
 
     def __init__(self, config: Mapping[str, Any], where: str):
         self.record, self._where = Record.of(config, where), where
         self._refuse_other_compression(config)
+        self.is_ours = config.get("loadstone") is not None
+        self._ignored, self._ignored_patterns = self._parse_names(config.get("ignore"), "ignore")
         self.activations, self.cache = False, bool(config.get("kv_cache_scheme"))
         groups = config.get("config_groups") or {}
         if not isinstance(groups, dict) or not (groups or self.cache):
@@ -111,6 +114,9 @@ class Config:
             return [self.named[module]]
         patterns = sorted(self._patterns, key=lambda each: each.pattern)
         return [self._patterns[pattern] for pattern in patterns if pattern.match(module)]
+
+    def ignores(self, module: str) -> bool:
+        return module in self._ignored or any(p.match(module) for p in self._ignored_patterns)
 
     def other_schemes(self) -> list[Scheme]:
         """Any may be that of a module which no target names.
@@ -155,17 +161,20 @@ class Config:
         else:
             scheme = self._parse_scheme(format, group["weights"], encoding)
         self._all.append(scheme)
-        targets = group.get("targets") or []
-        if not isinstance(targets, list) or not all(isinstance(each, str) for each in targets):
-            raise self._unsupported(f"the targets {targets!r:.80} in {name}")
-        for target in targets:
-            try:
-                if target.startswith("re:"):
-                    self._patterns[re.compile(target.removeprefix("re:"))] = scheme
-                else:
-                    self.named[target] = scheme
-            except (re.error, OverflowError, RecursionError) as error:
-                raise self._unsupported(f"the invalid target {target!r} ({error})") from error
+        names, patterns = self._parse_names(group.get("targets"), "targets")
+        self.named.update(dict.fromkeys(names, scheme))
+        self._patterns.update(dict.fromkeys(patterns, scheme))
+
+    def _parse_names(self, entries: object, key: str) -> tuple[set[str], list[re.Pattern[str]]]:
+        """The plain names in a list of modules, and its regexes."""
+        entries = entries or []
+        if not isinstance(entries, list) or not all(isinstance(each, str) for each in entries):
+            raise self._unsupported(f"the {key} {entries!r:.80}")
+        try:
+            patterns = [re.compile(each[3:]) for each in entries if each.startswith("re:")]
+        except (re.error, OverflowError, RecursionError) as error:
+            raise self._unsupported(f"an invalid regex in {key} ({error})") from error
+        return {each for each in entries if not each.startswith("re:")}, patterns
 
     def _parse_scheme(
         self, format: object, weights: Mapping[str, Any], encoding: Encoding | None
