@@ -108,8 +108,9 @@ class TestGguf(LayoutSuite):
         return write(tmp_path / "tiny.gguf", model)
 
 
+@pytest.mark.filterwarnings("ignore:.*rounds it a second time")
 class TestFp8(LayoutSuite):
-    plugin, layout = "fp8", "hf"
+    plugin, layout = "quantized", "hf"
 
     @pytest.fixture
     def model(self):
@@ -129,7 +130,7 @@ class TestFp8(LayoutSuite):
 
 
 class TestCompressedTensors(LayoutSuite):
-    plugin, layout = "compressed", "hf"
+    plugin, layout = "quantized", "hf"
 
     @pytest.fixture
     def model(self):
