@@ -3,12 +3,14 @@
 Each function does its imports and returns the work, so that importing is not timed.
 """
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import readers
+from benchmarks.model import GGUF_FILE
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,20 @@ def _transformers(dtype: str = "auto", torchao: str | None = None) -> Callable[[
     return prepare
 
 
+def _quantized(package: str, **options: Any) -> dict[str, Callable[[], Work]]:
+    """Both read a quantized checkpoint. transformers needs `package` for that."""
+
+    def prepare() -> Work:
+        from transformers import AutoModelForCausalLM
+
+        importlib.import_module(package)
+        return lambda paths: AutoModelForCausalLM.from_pretrained(
+            paths.made, device_map="cpu", **options
+        )
+
+    return {"loadstone": _loadstone("made"), f"transformers + {package}": prepare}
+
+
 def _reading(reader: Callable[[], readers.Reader]) -> Callable[[], Work]:
     def prepare() -> Work:
         read = reader()
@@ -135,6 +151,9 @@ SCENARIOS = {
             "transformers + torchao": _transformers(torchao="int8"),
         }
     ),
+    "q4_k_m": Scenario(_quantized("gguf", gguf_file=GGUF_FILE, dtype="bfloat16"), "made"),
+    "nf4": Scenario(_quantized("bitsandbytes"), "made"),
+    "gptq": Scenario(_quantized("gptqmodel"), "made"),
     "fp32": Scenario(
         {"loadstone": _loadstone(dtype="float32"), "transformers": _transformers("float32")}
     ),

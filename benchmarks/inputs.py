@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import loadstone
+from benchmarks import quantized_inputs
 
 MANIFEST = "loadstone.json"
 LORA_RANK = 16
@@ -68,7 +69,12 @@ def saved(model: Path, folder: Path) -> None:
     (folder / "sha256" / "SHA256SUMS").write_text("".join(lines))
 
 
+#: These scenarios need tools that `make bench` does not install, so they run only if named.
+NEED_TOOLS = ("q4_k_m", "nf4", "gptq")
 NEEDS = {
+    "q4_k_m": quantized_inputs.q4_k_m,
+    "nf4": quantized_inputs.nf4,
+    "gptq": quantized_inputs.gptq,
     "reload": low_bit,
     "checksums": saved,
     "checksums-int4": saved,

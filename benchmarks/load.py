@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import model
 from benchmarks.contenders import SCENARIOS, Paths
-from benchmarks.inputs import NEEDS
+from benchmarks.inputs import NEED_TOOLS, NEEDS
 from benchmarks.machine import compile_sources
 
 COLUMNS = {
@@ -56,7 +56,7 @@ def _print_rows(scenario: str, runs: dict[str, list[dict[str, float]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
+    parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}")
     parser.add_argument("--model", default=model.DEFAULT)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=32, help="how many to decode")
@@ -67,6 +67,7 @@ def main() -> None:
         metavar="SECONDS",
         help="wait before each run, instead of touching free memory",
     )
+    parser.add_argument("--inputs", type=Path, help="a folder that keeps what scenarios make")
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(unknown)}")
@@ -77,10 +78,11 @@ def main() -> None:
     print(f"| Scenario | Contender | {' | '.join(COLUMNS.values())} |")
     print("|---" * (2 + len(COLUMNS)) + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        for scenario in options.scenarios or SCENARIOS:
+        for scenario in options.scenarios or [name for name in SCENARIOS if name not in NEED_TOOLS]:
             make = NEEDS.get(scenario)
-            made = Path(scratch, make.__name__ if make else "nothing")
+            made = Path(options.inputs or scratch, make.__name__ if make else "nothing")
             if make and not made.exists():
+                made.parent.mkdir(parents=True, exist_ok=True)
                 make(folder, made)
             paths, runs = Paths(folder, made, Path(scratch, "output")), defaultdict(list)
             for _ in range(options.runs):

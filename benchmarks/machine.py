@@ -26,7 +26,7 @@ def cores() -> int:
 
 
 def weight_files(folder: Path) -> list[str]:
-    return sorted(map(str, folder.glob("*.safetensors")))
+    return sorted(map(str, [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]))
 
 
 def weight_bytes(folder: Path) -> int:

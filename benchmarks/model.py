@@ -7,13 +7,14 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GGUF_FILE = "model-Q4_K_M.gguf"
 PROMPT_TOKENS = 8
 
 
 def folder_of(source: str) -> Path:
     if Path(source).is_dir():
         return Path(source)
-    return Path(snapshot_download(source, allow_patterns=["*.json", "model*.safetensors"]))
+    return Path(snapshot_download(source, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
 
 
 def import_code(folder: Path) -> None:
