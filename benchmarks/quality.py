@@ -21,6 +21,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file, such as WikiText-2's test split")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--schemes", nargs="+", default=["int4", "int8"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     options = parser.parse_args()
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
     tokens = tokenizer(options.text.read_text("utf-8"), verbose=False)["input_ids"]
@@ -30,12 +32,13 @@ def main() -> None:
     dense = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     reference = _log_probabilities(dense, windows)
 
-    print("| Scheme | Model dtype | Mean KL |\n|---|---|---|")
-    for scheme in ("int4", "int8"):
-        for dtype in ("float32", "bfloat16"):
+    print("| Scheme | Model dtype | MiB | Mean KL |\n|---|---|---|---|")
+    for scheme in options.schemes:
+        for dtype in options.dtypes:
             model = loadstone.load(options.model, quantize=scheme, dtype=dtype, progress=False)
             gap = reference - _log_probabilities(model, windows)
-            print(f"| {scheme} | {dtype} | {(reference.exp() * gap).sum(-1).mean():.4f} |")
+            mib, divergence = loadstone.report(model).weight_bytes >> 20, reference.exp() * gap
+            print(f"| {scheme} | {dtype} | {mib} | {divergence.sum(-1).mean():.4f} |")
 
 
 if __name__ == "__main__":

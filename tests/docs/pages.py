@@ -97,6 +97,11 @@ def _migrating():
     return _smol()
 
 
+def _quantized_checkpoints():
+    loadstone.convert(_smol()["source"], "org/model-W4A16", quantize="asym_int4")
+    return {}
+
+
 def _saving():
     _fms_ranks()
     return _smol()
@@ -150,6 +155,7 @@ PAGES = {
     "docs/migrating.md": _migrating,
     "docs/plugins.md": _plugins,
     "docs/quantization.md": _smol,
+    "docs/quantized-checkpoints.md": _quantized_checkpoints,
     "docs/quickstart.md": _smol,
     "docs/saving.md": _saving,
     "docs/sources.md": dict,

@@ -167,3 +167,10 @@ def choose_dtype(
 
 def _is_compute_dtype(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def drop_mlx_field(fields: object) -> None:
+    """MLX declares its quantization under a name that a model may have another use for."""
+    match fields:
+        case dict({"quantization": {"bits": _} | {"group_size": _}}):
+            del fields["quantization"]

@@ -16,7 +16,7 @@ from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json, read_json
 from loadstone.layouts.converter import LayoutConverter
 from loadstone.model import bridge
-from loadstone.model.config import config_class, parse_config, refuse_misspelt
+from loadstone.model.config import config_class, drop_mlx_field, parse_config, refuse_misspelt
 from loadstone.model.remote_code import RemoteCode
 from loadstone.model.size_limit import SizeLimit
 from loadstone.plugins.manager import PluginManager
@@ -103,6 +103,7 @@ def make_config(
     for part in (config, config.get_text_config(decoder=True)):
         for stale in ("quantization_config", "transformers_weights"):
             vars(part).pop(stale, None)
+        drop_mlx_field(vars(part))
     return config
 
 

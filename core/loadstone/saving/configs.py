@@ -19,7 +19,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from loadstone.base.errors import LoadstoneError
 from loadstone.base.units import dtype_name
 from loadstone.model import bridge
-from loadstone.model.config import config_class
+from loadstone.model.config import config_class, drop_mlx_field
 from loadstone.model.from_pretrained import generation_config_to_save
 from loadstone.model.other_libraries import saved_settings
 from loadstone.sources.pending import PENDING
@@ -119,11 +119,8 @@ def _without_file_fields(raw: Mapping[str, Any]) -> Fields:
 
 
 def _without_mlx_field(fields: Fields) -> Fields:
-    """MLX declares its quantization under a name that a model may have another use for."""
     for part in (fields, fields.get("text_config", {})):
-        match part:
-            case {"quantization": {"bits": _} | {"group_size": _}}:
-                del part["quantization"]
+        drop_mlx_field(part)
     return fields
 
 
