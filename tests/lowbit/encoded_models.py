@@ -26,12 +26,28 @@ class EncodedSource:
         encoded = {}
         for seed, (name, weight) in enumerate(model.named_parameters()):
             if weight.ndim > 1 and not name.endswith(".gate.weight"):
-                *rows, columns = weight.shape
-                encoding = ENCODINGS[self.encoding](columns)
-                fields = random_fields(encoding, weight[..., 0].numel(), columns, seed)
-                weight.data = reference_values(encoding, fields).view(weight.shape)
-                encoded[name] = encoding, {k: f.view(*rows, -1) for k, f in fields.items()}
+                pieces = self._stored_as(name, weight.data).items()
+                for part, (stored, (expert, matrix)) in enumerate(pieces):
+                    *rows, columns = matrix.shape
+                    encoding = ENCODINGS[self.encoding](columns, expert)
+                    count = matrix[..., 0].numel()
+                    fields = random_fields(encoding, count, columns, seed + 100 * part)
+                    matrix.copy_(reference_values(encoding, fields).view(matrix.shape))
+                    fields = {key: field.view(*rows, -1) for key, field in fields.items()}
+                    encoded[stored] = encoding, fields, matrix.shape
         return model.eval(), encoded
+
+    def _stored_as(self, name, weight):
+        """The checkpoint's tensors for a parameter, each with the number of its expert."""
+        if weight.ndim == 2 or "act_order" not in self.encoding:
+            return {name: (0, weight)}
+        experts = name.rpartition(".")[0].replace(".mlp.", ".block_sparse_moe.")
+        parts = ("w1", "w3") if name.endswith("gate_up_proj") else ("w2",)
+        return {
+            f"{experts}.{expert}.{part}.weight": (expert, matrix)
+            for expert, fused in enumerate(weight)
+            for part, matrix in zip(parts, fused.chunk(len(parts)), strict=True)
+        }
 
     def dense(self):
         return self._weights()[0]
@@ -41,9 +57,8 @@ class EncodedSource:
         if source != "encoded":
             return None
         model, encoded = self._weights()
-        tensors = {name: weight.detach() for name, weight in model.named_parameters()}
-        for name, (encoding, fields) in encoded.items():
-            shape = tensors[name].shape
+        tensors = {name: each.detach() for name, each in model.named_parameters() if each.ndim < 3}
+        for name, (encoding, fields, shape) in encoded.items():
             tensors[name] = loadstone.LazyTensor.from_encoded(
                 encoding, fields, shape, torch.float32
             )

@@ -17,18 +17,18 @@ def _two_level(name, bits, group, dtype, scale_bits=8, **options):
 
 
 def _act_order(bits, symmetric):
-    def make(columns):
-        index = np.random.default_rng(columns).permutation(columns) // 64
+    def make(columns, expert=0):
+        index = np.random.default_rng(columns + expert).permutation(columns) // 64
         return GroupedEncoding.integer(bits, 64, F16, symmetric=symmetric, group_index=index)
 
     return make
 
 
 def _fixed(encoding):
-    return lambda columns: encoding
+    return lambda columns, expert=0: encoding
 
 
-#: Each makes the encoding for a number of columns.
+#: Each makes the encoding for a number of columns. Act-order differs from expert to expert.
 ENCODINGS = {
     "int2": _fixed(GroupedEncoding.integer(2, 32)),
     "int3": _fixed(GroupedEncoding.integer(3, 128, F16)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -205,7 +206,7 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
 
 def _move(transfer: Transfer, region: Region) -> int:
     transfer.sink.move(transfer.source, region)
-    return region.numel * transfer.source.dtype.itemsize
+    return transfer.source.nbytes * region.numel // math.prod(transfer.source.shape)
 
 
 @functools.cache

@@ -212,7 +212,7 @@ class PackedSink(FieldSink, MemorySink):
             self._write_fields(matrix, start, source.fields_from(block))
 
     def _write_fields(self, matrix: tuple[int, ...], start: int, fields: Fields) -> None:
-        packing = self.packed.packing
+        packed = self.packed.matrix(matrix)
         if self.cut is not None:
-            fields = packing.encoding.starting_at(0).cut(fields, *self.cut)
-        packing.write(self.packed.matrix(matrix).stored, start, fields)
+            fields = packed.packing.encoding.starting_at(0).cut(fields, *self.cut)
+        packed.packing.write(packed.stored, start, fields)

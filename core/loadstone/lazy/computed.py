@@ -1,5 +1,6 @@
 """Nodes that compute new values."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 
@@ -109,7 +110,7 @@ class Peak(Node):
         (source,) = self.inputs
         with self._lock:
             if self._found is None:
-                limit = source.nbytes if source.unsplit_bytes() else _SCANNED_ELEMENTS
+                limit = math.prod(source.shape) if source.unsplit_bytes() else _SCANNED_ELEMENTS
                 peaks = [source.read(b).float().abs().amax() for b in blocks(source.shape, limit)]
                 self._found = torch.stack(peaks).amax()
             return self._found

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from loadstone.base.errors import CheckpointError
 from loadstone.lazy.computed import Peak
 from loadstone.lazy.node import InMemory, Node, Parts
 from loadstone.lazy.region import Region
 from loadstone.lazy.reshape import Reshape
 from loadstone.lazy.views import Concatenate, Crop, Expand, Permute, Take
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
+from loadstone.lowbit.packed import stored_bytes
+from loadstone.lowbit.stack import StackEncoding, members_of, stackable, take_matrices
 
 # A weight that has yet to be encoded has one field, its dense values, under this key.
 _DENSE = ""
@@ -34,6 +37,11 @@ class Encoded(Node):
         dtype: torch.dtype,
     ):
         super().__init__(shape, dtype, list(fields.values()))
+        if isinstance(encoding, StackEncoding) and self.shape[:-2] != (len(encoding.members),):
+            raise CheckpointError(
+                f"{', '.join(self.leaf_names())} has the shape {list(shape)}, but its encoding "
+                f"describes {len(encoding.members)} matrices."
+            )
         self.encoding = encoding
         self.fields = dict(fields)
 
@@ -54,6 +62,11 @@ class Encoded(Node):
         dtype: torch.dtype,
     ) -> Encoded:
         return cls(encoding, {_CANONICAL + key: node for key, node in stored.items()}, shape, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """Its size when packed."""
+        return stored_bytes(self.encoding.canonical(*self.shape[-2:]), self.shape[:-2])
 
     @property
     def is_pending(self) -> bool:
@@ -110,15 +123,18 @@ class Encoded(Node):
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
         rows = math.prod(region.shape[:-1])
-        values = self.encoding.decode(self.fields_from([p.reshape(rows, -1) for p in parts]))
+        encoding = take_matrices(self.encoding, range(*region.bounds[0]))
+        values = encoding.decode(self.fields_from([p.reshape(rows, -1) for p in parts]))
         return values[:, region.slices[-1]].to(self.dtype).reshape(region.shape)
+
+
+_FieldsOf = Callable[[Encoded], Mapping[str, Node]]
 
 
 @dataclass(frozen=True)
 class _FieldViews:
     """Fields with one view applied to each. `dim` has their columns, whose counts may differ."""
 
-    encoding: Encoding
     fields: Mapping[str, Node]
     dim: int
 
@@ -149,23 +165,68 @@ def as_encoded(node: Node) -> tuple[Encoded, int] | None:
     That is possible wherever the views keep each row whole, as stacking experts and permuting
     heads do. The result has its columns last.
     """
-    views = _view_fields(node)
+    sources: list[Encoded] = []
+
+    def fields_of(source: Encoded) -> Mapping[str, Node]:
+        sources.append(source)
+        return source.fields
+
+    views = _view_fields(node, fields_of)
     if views is None or len(node.shape) < 2:
+        return None
+    if (encoding := _view_encoding(node, sources)) is None:
         return None
     dim = views.dim
     fields = views.map(lambda field: columns_last(field, dim)).fields
-    return Encoded(views.encoding, fields, columns_last(node, dim).shape, node.dtype), dim
+    return Encoded(encoding, fields, columns_last(node, dim).shape, node.dtype), dim
 
 
-def _view_fields(node: Node) -> _FieldViews | None:
+def _view_encoding(node: Node, sources: Sequence[Encoded]) -> Encoding | None:
+    """The encoding of a view of `sources`, unless one of its matrices would mix several.
+
+    Where they differ, each row gets the number of its encoding, as a field that the views move.
+    """
+    first = sources[0]
+    given = [each for source in sources for each in members_of(source.encoding)]
+    if all(each == given[0] for each in given):
+        return given[0]
+    canonical = all(key.startswith(_CANONICAL) for key in first.fields)
+    if not (encodings := stackable(given, first.shape[-1], canonical)):
+        return None
+    # Rows of padding get 0, and fit any encoding.
+    numbers = {each: number for number, each in enumerate(dict.fromkeys(encodings), 1)}
+    number_of = {old: numbers[new] for old, new in zip(given, encodings, strict=True)}
+
+    def numbered(source: Encoded) -> Mapping[str, Node]:
+        own = [number_of[each] for each in members_of(source.encoding)]
+        column = torch.tensor(own, dtype=torch.int32, device="cpu").view(-1, 1, 1).squeeze(0)
+        return {"": Expand(InMemory(column), (*source.shape[:-1], 1))}
+
+    views = _view_fields(node, numbered)
+    assert views is not None
+    field = columns_last(views.fields[""], views.dim)
+    rows = field.read(Region.whole(field.shape)).squeeze(-1)
+    if not rows.numel():
+        return encodings[0]
+    matrices, distinct = rows.amax(-1, keepdim=True), list(numbers)
+    if ((rows != matrices) & (rows != 0)).any():
+        return None
+    picked: list[int] = matrices.flatten().tolist()
+    members = tuple(distinct[number - 1] for number in picked)
+    if len(set(members)) == 1:
+        return members[0]
+    return StackEncoding(members) if len(node.shape) == 3 else None
+
+
+def _view_fields(node: Node, fields_of: _FieldsOf) -> _FieldViews | None:
     if isinstance(node, Encoded):
-        return _FieldViews(node.encoding, node.fields, len(node.shape) - 1)
+        return _FieldViews(fields_of(node), len(node.shape) - 1)
     is_view = isinstance(node, Permute | Crop | Take | Reshape | Concatenate)
     if not is_view or isinstance(node, Dequantized):
         return None
     if isinstance(node, Concatenate):
-        return _concatenate(node)
-    inner = _view_fields(node.inputs[0])
+        return _concatenate(node, fields_of)
+    inner = _view_fields(node.inputs[0], fields_of)
     if inner is None:
         return None
     dim = inner.dim
@@ -183,10 +244,16 @@ def _view_fields(node: Node) -> _FieldViews | None:
     return None
 
 
-def _concatenate(node: Concatenate) -> _FieldViews | None:
-    found = {source: _view_fields(source) for source in node.inputs if not _is_padding(source)}
+def _concatenate(node: Concatenate, fields_of: _FieldsOf) -> _FieldViews | None:
+    found = {each: _view_fields(each, fields_of) for each in node.inputs if not _is_padding(each)}
     views = [each for each in found.values() if each is not None]
-    signatures = [(each.encoding, each.dim, list(each.fields)) for each in views]
+    signatures = [
+        (
+            each.dim,
+            [(key, field.dtype, field.shape[each.dim]) for key, field in each.fields.items()],
+        )
+        for each in views
+    ]
     if not views or signatures.count(signatures[0]) < len(found) or views[0].dim == node.dim:
         return None
 

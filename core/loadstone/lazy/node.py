@@ -88,7 +88,8 @@ class Node(ABC):
 
     def held_bytes(self) -> int:
         """The memory that this node alone holds whole while any region of it is read."""
-        return 0 if self.splits else self.nbytes + sum(node.nbytes for node in self.inputs)
+        nodes = () if self.splits else (self, *self.inputs)
+        return sum(math.prod(node.shape) * node.dtype.itemsize for node in nodes)
 
     def unsplit_bytes(self) -> int:
         """The memory that even the smallest read needs, because some node cannot be split."""

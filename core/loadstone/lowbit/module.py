@@ -19,8 +19,9 @@ from torch.autograd import forward_ad
 from transformers.pytorch_utils import Conv1D
 
 from loadstone.base.errors import LoadstoneError
-from loadstone.lowbit.encoding import Packing
+from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.packed import Packed
+from loadstone.lowbit.stack import pack_matrices
 from loadstone.lowbit.weight import LowBitWeight
 
 
@@ -180,7 +181,11 @@ def _repack_for_device(packed: Packed, device: torch.device) -> Packed:
     # `Module.to` and unpickling take no argument of ours, so this layer has to look upward.
     from loadstone.plugins.manager import installed_packing
 
-    return packed.repacked(installed_packing(packed.packing, device), device)
+    def pack(encoding: Encoding) -> Packing:
+        return installed_packing(encoding.canonical(rows, columns), device)
+
+    rows, columns = packed.shape[-2:]
+    return packed.repacked(pack_matrices(packed.packing.encoding, rows, columns, pack), device)
 
 
 def make_low_bit(module: nn.Module, name: str, held: Held) -> None:

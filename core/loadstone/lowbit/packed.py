@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from loadstone.lowbit.encoding import Fields, Packing
+from loadstone.lowbit.stack import StackEncoding, StackPacking, take_matrices
 
 # A block fits a processor's cache. An accelerator would spend its time launching such small ones.
 _BLOCK_ELEMENTS = 1 << 20
@@ -52,7 +53,22 @@ class Packed:
         return *self.stack, self.packing.rows, self.packing.columns
 
     def matrix(self, index: tuple[int, ...]) -> Packed:
-        return Packed(self.packing, {key: part[index] for key, part in self.stored.items()})
+        """One matrix of the stack, in its own encoding."""
+        packing, stored = self.packing, {key: part[index] for key, part in self.stored.items()}
+        if isinstance(packing, StackPacking):
+            return Packed(packing.members[index[0]], packing.trim(index[0], stored))
+        if isinstance(packing.encoding, StackEncoding):
+            packing = replace(packing, encoding=packing.encoding.members[index[0]])
+        return Packed(packing, stored)
+
+    def pick_matrices(self, index: torch.Tensor) -> Packed:
+        """The matrices that a 1-D `index` names, of a stack with one dim."""
+        packing, stored = self.packing, {key: part[index] for key, part in self.stored.items()}
+        if isinstance(packing.encoding, StackEncoding) and (picks := index.tolist()):
+            packing = replace(packing, encoding=take_matrices(packing.encoding, picks))
+            if isinstance(packing, StackPacking):
+                packing = replace(packing, members=tuple(packing.members[at] for at in picks))
+        return Packed(packing, stored, (len(index),))
 
     def _matrix_indices(self) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(range, self.stack))
@@ -103,9 +119,10 @@ class Packed:
         if "meta" in (self.device.type, device.type):
             return result
         for index in self._matrix_indices():
+            target = result.matrix(index)
             for start, fields in self.matrix(index)._field_blocks(packing.row_unit):
                 moved = {key: field.to(device) for key, field in fields.items()}
-                packing.write(result.matrix(index).stored, start, moved)
+                target.packing.write(target.stored, start, moved)
         return result
 
     def canonical(self) -> Packed:

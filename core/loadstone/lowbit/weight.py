@@ -138,10 +138,7 @@ def _index(weight: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torc
         return None
     if index is None or index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
         return None
-    packed = weight._packed
-    stored = {key: part[index] for key, part in packed.stored.items()}
-    picked = Packed(packed.packing, stored, (len(index),))
-    return LowBitWeight.of(picked, weight.dtype, weight._transposed)
+    return LowBitWeight.of(weight._packed.pick_matrices(index), weight.dtype, weight._transposed)
 
 
 def _embedding(weight: torch.Tensor, index: torch.Tensor, *_: Any) -> torch.Tensor | None:

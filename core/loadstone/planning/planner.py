@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import get_args
 
 import torch
@@ -24,6 +23,7 @@ from loadstone.lora.meta_attachment import Attached
 from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.module import Held
 from loadstone.lowbit.packed import stored_bytes
+from loadstone.lowbit.stack import StackEncoding, pack_matrices
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim, is_embedding
 from loadstone.model.slots import Slot, tied_slots
@@ -207,7 +207,9 @@ def _low_bit_source(
     """What to read for a low-bit weight, with one row for each output, and its region."""
     rows = kept.along(dim, 0, whole.shape[dim])
     stored = as_encoded(Crop(whole, rows))
-    if stored is not None and (stored[0].encoding, stored[1]) == (encoding, dim):
+    # A stack's encoding is always the stored one, of which a rank may keep only some matrices.
+    is_stack = isinstance(encoding, StackEncoding)
+    if stored is not None and stored[1] == dim and (is_stack or stored[0].encoding == encoding):
         return stored[0], rows
     read = kept.along(dim, *encoding.columns_to_read(*kept.bounds[dim], whole.shape[dim]))
     return Encoded.of_dense(encoding, columns_last(_cropped(whole, read), dim), unsharded), read
@@ -236,7 +238,9 @@ def _packing(
 ) -> Packing:
     """A kernel's own layout may interleave rows, which ranks cannot join nor embeddings pick."""
     if not spec.gathered:
-        packing = inputs.backend.packing(encoding, rows, columns)
+        packing = pack_matrices(
+            encoding, rows, columns, lambda each: inputs.backend.packing(each, rows, columns)
+        )
         if packing.is_canonical or not any(is_embedding(slot.module) for slot in match.slots):
             return packing
     return encoding.canonical(rows, columns)
@@ -258,11 +262,13 @@ def _make_job(
         dim = param.column_dim
         source, read = _low_bit_source(whole, kept, dim, encoding, match.source)
         first_column = kept.bounds[dim][0] - read.bounds[dim][0]
-        pack = partial(_packing, inputs, match, spec, encoding.starting_at(kept.bounds[dim][0]))
+        start, columns = kept.bounds[dim][0], kept.shape[dim]
         *stack, rows = (size for each, size in enumerate(spec.shape) if each != dim)
         transposed = dim == len(param.shape) - 2
-        held = Held(pack(rows, kept.shape[dim]), param.dtype, transposed, tuple(stack))
-        packing = pack(source.shape[-2], kept.shape[dim]) if spec.gathered else held.packing
+        packing = _packing(inputs, match, spec, encoding.starting_at(start), rows, columns)
+        held = Held(packing, param.dtype, transposed, tuple(stack))
+        if spec.gathered:
+            packing = source.encoding.starting_at(start).canonical(source.shape[-2], columns)
         memory = stored_bytes(packing, source.shape[:-2])
     notes = (inputs.lora.notes[slot.name] for slot in match.slots if slot.name in inputs.lora.notes)
     own = match.slots[0].get()

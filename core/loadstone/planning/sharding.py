@@ -10,6 +10,7 @@ import torch
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.views import Concatenate, Crop, Expand
+from loadstone.lowbit.stack import StackEncoding
 from loadstone.model.holding import Holding
 from loadstone.planning.inputs import LoadInputs
 from loadstone.plugins.claims import blame_plugin
@@ -87,6 +88,13 @@ def _split(param: Param, source: Node, shard: Shard) -> ShardSpec:
             raise ValueError(f"region {kept} cuts a group of {param.encoding.name}")
         if dim == inputs and any(isinstance(span, range) for span in spans or ()):
             raise ValueError("the inputs of a low-bit weight can be cut only to one range")
+    # No rank would know the order of the others' matrices, which saving needs.
+    is_stack = isinstance(param.encoding, StackEncoding)
+    if is_stack and (kept.shape[0] != param.shape[0] or (dim == 0 and spans is not None)):
+        raise ValueError(
+            "experts that each have their own act-order cannot be divided among ranks. Split "
+            "their rows or columns, or name them in dequantize=[...]"
+        )
     if spans is not None:
         zero = InMemory(torch.zeros((), dtype=source.dtype, device="cpu"))
         parts: list[Node] = []

@@ -18,6 +18,7 @@ from loadstone.lazy.region import Region
 from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.lowbit.module import LowBit
 from loadstone.lowbit.packed import Packed
+from loadstone.lowbit.stack import take_matrices
 from loadstone.lowbit.weight import swap_last_two
 from loadstone.model.holding import Holding, holding, is_dtensor, local_shard, recorded_holding
 from loadstone.model.slots import Slot, tied_slots
@@ -105,7 +106,8 @@ def _field_shards(module: LowBit, weight: str) -> dict[str, LocalShard]:
         rows = local_shard(first)[1].bounds[: len(packed.shape) - 1]
         region = Region((*rows, (0, packing.columns)))
         stored = {key: local_shard(part)[0] for key, part in packed.stored.items()}
-        packed = Packed(encoding.canonical(*region.shape[-2:]), stored, region.shape[:-2])
+        own = take_matrices(encoding, range(*rows[0]))
+        packed = Packed(own.canonical(*region.shape[-2:]), stored, region.shape[:-2])
         found = found.within(region)
     shards, uncut = {}, encoding.starting_at(0)
     for key, row in _empty_row(encoding, packing.columns).items():
