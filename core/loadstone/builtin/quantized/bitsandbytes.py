@@ -11,6 +11,7 @@ from loadstone import Checkpoint, Step, StepContext, parse_json
 from loadstone.builtin.quantized.declared import FLOATS, Settings, Tensors
 from loadstone.builtin.quantized.parts import packed_weight, read_small
 from loadstone.builtin.quantized.replaced_layers import restore_layers
+from loadstone.builtin.quantized.scales import note_higher_precision, repeat_rows
 
 if TYPE_CHECKING:
     import torch
@@ -45,10 +46,7 @@ def _read(stored: Mapping[str, torch.Tensor], context: StepContext) -> Tensors:
             raise tensors.error(f"{name}.weight is quantized, but has no SCB and no quant_state.")
     tensors.require_any(four_bit + eight_bit, "SCB and no quant_state")
     if eight_bit:
-        context.notes.append(
-            "bitsandbytes' LLM.int8 also rounds activations to 8 bits. They are computed in "
-            "higher precision."
-        )
+        note_higher_precision(context)
     return tensors
 
 
@@ -121,10 +119,7 @@ def _take_scales(
 
 
 def _repeat(numbers: torch.Tensor, times: int, length: int) -> torch.Tensor:
-    """``repeat_interleave`` cut to `length`, as views, so that a region reads only its own."""
-    if times == 1:
-        return numbers
-    return numbers[:, None].expand(-1, min(times, length)).flatten()[:length]
+    return repeat_rows(numbers[:, None], times, length)[:, 0]
 
 
 def _make_weight(

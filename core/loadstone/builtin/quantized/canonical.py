@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import loadstone
 from loadstone import CheckpointError
-from loadstone.builtin.quantized.compressed_weights import checked_group_index
+from loadstone.builtin.quantized.parts import checked_group_index
 
 if TYPE_CHECKING:
     import torch
@@ -39,8 +39,8 @@ def take_canonical(
         ) from error
     if type(encoding) is loadstone.GroupedEncoding and f"{name}_g_idx" in tensors:
         groups = 0 if encoding.outer_size else encoding.groups(columns)
-        index = checked_group_index(label, tensors.pop(f"{name}_g_idx"), columns, groups)
-        data = torch.tensor(index, dtype=torch.int32, device="cpu").numpy().tobytes()
+        index = checked_group_index(f"{label}_g_idx", tensors.pop(f"{name}_g_idx"), columns, groups)
+        data = index.astype("int32").tobytes()
         packing = dataclasses.replace(encoding, group_index=data).canonical(rows, columns)
     parts = {}
     for key, like in expected.items():

@@ -10,7 +10,7 @@ import loadstone
 from loadstone import CheckpointError
 from loadstone.builtin.quantized import scales
 from loadstone.builtin.quantized.compressed_config import NVFP4, Scheme
-from loadstone.builtin.quantized.parts import packed_weight, unpacked
+from loadstone.builtin.quantized.parts import checked_group_index, packed_weight, unpacked
 
 if TYPE_CHECKING:
     import torch
@@ -129,22 +129,12 @@ def _integers(
         stored["zero_point"] = _zero_points(f"{name}_zero_point", parts, scheme, shape)
     index = None
     if scheme.act_order:
-        index = checked_group_index(label, parts["_g_idx"], columns, stored["scale"].shape[-1])
+        groups = stored["scale"].shape[-1]
+        index = checked_group_index(f"{label}_g_idx", parts["_g_idx"], columns, groups)
     encoding = loadstone.GroupedEncoding.integer(
         scheme.bits, scheme.columns, scale.dtype, symmetric=scheme.symmetric, group_index=index
     )
     return encoding, stored
-
-
-def checked_group_index(label: str, index: torch.Tensor, columns: int, groups: int) -> list[int]:
-    import torch
-
-    is_valid = index.dtype in (torch.int32, torch.int64) and index.shape == (columns,)
-    if not is_valid or index.min() < 0 or index.max() >= groups:
-        raise CheckpointError(
-            f"{label}_g_idx must give one of {groups} groups for each of {columns} columns."
-        )
-    return index.tolist()
 
 
 def _pack(label: str, codes: torch.Tensor, bits: int) -> torch.Tensor:

@@ -72,7 +72,7 @@ class Settings:
     def regex(self, pattern: str) -> re.Pattern[str]:
         try:
             return re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise CheckpointError(
                 f"{self.label} has {pattern!r}, which is not a regular expression: {error}."
             ) from error

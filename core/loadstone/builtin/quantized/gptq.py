@@ -11,6 +11,7 @@ from loadstone.builtin.quantized.declared import FLOATS, Settings, Tensors
 from loadstone.builtin.quantized.parts import unpacked
 from loadstone.builtin.quantized.qweight import Layer, Scheme, has_qweights, read_layers
 from loadstone.builtin.quantized.replaced_layers import restore_layers
+from loadstone.builtin.quantized.scales import note_higher_precision
 
 if TYPE_CHECKING:
     import torch
@@ -35,9 +36,7 @@ def _read(tensors: Mapping[str, torch.Tensor], context: StepContext) -> Tensors:
     if settings.one_of("format", _FORMATS, form) != form:
         raise settings.error("format", f"That contradicts its checkpoint_format, {form!r}.")
     if settings.values.get("activation"):
-        context.notes.append(
-            "The checkpoint also quantizes activations. They are computed in higher precision."
-        )
+        note_higher_precision(context)
     take = functools.partial(take_layer, less_one=form == "gptq")
     return read_layers(tensors, context, _parse_schemes(settings), take)
 

@@ -10,6 +10,7 @@ import loadstone
 from loadstone import Checkpoint, Step, StepContext
 from loadstone.builtin.quantized.declared import FLOATS, Settings, Tensors
 from loadstone.builtin.quantized.parts import packed_weight
+from loadstone.builtin.quantized.scales import note_higher_precision
 
 if TYPE_CHECKING:
     import torch
@@ -54,9 +55,7 @@ def _read(stored: Mapping[str, torch.Tensor], context: StepContext) -> Tensors:
             f"{', '.join(_MODEL_TYPES)}. Load the original checkpoint with quantize= instead.",
         )
     if config.values.get("quantize_activations"):
-        context.notes.append(
-            "The checkpoint also quantizes activations. They are computed in higher precision."
-        )
+        note_higher_precision(context)
     packed = [m for m in tensors.stems(".weight") if tensors[f"{m}.weight"].dtype == torch.uint32]
     for module in dict.fromkeys([*packed, *tensors.stems(".scales")]):
         if (override := settings.values.get(module, True)) is False:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import loadstone
 from loadstone import CheckpointError
@@ -56,6 +56,17 @@ def unpacked(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
         blocks, lambda each: [loadstone.unpack_bits(each, bits)], kind=f"{bits}-bit"
     )
     return codes[..., :count]
+
+
+def checked_group_index(label: str, index: torch.Tensor, columns: int, groups: int) -> Any:
+    """The group of each column, from a ``g_idx`` that has been read, as a NumPy array."""
+    import torch
+
+    if index.dtype not in (torch.int32, torch.int64) or index.shape != (columns,):
+        raise CheckpointError(f"{label} must give a group for each of {columns} columns.")
+    if index.min() < 0 or index.max() >= groups:
+        raise CheckpointError(f"{label} names a group outside 0 to {groups - 1}.")
+    return index.numpy()
 
 
 def read_small(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import loadstone
 from loadstone import Checkpoint, CheckpointError, StepContext
 from loadstone.builtin.quantized.declared import Settings, Tensors
-from loadstone.builtin.quantized.parts import packed_weight, read_small
+from loadstone.builtin.quantized.parts import checked_group_index, packed_weight, read_small
 
 if TYPE_CHECKING:
     import torch
@@ -106,18 +106,12 @@ def _make_weight(
     label: str, layer: Layer, symmetric: bool, index: torch.Tensor | None
 ) -> torch.Tensor:
     scheme, groups = layer.scheme, layer.scales.shape[1]
-    if index is not None:
-        low, high = map(int, index.aminmax())
-        if low < 0 or high >= groups:
-            raise CheckpointError(f"{label}.g_idx names a group outside 0 to {groups - 1}.")
-        # Some exports fill it with zeros if the groups are in order, and exllama reads it so.
-        index = index if high else None
+    order = None
+    # Some exports fill it with zeros if the groups are in order, and exllama reads it so.
+    if index is not None and index.any():
+        order = checked_group_index(f"{label}.g_idx", index, layer.columns, groups)
     encoding = loadstone.GroupedEncoding.integer(
-        scheme.bits,
-        scheme.group_size,
-        layer.scales.dtype,
-        symmetric=symmetric,
-        group_index=None if index is None else index.numpy(),  # type: ignore[arg-type]
+        scheme.bits, scheme.group_size, layer.scales.dtype, symmetric=symmetric, group_index=order
     )
     parts = {"packed": layer.packed, "scale": layer.scales, "zero_point": layer.zero_points}
     if symmetric:

@@ -64,6 +64,13 @@ def for_each_row(scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | No
     return scale.reshape(*stack, 1, 1).expand(*stack, rows, 1)
 
 
+def note_higher_precision(context: StepContext, what: str = "activations") -> None:
+    context.notes.append(
+        f"The checkpoint also quantizes {what}, which this model keeps in its own, higher "
+        "precision. Only the weights are low-bit."
+    )
+
+
 def without_activation_scales(
     tensors: Mapping[str, torch.Tensor],
     weights: Iterable[str],
@@ -81,10 +88,7 @@ def without_activation_scales(
     dropped = {stem + part for stem in stems for part in _ACTIVATION_PARTS} & tensors.keys()
     found = ["activations"] * (activations or bool(dropped)) + ["the key-value cache"] * cache
     if found:
-        context.notes.append(
-            f"The checkpoint also quantizes {' and '.join(found)}, which this model keeps in its "
-            "own, higher precision. Only the weights are low-bit."
-        )
+        note_higher_precision(context, " and ".join(found))
     return {
         name: tensor
         for name, tensor in tensors.items()
