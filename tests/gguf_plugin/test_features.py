@@ -144,3 +144,8 @@ def test_discovery_imports_neither_torch_nor_the_gguf_library():
         "print(json.dumps([name in sys.modules for name in ('loadstone_gguf', 'torch', 'gguf')]))"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == [True, False, False]
+
+
+def test_a_checkpoint_of_another_format_lists_no_gguf_step(llama):
+    assert "transformers" in (steps := inspect(loadstone.LoadRequest(str(llama))).steps)
+    assert not [step for step in steps if "gguf" in step]

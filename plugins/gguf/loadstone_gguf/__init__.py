@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from loadstone import File, FileFormat, Folder, Layout, Step, hookimpl
+from loadstone import Checkpoint, File, FileFormat, Folder, Layout, Step, hookimpl
 from loadstone_gguf.layout import DROP_INPUT_SCALES, LAYOUT
 
 if TYPE_CHECKING:
@@ -38,5 +38,5 @@ def resolve_checkpoint() -> FileFormat:
 
 
 @hookimpl
-def adapt_state_dict() -> list[Layout | Step]:
-    return [LAYOUT, DROP_INPUT_SCALES]
+def adapt_state_dict(checkpoint: Checkpoint) -> list[Layout | Step]:
+    return [LAYOUT, DROP_INPUT_SCALES] if checkpoint.format == "gguf" else [LAYOUT]

@@ -24,8 +24,6 @@ _QUERY_OR_KEY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 
 def _drop_input_scales(tensors: Tensors, context: StepContext) -> Tensors:
     """A file that was converted from NVFP4 has the scales of its activations too."""
-    if context.checkpoint.format != "gguf":
-        return tensors
     kept = {name: tensor for name, tensor in tensors.items() if not name.endswith(".input_scale")}
     if len(kept) < len(tensors):
         context.notes.append(
