@@ -24,6 +24,7 @@ NESTED = "bnb-fp4-nested-bf16"
         ("gptq-4", {"bits": None}, "lacks bits"),
         ("gptq-4", {"group_size": 64}, r"proj.scales has the shape \[2, 64\].*\[1, 64\]"),
         ("gptq-4", {"group_size": 0}, "group_size=0. It must be positive"),
+        ("gptq-8-asym-row", {"group_size": 10**30}, "group_size=10+. It must be positive"),
         ("gptq-4", {"sym": "yes"}, "sym='yes'"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ("gptq-4", {"format": "gptq_v2"}, "contradicts its checkpoint_format"),

@@ -46,7 +46,7 @@ def _read(stored: Mapping[str, torch.Tensor], context: StepContext) -> Tensors:
             raise tensors.error(f"{name}.weight is quantized, but has no SCB and no quant_state.")
     tensors.require_any(four_bit + eight_bit, "SCB and no quant_state")
     if eight_bit:
-        note_higher_precision(context)
+        note_higher_precision(context, "activations (LLM.int8)")
     return tensors
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from loadstone import CheckpointError, Step, StepContext
+from loadstone import Checkpoint, CheckpointError, Step, StepContext
 from loadstone.builtin.quantized import scales
 from loadstone.builtin.quantized.canonical import take_canonical
 from loadstone.builtin.quantized.compressed_config import CANONICAL, Config, Scheme
 from loadstone.builtin.quantized.compressed_weights import SUFFIXES, Misfit, make_weight
+from loadstone.builtin.quantized.declared import forget_config_key
 from loadstone.builtin.quantized.parts import read_small
+from loadstone.builtin.quantized.replaced_layers import stack_experts
 
 if TYPE_CHECKING:
     import torch
@@ -18,6 +20,15 @@ if TYPE_CHECKING:
     from loadstone import Encoding
 
     Tensors = Mapping[str, torch.Tensor]
+
+# Early releases wrote their config under this key, and vLLM still looks there.
+_OLD_KEY = "compression_config"
+
+
+def _find_config(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    stated = config.get(_OLD_KEY)
+    is_quantized = any(name.endswith(".weight_scale") for name in checkpoint)
+    return stated if isinstance(stated, dict) and is_quantized else None
 
 
 def _unpack(tensors: Tensors, context: StepContext) -> Tensors:
@@ -136,4 +147,16 @@ def _meaning(scheme: Scheme, rows: int, columns: int) -> tuple[int, ...]:
     return scheme.bits, min(scheme.rows or rows, rows), min(scheme.columns or columns, columns)
 
 
-STEPS = [Step("unpack-low-bit", _unpack, stage="decode", decodes="compressed-tensors")]
+def _restore(tensors: Tensors, context: StepContext) -> Tensors:
+    forget_config_key(context, _OLD_KEY)
+    result = dict(tensors)
+    if context.model is not None:
+        stack_experts(result, context.model)
+    return result
+
+
+_METHOD = "compressed-tensors"
+STEPS = [
+    Step("unpack-low-bit", _unpack, stage="decode", decodes=_METHOD, find_config=_find_config),
+    Step("restore-layers", _restore, stage="final", decodes=_METHOD),
+]

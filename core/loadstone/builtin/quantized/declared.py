@@ -41,8 +41,8 @@ class Settings:
         return value
 
     def positive(self, key: str, default: int | None = None) -> int:
-        if (value := self.get(key, int, default)) < 1:
-            raise self.error(key, "It must be positive.")
+        if not 0 < (value := self.get(key, int, default)) < 1 << 63:
+            raise self.error(key, "It must be positive, and fit in 63 bits.")
         return value
 
     def one_of(self, key: str, choices: Collection[T], default: T | None = None) -> T:
@@ -76,6 +76,13 @@ class Settings:
             raise CheckpointError(
                 f"{self.label} has {pattern!r}, which is not a regular expression: {error}."
             ) from error
+
+
+def forget_config_key(context: StepContext, key: str) -> None:
+    """A config that kept a format's own key would misdescribe any folder saved from the model."""
+    for config in (context.config, getattr(context.model, "config", None)):
+        if config is not None:
+            vars(config).pop(key, None)
 
 
 class Tensors(dict[str, "torch.Tensor"]):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import loadstone
 from loadstone import Checkpoint, Step, StepContext
-from loadstone.builtin.quantized.declared import FLOATS, Settings, Tensors
+from loadstone.builtin.quantized.declared import FLOATS, Settings, Tensors, forget_config_key
 from loadstone.builtin.quantized.parts import packed_weight
 from loadstone.builtin.quantized.scales import note_higher_precision
 
@@ -131,10 +131,7 @@ def _restore_gpt2(tensors: Tensors, context: StepContext) -> Tensors:
 def _forget_quantization(
     tensors: Mapping[str, torch.Tensor], context: StepContext
 ) -> Mapping[str, torch.Tensor]:
-    """A config that kept the key would describe any folder saved from the model as MLX's."""
-    for config in (context.config, getattr(context.model, "config", None)):
-        if config is not None:
-            vars(config).pop("quantization", None)
+    forget_config_key(context, "quantization")
     return tensors
 
 

@@ -33,7 +33,7 @@ def _restore(
     layers = {name.removesuffix(end) for name in names for end in markers if name.endswith(end)}
     _transpose_conv1d(result, model, layers)
     _drop_zero_biases(result, model, layers)
-    _stack_experts(result, model)
+    stack_experts(result, model)
     return result
 
 
@@ -62,12 +62,15 @@ def _drop_zero_biases(
             del tensors[name]
 
 
-def _stack_experts(tensors: dict[str, torch.Tensor], model: torch.nn.Module) -> None:
-    """auto-round splits stacked experts under these names, whatever the family's own files use."""
+def stack_experts(tensors: dict[str, torch.Tensor], model: torch.nn.Module) -> None:
+    """auto-round and llm-compressor split stacked experts under these names, in any family."""
     import torch
 
     stacks = [module for module in model.modules() if hasattr(module, "is_concatenated")]
-    if not stacks or any(each.is_transposed or not each.is_concatenated for each in stacks):
+    # Llama 4's stacks are [experts, inputs, outputs], and have no attribute that says so.
+    transposed = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
+    is_plain = all(each.is_concatenated and not each.is_transposed for each in stacks)
+    if not transposed and not (stacks and is_plain):
         return
     counts = Counter(found[1] for name in tensors if (found := _EXPERT.fullmatch(name)))
     stacked = {}
@@ -77,7 +80,10 @@ def _stack_experts(tensors: dict[str, torch.Tensor], model: torch.nn.Module) -> 
             shapes = {tensors[name].shape if name in tensors else None for name in names}
             if len(shapes) == 1 and None not in shapes:
                 rows = torch.cat([tensors.pop(name) for name in names])
-                stacked[f"{path}.{key}"] = rows.unflatten(0, (count, -1))
+                stack = rows.unflatten(0, (count, -1))
+                stacked[f"{path}.{key}"] = stack.mT if transposed else stack
+    if not stacked:
+        return
     for name, tensor in loadstone.apply_transformers_conversions(stacked, model).items():
         if tensors.setdefault(name, tensor) is not tensor:
             raise CheckpointError(f"The checkpoint has {name} both stacked and expert by expert.")
