@@ -54,7 +54,7 @@ class _AutoClass:
     ) -> Any:
         """Load a model, which gains a ``save_low_bit(folder)`` method.
 
-        ``load_in_low_bit`` is ``"sym_int4"``, ``"sym_int8"``, ``"fp16"``, ``"bf16"`` or ``"fp32"``.
+        ``load_in_low_bit`` is a scheme, or ``"fp16"``, ``"bf16"`` or ``"fp32"``.
         `load`'s options pass through, and any other keyword overrides a field of the config.
         """
         options = _options(keywords)
@@ -131,7 +131,7 @@ def _precision(keywords: dict[str, Any]) -> dict[str, Any]:
         # Scripts name lm_head whatever the model, and a head stays dense anyway.
         others = [name for name in skip if name != "lm_head"]
         scheme = dataclasses.replace(scheme, skip=[*scheme.skip, *others])
-    return {"dtype": dtype or "auto", "quantize": scheme}
+    return {"dtype": dtype or "auto", "quantize": scheme, "dequantize": low_bit in _DTYPES}
 
 
 def _config(config: Any, overrides: dict[str, Any]) -> Any:

@@ -81,6 +81,60 @@ def test_a_head_that_an_adapter_trains_is_dense():
     assert_same([model(TOKENS).logits], SOURCE.dense()(TOKENS).logits)
 
 
+def test_a_move_keeps_the_tie():
+    model = SOURCE.load().to("meta")
+    assert is_tied(model) and is_tied(model.to_empty(device="cpu"))
+
+
+def test_it_compiles_into_one_graph():
+    model = SOURCE.load()
+    with torch.no_grad():
+        embed = torch.compile(model.get_input_embeddings(), fullgraph=True, backend="eager")
+        assert torch.equal(embed(TOKENS), SOURCE.dense().get_input_embeddings()(TOKENS))
+
+
+def _copy_adapter(dense, model):
+    with torch.no_grad():
+        for name, weight in dense.named_parameters():
+            if weight.requires_grad:
+                model.get_parameter(name).copy_(weight.normal_(0, 0.1))
+    return dense(TOKENS).logits
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "by_peft"),
+    [
+        ("LoraConfig", {"target_modules": ["q_proj"], "trainable_token_indices": [5, 9]}, False),
+        ("LoraConfig", {"target_modules": ["q_proj"], "trainable_token_indices": [5, 9]}, True),
+        ("PromptTuningConfig", {"num_virtual_tokens": 3}, False),
+    ],
+)
+def test_adapters_that_read_the_embedding_equal_those_on_the_dense_model(kind, options, by_peft):
+    def config():
+        return getattr(peft, kind)(task_type="CAUSAL_LM", **options)
+
+    model = peft.get_peft_model(SOURCE.load(), config()) if by_peft else SOURCE.load(lora=config())
+    expected = _copy_adapter(peft.get_peft_model(SOURCE.dense(), config()).eval(), model)
+    assert_same([model.eval()(TOKENS).logits], expected)
+
+
+def test_peft_is_told_how_to_train_a_packed_head():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(loadstone.LoadstoneError, match=r"dequantize=\[...\]"):
+        peft.get_peft_model(SOURCE.load(), config)
+
+
+@pytest.mark.parametrize("dequantize", [True, ["embed_tokens"]])
+def test_an_adapter_restores_what_was_dequantized(dequantize, tmp_path):
+    loadstone.save(SOURCE.load(), tmp_path / "base")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+    model = loadstone.load(tmp_path / "base", dequantize=dequantize, lora=config)
+    model.save_pretrained(tmp_path / "adapter")
+    reports = [loadstone.report(each) for each in (model, loadstone.load(tmp_path / "adapter"))]
+    for name in ("lm_head.weight", "model.layers.0.mlp.up_proj.weight"):
+        assert reports[0][name].encoding == reports[1][name].encoding
+
+
 def _sharded(how):
     strategy = loadstone_tp.TensorParallel(split_head=True)
     if how == "load":

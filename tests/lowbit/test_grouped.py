@@ -71,12 +71,41 @@ def test_rounding_picks_the_nearest_value_and_keeps_zeros(name):
         assert not ((other - weight).abs() < error - 1e-6).any()
 
 
-def test_nvfp4_has_one_outer_scale_however_the_weight_is_read(tmp_path):
+def test_nvfp4_has_one_outer_scale_for_layers_that_engines_fuse(tmp_path):
     folder = tiny_checkpoint(tmp_path, intermediate_size=4096)
-    dense = loadstone.load(folder).model.layers[0].mlp.up_proj.weight
-    small = loadstone.load(folder, quantize="nvfp4", staging_bytes=1 << 20)
-    outer = small.state_dict()["model.layers.0.mlp.up_proj.weight_outer_scale"]
-    assert outer.unique().tolist() == [(torch.tensor(448.0 * 6) / dense.abs().max()).item()]
+    dense = loadstone.load(folder).state_dict()
+    small = loadstone.load(folder, quantize="nvfp4", staging_bytes=1 << 20).state_dict()
+    for fused in (["mlp.gate", "mlp.up"], ["mlp.down"], [f"self_attn.{x}" for x in "qkv"]):
+        names = [f"model.layers.0.{each}_proj.weight" for each in fused]
+        peak = max(dense[name].abs().max() for name in names)
+        outer = torch.cat([small[f"{name}_outer_scale"] for name in names])
+        assert outer.unique().tolist() == [(torch.tensor(448.0 * 6) / peak).item()]
+
+
+def test_mxfp4_keeps_the_largest_values_finite():
+    encoding = GroupedEncoding.mxfp4()
+    assert encoding.decode(encoding.encode(torch.full((1, 32), 3.3e38))).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "schemes", [("fp8", "int8"), ("int8", "fp8"), ("nf4", Quantization("int4", group_size=64))]
+)
+def test_a_state_dict_of_another_encoding_is_refused(tmp_path, schemes):
+    model, other = (loadstone.load(tiny_checkpoint(tmp_path), quantize=each) for each in schemes)
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="q_proj.weight is .*saved in another way"):
+        model.load_state_dict(other.state_dict())
+
+
+def test_dequantize_and_quantize_together(tmp_path):
+    loadstone.convert(tiny_checkpoint(tmp_path / "dense"), tmp_path / "fp8", quantize="fp8")
+    plan = loadstone.plan(tmp_path / "fp8", quantize="fp8", dequantize="down_proj")
+    assert plan["model.layers.0.mlp.down_proj.weight"].dense_reason == "dequantized"
+    assert not plan.warnings
+    plan = loadstone.plan(tmp_path / "fp8", quantize="nf4", dequantize=True)
+    assert ["fp8/row to nf4/g64 rounds it a second" in each for each in plan.warnings] == [True]
+    model = loadstone.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", load_in_low_bit="fp32")
+    assert all(each.dtype == torch.float32 for each in model.parameters())
 
 
 def test_a_format_with_fixed_groups_takes_no_other(tmp_path):

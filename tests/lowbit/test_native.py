@@ -294,7 +294,7 @@ def test_a_canonical_packing_with_flat_tensors_is_written_in_blocks():
 
     weight, encoding = torch.randn(4, 32), Flattened(8)
     source, packed = (
-        Encoded.of_dense(encoding, node_of(weight), node_of(weight)),
+        Encoded.of_dense(encoding, node_of(weight)),
         canonical(encoding, (4, 32)),
     )
     for start in (0, 2):

@@ -1,6 +1,5 @@
 """Nodes that compute new values."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 
@@ -99,19 +98,23 @@ class Product(Node):
 
 
 class Peak(Node):
-    """The largest magnitude in a tensor, found a block at a time when it is first read."""
+    """The largest magnitude in some tensors, found a block at a time when it is first read."""
 
-    def __init__(self, source: Node):
-        super().__init__((), torch.float32, [source])
+    def __init__(self, sources: Sequence[Node]):
+        super().__init__((), torch.float32, sources)
         self._lock = threading.Lock()
         self._found: torch.Tensor | None = None
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
-        (source,) = self.inputs
         with self._lock:
             if self._found is None:
-                limit = math.prod(source.shape) if source.unsplit_bytes() else _SCANNED_ELEMENTS
-                peaks = [source.read(b).float().abs().amax() for b in blocks(source.shape, limit)]
+                peaks = [
+                    source.read(block).float().abs().amax()
+                    for source in self.inputs
+                    for block in blocks(
+                        source.shape, source.nbytes if source.unsplit_bytes() else _SCANNED_ELEMENTS
+                    )
+                ]
                 self._found = torch.stack(peaks).amax()
             return self._found
 

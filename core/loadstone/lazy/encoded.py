@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from loadstone.base.errors import CheckpointError
-from loadstone.lazy.computed import Peak
 from loadstone.lazy.node import InMemory, Node, Parts
 from loadstone.lazy.region import Region
 from loadstone.lazy.reshape import Reshape
@@ -46,11 +45,11 @@ class Encoded(Node):
         self.fields = dict(fields)
 
     @classmethod
-    def of_dense(cls, encoding: Encoding, values: Node, whole: Node) -> Encoded:
-        """`values` is some part of the weight `whole`, which is yet to be encoded."""
+    def of_dense(cls, encoding: Encoding, values: Node, peak: Node | None = None) -> Encoded:
+        """`values` are yet to be encoded. `peak` is the whole weight's, if the encoding needs it."""
         fields = {_DENSE: values}
-        if encoding.needs_peak:
-            fields[_PEAK] = Expand(Peak(whole), (*values.shape[:-1], 1))
+        if peak is not None:
+            fields[_PEAK] = Expand(peak, (*values.shape[:-1], 1))
         return cls(encoding, fields, values.shape, values.dtype)
 
     @classmethod

@@ -18,6 +18,7 @@ from loadstone.base.request import LoadRequest
 from loadstone.lora.adapter import Adapter, Tensors
 from loadstone.lora.attaching import attach
 from loadstone.lora.eligibility import check_attachable, why_not_a_delta, why_not_merge
+from loadstone.lora.match import tokens
 from loadstone.lora.match.checks import check_carried, check_complete
 from loadstone.lora.match.targets import MatchedAdapter, match_adapter
 from loadstone.lora.match.ties import TiedWeights
@@ -114,6 +115,7 @@ def _plan_round(
         return merge_adapters(tensors, matches, model, ties), LoraPlan(notes=notes, merged=[merged])
 
     check_attachable(matches, tensors, request)
+    dense = dense.union(*(tokens.find_read_embeddings(each.adapter, model) for each in matches))
     apply = functools.partial(attach, matches=matches, request=request)
     plan = LoraPlan(
         change=ModelChange("attach-lora", apply, stage="loaded"),

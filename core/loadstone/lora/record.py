@@ -97,6 +97,7 @@ class BaseRecord:
     whole_config: bool = False
     dtype: str | None = None
     quantize: Quantization | None = None
+    dequantize: bool | tuple[str, ...] = False
     merged: tuple[tuple[AdapterRef, ...], ...] = ()
     carried: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
@@ -288,6 +289,7 @@ _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "whole_config": lambda value: _expect(bool, value),
     "dtype": lambda value: parse_dtype(_text(value)) and value,
     "quantize": lambda value: Quantization(**_expect(dict, value)),
+    "dequantize": lambda value: value is True or _texts(value),
     "merged": lambda value: tuple(tuple(map(_ref, _expect(list, x))) for x in _expect(list, value)),
     "carried": _texts,
     "changed": _texts,

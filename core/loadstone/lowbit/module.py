@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,13 +18,19 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
 from loadstone.base.errors import LoadstoneError
 from loadstone.lowbit.encoding import Encoding, Packing
+from loadstone.lowbit.grouped import GroupedEncoding
 from loadstone.lowbit.packed import Packed
-from loadstone.lowbit.stack import pack_matrices
+from loadstone.lowbit.serialization import encoding_to_json
+from loadstone.lowbit.stack import StackEncoding, pack_matrices
 from loadstone.lowbit.weight import LowBitWeight
+
+# `Module.to` visits one module at a time. An entry lasts until the last of them has moved.
+_MOVED = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,11 @@ class LowBit(nn.Module):
             raise LoadstoneError(LowBitWeight._read_only_reason)
         super().__setattr__(name, value)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:  # As peft does for a module in ``modules_to_save``.
+            raise LoadstoneError(LowBitWeight._read_only_reason)
+        return super().requires_grad_(requires_grad)
+
     def extra_repr(self) -> str:
         packed = [f"{name}={held.packing.encoding.name}" for name, held in self._held.items()]
         return ", ".join(filter(None, [super().extra_repr(), *packed]))
@@ -90,7 +103,7 @@ class LowBit(nn.Module):
             target = fn(torch.empty(0, dtype=held.dtype, device=packed.device))
             self._held[name] = dataclasses.replace(held, dtype=target.dtype)
             if target.device != packed.device:  # Two GPUs of one type may differ in their kernels.
-                self.hold(name, _repack_for_device(packed, target.device))
+                self.hold(name, _move(packed, target.device))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -103,6 +116,8 @@ class LowBit(nn.Module):
             for key, part in canonical.packing.exported(canonical.stored).items():
                 destination[f"{prefix}{name}_{key}"] = part.detach()
             destination[f"{prefix}{name}_shape"] = torch.tensor(canonical.shape, device="cpu")
+            if (digest := _digest(held.packing.encoding)) is not None:
+                destination[f"{prefix}{name}_encoding"] = torch.tensor(digest, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         errors = args[-1]
@@ -110,6 +125,7 @@ class LowBit(nn.Module):
             encoding, key_prefix = held.packing.encoding, f"{prefix}{name}_"
             canonical = encoding.canonical(held.packing.rows, held.packing.columns)
             state_dict.pop(key_prefix + "shape", None)
+            digest = state_dict.pop(key_prefix + "encoding", None)
             given = {key: state_dict.pop(key_prefix + key, None) for key in canonical.specs()}
             if all(part is None for part in given.values()):
                 continue
@@ -117,6 +133,9 @@ class LowBit(nn.Module):
             expected = canonical.exported(Packed.empty(canonical, "meta", held.stack).stored)
             if shapes != {key: part.shape for key, part in expected.items()}:
                 errors.append(f"{prefix}{name} is {encoding.name}; it cannot take {shapes}.")
+                continue
+            if (digest if digest is None else int(digest)) != _digest(encoding):
+                errors.append(f"{prefix}{name} is {encoding.name}, and was saved in another way.")
                 continue
             loaded = Packed(canonical, canonical.imported(given), held.stack)
             for key, part in loaded.repacked(held.packing).stored.items():
@@ -139,6 +158,21 @@ class LowBit(nn.Module):
 
     def _non_portable(self) -> list[str]:
         return [name for name, held in self._held.items() if not held.packing.portable]
+
+
+def _digest(encoding: Encoding) -> int | None:
+    """What tells apart the encodings whose tensors have the same shapes, such as two act-orders."""
+    if not isinstance(encoding, GroupedEncoding | StackEncoding):
+        return None
+    return zlib.crc32(json.dumps(encoding_to_json(encoding)).encode())
+
+
+class _PlainEmbedding(LowBit):
+    """Looks rows up directly, which ``torch.compile`` can follow."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows = self.packed("weight").pick_rows(input.flatten(), self._held["weight"].dtype)
+        return rows.view(*input.shape, rows.shape[1])
 
 
 class _PlainLinear(LowBit):
@@ -165,7 +199,8 @@ class _PlainLinear(LowBit):
 def _low_bit_class(dense: type[nn.Module]) -> type[LowBit]:
     # These two `forward` methods multiply by the weight, add the bias, and do nothing else.
     is_plain = dense.forward in (nn.Linear.forward, Conv1D.forward)
-    mixin = _PlainLinear if is_plain else LowBit
+    other = _PlainEmbedding if dense.forward is nn.Embedding.forward else LowBit
+    mixin = _PlainLinear if is_plain else other
     return type(f"LowBit{dense.__name__}", (mixin, dense), {"_dense_class": dense})
 
 
@@ -186,6 +221,17 @@ def _repack_for_device(packed: Packed, device: torch.device) -> Packed:
 
     rows, columns = packed.shape[-2:]
     return packed.repacked(pack_matrices(packed.packing.encoding, rows, columns, pack), device)
+
+
+def _move(packed: Packed, device: torch.device) -> Packed:
+    """A module that is tied to one which has just moved gets the same new parameters."""
+    first = next(iter(packed.stored.values()))
+    moved: Packed | None = _MOVED.get(first)
+    if moved is None or moved.device != device:
+        moved = _repack_for_device(packed, device)
+        stored = {key: nn.Parameter(part, False) for key, part in moved.stored.items()}
+        moved = _MOVED[first] = dataclasses.replace(moved, stored=stored)
+    return moved
 
 
 def make_low_bit(module: nn.Module, name: str, held: Held) -> None:

@@ -112,12 +112,12 @@ class Packed:
     def repacked(self, packing: Packing, device: torch.device | None = None) -> Packed:
         """The same weight in another packing, or on another device."""
         device = device or self.device
+        if "meta" in (self.device.type, device.type):
+            return Packed.empty(packing, device, self.stack)
         if packing == self.packing or (packing.is_canonical and self.packing.is_canonical):
             stored = {key: part.to(device) for key, part in self.stored.items()}
             return Packed(packing, stored, self.stack)
         result = Packed.empty(packing, device, self.stack)
-        if "meta" in (self.device.type, device.type):
-            return result
         for index in self._matrix_indices():
             target = result.matrix(index)
             for start, fields in self.matrix(index)._field_blocks(packing.row_unit):

@@ -102,8 +102,9 @@ def _choose_scales(
         return {"scales": _divide(peaks, largest).to(kind.dtype)}
     if kind.dtype == torch.float8_e8m0fnu and kind.outer is None:
         # A peak counts as the next power of two from 1.75 on, so little is lost to clipping.
+        # With a scale above 2**125, a code could overflow float32.
         exponents = (peaks.view(torch.int32) + (1 << 21)) >> 23
-        return {"scales": (exponents - int(math.log2(largest))).clamp_(0, 254).to(torch.uint8)}
+        return {"scales": (exponents - int(math.log2(largest))).clamp_(0, 252).to(torch.uint8)}
     if kind.dtype not in FP8 or kind.outer is None or not kind.divides or peak is None:
         raise ValueError(f"there is no rule for rounding to {kind}")
     _check_finite(peak)

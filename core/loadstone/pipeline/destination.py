@@ -9,8 +9,9 @@ from typing import Protocol
 from torch import nn
 
 from loadstone.pipeline.downloads import Downloads
+from loadstone.planning.jobs import Job
 from loadstone.planning.plan import Plan
-from loadstone.planning.planner import BoundPlan, Job
+from loadstone.planning.planner import BoundPlan
 
 
 @dataclass(frozen=True)

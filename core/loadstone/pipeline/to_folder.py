@@ -14,7 +14,8 @@ from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
 from loadstone.planning.inputs import LoadInputs
-from loadstone.planning.planner import BoundPlan, Job
+from loadstone.planning.jobs import Job
+from loadstone.planning.planner import BoundPlan
 from loadstone.saving.existing_files import holds_a_model
 from loadstone.saving.form_choice import description_of
 from loadstone.saving.source_record import local_folder, record_source

@@ -31,9 +31,10 @@ from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
 from loadstone.pipeline.report import attach_report
 from loadstone.planning.inputs import LoadInputs
+from loadstone.planning.jobs import Job, stored_as_held
 from loadstone.planning.matching import check_nothing_is_left_empty
 from loadstone.planning.memory import check_memory
-from loadstone.planning.planner import BoundPlan, Job, stored_as_held
+from loadstone.planning.planner import BoundPlan
 from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.strategy import ModelChange
 from loadstone.saving.deferred_checks import defer_checks

@@ -7,7 +7,7 @@ from torch import nn
 from loadstone.base.errors import OptionError, PluginError
 from loadstone.base.request import Quantization, matches_glob
 from loadstone.lazy.blocks import Decoded
-from loadstone.lazy.encoded import Dequantized, as_encoded, holds_encoded
+from loadstone.lazy.encoded import Dequantized, Encoded, as_encoded, holds_encoded
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model import bridge
 from loadstone.model.classes import head_modules
@@ -41,8 +41,15 @@ def choose_encodings(
                 choices[index] = Dense("trained by the adapter")
             continue
         if not holds_encoded(source):
-            if asked is None and any(isinstance(n, Decoded | Dequantized) for n in source.walk()):
+            nodes = list(source.walk())
+            if not any(isinstance(node, Decoded | Dequantized) for node in nodes):
+                continue
+            is_named = inputs.request.dequantize is not True and Dequantized in map(type, nodes)
+            if asked is None or is_named:
                 choices[index] = Dense("dequantized")
+            elif isinstance(asked, Encoding):
+                found = (node.encoding.name for node in nodes if isinstance(node, Encoded))
+                changed += [f"{name} to {asked.name}" for name in found]
             continue
         stored = as_encoded(source)
         if stored is None or not _can_stay_packed(inputs, match, stored[1]):

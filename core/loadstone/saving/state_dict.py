@@ -23,7 +23,7 @@ from loadstone.lowbit.weight import swap_last_two
 from loadstone.model.holding import Holding, holding, is_dtensor, local_shard, recorded_holding
 from loadstone.model.slots import Slot, tied_slots
 from loadstone.planning.inputs import LoadInputs
-from loadstone.planning.planner import Job
+from loadstone.planning.jobs import Job
 from loadstone.saving.full_tensors import LocalShard
 
 

@@ -25,6 +25,14 @@ def find_trainable_rows(adapter: Adapter, model: nn.Module) -> dict[str, list[in
     return {name: rows for key, rows in indices.items() for name in names if name.endswith(key)}
 
 
+def find_read_embeddings(adapter: Adapter, model: nn.Module) -> set[str]:
+    """The weights that peft copies rows of, or finds by their shape, so that they must be dense."""
+    modules = set(find_trainable_rows(adapter, model))
+    if adapter.config.is_prompt_learning:
+        modules.add(_find_input_embedding(model))
+    return {f"{name}.weight" for name in modules}
+
+
 def find_tied_followers(adapter: Adapter, model: nn.Module) -> set[str]:
     """The modules tied to the input embedding, to which peft passes on its trained rows."""
     rows, source = find_trainable_rows(adapter, model), _find_input_embedding(model)

@@ -16,6 +16,7 @@ from loadstone.lora.adapter import Adapter, Tensors
 from loadstone.lora.open.adapters import find_same
 from loadstone.lora.open.files import absolute_source, open_adapter
 from loadstone.lora.record import AdapterRef, BaseRecord
+from loadstone.lora.residual import needs_dense_base
 from loadstone.lora.tensor_samples import find_differing
 from loadstone.model import bridge
 from loadstone.plugins.manager import PluginManager
@@ -38,6 +39,10 @@ def request_for_base(
         checkpoint_sharding=request.checkpoint_sharding,
         lora=(lora, *request.loras),
     )
+    # An initialiser that rewrites the base can only have been run on a dense one.
+    if not request.dequantize:
+        dense = needs_dense_base(adapter.config) or base.dequantize
+        request = dataclasses.replace(request, dequantize=dense)
     # A merge is made in the original weights, since rounded ones would swallow the delta.
     if request.merge_lora or not builds_model:
         return request
@@ -67,6 +72,8 @@ def restore_training_options(
         request = _restore_options(request, first, builds_model)
         latest = max(on_source, key=lambda adapter: len(adapter.base.merged))
         merged = _open_merged_adapters(latest, request, plugins)
+        if merged and not request.dequantize:  # They could be merged only into dense weights.
+            request = dataclasses.replace(request, dequantize=latest.base.dequantize)
         added = [each.ref.lora for each in merged if each.ref and not find_same(each, adapters)]
         request = dataclasses.replace(request, lora=(*added, *request.loras))
         stays_attached = request.merge_lora is False or any(each.trainable for each in adapters)

@@ -154,6 +154,7 @@ def describe_base(
         whole_config=whole_config is not None,
         dtype=dtype_name(request.dtype) if isinstance(request.dtype, torch.dtype) else None,
         quantize=quantize,
+        dequantize=request.dequantize is True or tuple(request.dequantize or ()) or False,
         merged=rounds,
         carried=(*missing_parameters(model, after), *carried),
         changed=tuple(name for name, change in changes.items() if change),

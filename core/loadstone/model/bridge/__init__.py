@@ -84,17 +84,26 @@ def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
             vars(module).update(hf_quantizer=_Quantizer(method), is_quantized=True)
             # peft takes this to mean "low-bit". The 4-bit flag would also import bitsandbytes.
             vars(module).update(is_loaded_in_8bit=True)
-            _hide_packed_ties(module)
+            _declare_packed_ties(module)
         elif saves and not hasattr(cls, "get_base_model"):  # peft saves only adapters.
             vars(module)["save_pretrained"] = _refuse_low_bit
 
 
-def _hide_packed_ties(model: PreTrainedModel) -> None:
-    """Packed weights share their parts already, and ``tie_weights()`` could not assign them."""
+def _declare_packed_ties(model: PreTrainedModel) -> None:
+    """Tied packed weights share their parts, and ``tie_weights()`` could not assign the weights."""
     dense = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
     ties = {name: other for name, other in tie_targets(model).items() if other in dense}
-    if ties != tie_targets(model):
-        vars(model)["get_expanded_tied_weights_keys"] = functools.partial(_remaining_ties, ties)
+    if ties == tie_targets(model):
+        return
+    vars(model)["get_expanded_tied_weights_keys"] = functools.partial(_remaining_ties, ties)
+    # peft finds the layers that are tied to an embedding by the names of its parameters.
+    parts = {
+        name + part.removeprefix(other): part
+        for name, other in tie_targets(model).items()
+        for part in dense
+        if name not in ties and part.startswith(f"{other}_")
+    }
+    vars(model)["_tied_weights_keys"] = {**(model._tied_weights_keys or {}), **parts}
 
 
 class _Quantizer(HfQuantizer):
