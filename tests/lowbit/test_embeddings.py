@@ -118,12 +118,6 @@ def test_adapters_that_read_the_embedding_equal_those_on_the_dense_model(kind, o
     assert_same([model.eval()(TOKENS).logits], expected)
 
 
-def test_peft_is_told_how_to_train_a_packed_head():
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
-    with pytest.raises(loadstone.LoadstoneError, match=r"dequantize=\[...\]"):
-        peft.get_peft_model(SOURCE.load(), config)
-
-
 @pytest.mark.parametrize("dequantize", [True, ["embed_tokens"]])
 def test_an_adapter_restores_what_was_dequantized(dequantize, tmp_path):
     loadstone.save(SOURCE.load(), tmp_path / "base")

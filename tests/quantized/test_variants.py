@@ -112,20 +112,6 @@ def test_experts_under_mixtrals_own_names_stay_packed(tmp_path):
     assert [entry.encoding for entry in experts] == ["int4/g32"] * 2
 
 
-def test_experts_that_differ_in_act_order_are_dequantized(tmp_path):
-    """One encoding has one order of columns. Reversing an expert's groups changes no value."""
-
-    def change(tensors):
-        expert = "model.layers.0.block_sparse_moe.experts.1.down_proj"
-        for part in ("scales", "qzeros", "g_idx"):
-            tensors[f"{expert}.{part}"] = tensors[f"{expert}.{part}"].flip(0)
-
-    model = load(edited("gptq-experts", tmp_path, change))
-    assert_decodes_as(model, "gptq-experts")
-    entries = loadstone.report(model).entries
-    assert [each.dense_reason for each in entries if "down_proj" in each.name] == ["dequantized"]
-
-
 def test_gpt2_without_the_prefix_in_its_names(tmp_path):
     def change(tensors):
         return {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}

@@ -46,7 +46,7 @@ class Encoded(Node):
 
     @classmethod
     def of_dense(cls, encoding: Encoding, values: Node, peak: Node | None = None) -> Encoded:
-        """`values` are yet to be encoded. `peak` is the whole weight's, if the encoding needs it."""
+        """`values` are yet to be encoded. `peak` is the whole weight's, if that is needed."""
         fields = {_DENSE: values}
         if peak is not None:
             fields[_PEAK] = Expand(peak, (*values.shape[:-1], 1))

@@ -88,11 +88,6 @@ class LowBit(nn.Module):
             raise LoadstoneError(LowBitWeight._read_only_reason)
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        if requires_grad:  # As peft does for a module in ``modules_to_save``.
-            raise LoadstoneError(LowBitWeight._read_only_reason)
-        return super().requires_grad_(requires_grad)
-
     def extra_repr(self) -> str:
         packed = [f"{name}={held.packing.encoding.name}" for name, held in self._held.items()]
         return ", ".join(filter(None, [super().extra_repr(), *packed]))

@@ -26,7 +26,7 @@ def find_peaks(params: Sequence[Param], matches: Sequence[Match]) -> dict[str, P
         if param.encoding is not None and param.encoding.needs_peak:
             fused = tuple(_FIRST.get(part, part) for part in param.name.split("."))
             groups[fused].append((param.name, match.source))
-    peaks = {}
+    peaks: dict[str, Peak] = {}
     for members in groups.values():
         names, sources = zip(*members, strict=True)
         peaks |= dict.fromkeys(names, Peak(sources))
