@@ -194,6 +194,9 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
         if isinstance(transfer.sink, _UploadSink):
             # The file is read straight into the ring, and a device prefers few large operations.
             elements = ceiling = transfer.sink.streams.buffer_bytes // source.dtype.itemsize
+    elif isinstance(source, Encoded) and not source.is_pending:
+        # Stored codes take a byte each at most, so as many more of them fit in the cache.
+        elements = min(_PLAIN_READ_ELEMENTS, ceiling)
     # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
     while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
         cost = source.cost(first)
