@@ -95,7 +95,8 @@ def test_a_file_is_dequantized_or_rounded_again_on_request(gguf_files, tmp_path)
     loadstone.convert(path, tmp_path, dtype="float32", dequantize=True)
     assert_identical(reference(tmp_path), dense)
     options = {"quantize": "int4", "dtype": "float32"}
-    model = loadstone.load(path, dequantize=True, **options)
+    with pytest.warns(loadstone.LoadstoneWarning, match="rounds it a second time"):
+        model = loadstone.load(path, dequantize=True, **options)
     assert_same_state(model, loadstone.load(tmp_path, **options))
 
 

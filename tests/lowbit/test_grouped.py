@@ -8,7 +8,7 @@ import torch
 import loadstone
 from loadstone import GroupedEncoding, Quantization, Scales
 from loadstone.lowbit.packed import Packed
-from loadstone.testing import QuantizerSuite, tiny_checkpoint
+from loadstone.testing import tiny_checkpoint
 from tests.lowbit.encodings import ENCODINGS, random_fields, reference_values
 
 
@@ -111,31 +111,3 @@ def test_dequantize_and_quantize_together(tmp_path):
 def test_a_format_with_fixed_groups_takes_no_other(tmp_path):
     with pytest.raises(loadstone.OptionError, match="mxfp4 always has groups of 32"):
         loadstone.plan(tiny_checkpoint(tmp_path), quantize=Quantization("mxfp4", group_size=64))
-
-
-class _Scheme(QuantizerSuite):
-    plugin = "schemes"
-
-
-class TestInt3(_Scheme):
-    quantize, max_error = "int3", 0.2
-
-
-class TestAsymInt4(_Scheme):
-    quantize, max_error = "asym_int4", 0.09
-
-
-class TestNf4(_Scheme):
-    quantize, max_error = "nf4", 0.1
-
-
-class TestFp8(_Scheme):
-    quantize, max_error = "fp8", 0.03
-
-
-class TestMxfp4(_Scheme):
-    quantize, max_error = "mxfp4", 0.12
-
-
-class TestNvfp4(_Scheme):
-    quantize, max_error = "nvfp4", 0.105

@@ -139,7 +139,7 @@ def test_initial_weights_follow_the_class_and_the_seed(tmp_path, monkeypatch):
     [
         ({"quantise": "int4"}, "'quantise'.*Did you mean 'quantize'"),
         ({"torch_dtype": "auto"}, "Use dtype="),
-        ({"quantize": "int3"}, "'int3'.*int4, int8"),
+        ({"quantize": "int9"}, "'int9'.*int4, .*int8"),
         ({"quantize": True}, "quantize must be"),
         ({"dtype": "int8"}, "dtype must be.*quantize="),
         ({"device": "tpu"}, "device 'tpu'"),
