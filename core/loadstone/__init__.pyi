@@ -1,6 +1,7 @@
 # The whole public surface, for users and for plugins.
 
 from .api import adapt as adapt
+from .api import compare as compare
 from .api import convert as convert
 from .api import distribute as distribute
 from .api import init_distributed as init_distributed
@@ -33,6 +34,7 @@ from .base.request import Lora as Lora
 from .base.request import Quantization as Quantization
 from .base.units import SAFETENSORS_DTYPES as SAFETENSORS_DTYPES
 from .base.units import format_bytes as format_bytes
+from .calibration.comparison import Comparison as Comparison
 from .checkpoint import Checkpoint as Checkpoint
 from .checkpoint import FileFormat as FileFormat
 from .devices.backend import Backend as Backend

@@ -19,15 +19,19 @@ from loadstone.base.request import (
     PLAN_OPTIONS,
     SOURCE_OPTIONS,
     LoadRequest,
+    Lora,
+    is_data,
     make_request,
     takes_options,
 )
+from loadstone.calibration.comparison import Comparison
 from loadstone.checkpoint import Checkpoint
 from loadstone.distributed.process_group import has_group, start_group, with_rank
 from loadstone.execution.modes import weight_mode
 from loadstone.layouts.converter import LayoutConverter
 from loadstone.lazy.tensor import LazyTensor, materialize
 from loadstone.model import bridge
+from loadstone.pipeline.compare import compare_loads
 from loadstone.pipeline.from_checkpoint import from_checkpoint, local_inputs
 from loadstone.pipeline.from_model import from_model
 from loadstone.pipeline.prebuilt import keep_device
@@ -118,6 +122,44 @@ def convert(
     if request.strategies:
         raise OptionError("convert runs in one process: it takes no strategy=.")
     return cast(Report, run(request, from_checkpoint, partial(ToFolder, output=output)).plan)
+
+
+def compare(
+    source: str | os.PathLike[str],
+    other: str | os.PathLike[str] | None = None,
+    *,
+    text: object = "self",
+    tokens: int = 2048,
+    **options: Any,
+) -> Comparison:
+    """How far `other`, or `source` under ``quantize=``, is from `source`.
+
+    `source` is computed in float32, a matrix at a time, and is never in memory whole. Its
+    adapters are merged into its unrounded weights.
+
+    Args:
+        text: data in any form that `Quantization` calibrates on. By default `source` samples it.
+        tokens: how many of the first tokens to compare.
+        options: those of `load`. They describe `source`, but ``quantize=`` is for the second model.
+            `other` also takes ``device``, ``dtype``, ``model_class``, and those that are the same
+            for any source, such as ``token``.
+    """
+    request = make_request(source, options=options)
+    if request.strategies or not request.weights:
+        raise OptionError("compare runs in one process on the checkpoint's weights.")
+    if not all(isinstance(each, Lora) for each in request.loras):
+        raise OptionError("compare takes only saved adapters. A new one changes nothing yet.")
+    if other is None and request.quantize is None:
+        raise OptionError("compare needs a second model: give another source, or quantize=.")
+    if type(tokens) is not int or tokens < 2:
+        raise OptionError(f"tokens must be a whole number of at least 2, not {tokens!r}.")
+    if not is_data(text):
+        raise OptionError(f"text must be a path, texts, ids or batches, not {text!r}.")
+    second = request
+    if other is not None:
+        own: dict[str, Any] = dict.fromkeys(("lora", "layout", "config"))
+        second = dataclasses.replace(request.for_source(other), **own)
+    return compare_loads(dataclasses.replace(request, quantize=None), second, text, tokens)
 
 
 def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:

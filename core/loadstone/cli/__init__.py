@@ -6,7 +6,7 @@ import sys
 import typer
 
 from loadstone.base.errors import LoadstoneError
-from loadstone.cli import convert, inspect, new_plugin, plan, plugins, run, verify
+from loadstone.cli import compare, convert, inspect, new_plugin, plan, plugins, run, verify
 from loadstone.cli.output import print_status, show_warnings_plainly
 
 _INTERRUPTED = 130
@@ -22,6 +22,7 @@ for command in (
     plan.plan,
     inspect.inspect,
     convert.convert,
+    compare.compare,
     verify.verify,
     plugins.plugins,
     new_plugin.new_plugin,

@@ -16,7 +16,12 @@ from loadstone.cli.options import (
 from loadstone.cli.output import print_status
 
 
-@with_options(PRECISION_FLAGS, MODEL_FLAGS, SOURCE_FLAGS)
+@with_options(
+    PRECISION_FLAGS,
+    MODEL_FLAGS,
+    SOURCE_FLAGS,
+    {"device": (str, "Where to calibrate; by default the CPU.")},
+)
 def convert(
     source: Source,
     folder: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
 from loadstone.base.display import printable
 from loadstone.base.errors import CheckpointError, OptionError, without_secrets
 from loadstone.base.request import LoadRequest
-from loadstone.files.memory import read_bytes
+from loadstone.model.tokenizer import load_tokenizer
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import manager_for
-from loadstone.sources.companions import companions_at
-from loadstone.sources.tokenizers import is_preprocessor, is_tokenizer
 
 
 class PromptTokenizer:
@@ -39,7 +35,7 @@ class PromptTokenizer:
                 f"{type(model).__name__} does not generate text from text, which is all that "
                 "`run` does. Load it from Python, or choose another class with --model-class."
             )
-        self.tokenizer = tokenizer = _load_tokenizer(request, model)
+        self.tokenizer = tokenizer = load_tokenizer(request, manager_for(request.plugins), model)
         if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()):
             raise CheckpointError(
                 f"The tokenizer of {without_secrets(request.source)} has no vocabulary: a file "
@@ -60,26 +56,6 @@ class PromptTokenizer:
                 )
             self.room = context - length
         self.seconds += time.perf_counter() - started
-
-
-def _load_tokenizer(request: LoadRequest, model: Any) -> Any:
-    found = companions_at(request, manager_for(request.plugins))
-    source = without_secrets(request.source)
-    if reasons := [why for name, why in found.absent.items() if is_tokenizer(name)]:
-        raise CheckpointError(reasons[0])
-    if not any(map(is_tokenizer, found.files)):
-        raise CheckpointError(f"{source} has no tokenizer files, which `run` needs.")
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, file in found.files.items():
-            if is_preprocessor(name) or name.endswith(".py"):
-                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(scratch, name).write_bytes(read_bytes(file))
-        try:
-            return AutoTokenizer.from_pretrained(
-                scratch, config=model.config, trust_remote_code=request.trust_remote_code
-            )
-        except Exception as error:
-            raise CheckpointError(f"Cannot read the tokenizer of {source}: {error}") from error
 
 
 class _Streamer(TextStreamer):

@@ -34,6 +34,12 @@ PRECISION_FLAGS: Flags = {
     "group_size": (int, "The inputs that share one scale."),
     "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
     "towers": (bool, "Quantize vision and audio towers and their projectors too."),
+    "scheme": (list[str], "GLOB=SCHEME: another scheme for some modules. Repeatable."),
+    "embeddings": (bool, "Quantize the embedding and the head too."),
+    "calibrate": (str, "self, or a .txt or .jsonl file to calibrate on."),
+    "effort": (str, "full for GPTQ, or quick for a search of scales alone."),
+    "calibration_tokens": (int, "By default 8192, or 2048 for the quick effort."),
+    "max_bytes": (int, "The model's size, within which each module's width is chosen."),
     "lora": (list[str], "A peft adapter's id or path. Repeatable."),
     "dtype": (str, "float32, bfloat16 or float16; by default the checkpoint's."),
 }
@@ -47,6 +53,13 @@ MODEL_FLAGS: Flags = {
 DEVICE_FLAGS: Flags = {
     "device": (str, "Where to load the model; by default the best device present."),
     "attn_implementation": (str, "Such as sdpa or eager."),
+}
+# The flags that set a field of `Quantization`.
+_DETAILS = {
+    **{name: name for name in ("group_size", "skip", "towers", "embeddings")},
+    **{name: name for name in ("effort", "calibration_tokens", "max_bytes")},
+    "scheme": "schemes",
+    "calibrate": "calibration",
 }
 
 
@@ -82,12 +95,16 @@ def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
 
 def _as_options(given: Options) -> Options:
     options = {name: value for name, value in given.items() if value is not None}
-    details = {
-        name: options.pop(name) for name in ("group_size", "skip", "towers") if name in options
-    }
+    details = {field: options.pop(flag) for flag, field in _DETAILS.items() if flag in options}
     if details:
         if "quantize" not in options:
-            raise OptionError("--group-size, --skip and --towers need --quantize.")
+            flags = [
+                f"--{flag.replace('_', '-')}" for flag in _DETAILS if given.get(flag) is not None
+            ]
+            raise OptionError(f"Without --quantize, there is no use for {' or '.join(flags)}.")
+        details["schemes"] = [each.rpartition("=")[::2] for each in details.get("schemes", ())]
+        if not all(map(all, details["schemes"])):
+            raise OptionError("--scheme must be GLOB=SCHEME, such as down_proj=int8.")
         options["quantize"] = Quantization(options["quantize"], **details)
     if options.get("config", "").lstrip().startswith("{"):
         try:

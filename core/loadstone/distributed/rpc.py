@@ -93,11 +93,11 @@ class RpcChannel:
 
 @contextmanager
 def main_rank_rpc(
-    group: RankGroup, clients: Collection[int], handler: RpcCall
+    group: RankGroup, clients: Collection[int], handler: RpcCall, purpose: str = "relaying"
 ) -> Iterator[RpcCall]:
     """While all ranks are in this block, the main rank serves each client from a thread."""
     assert isinstance(group, StoreRankGroup)
-    channel = RpcChannel(group, "relaying")
+    channel = RpcChannel(group, purpose)
 
     def serve(rank: int) -> None:
         with suppress(RankError):  # The group reports a rank that has died.

@@ -1,7 +1,7 @@
 """The modes of torch in which weights are read, made and saved."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -14,3 +14,9 @@ def weight_mode() -> Iterator[None]:
     # Tensors made under the caller's inference mode could never be trained.
     with torch.inference_mode(False), torch.no_grad(), redact_errors():
         yield
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Compute as if the caller were not under autocast."""
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()

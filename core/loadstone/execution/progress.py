@@ -12,7 +12,7 @@ from loadstone.distributed.rank_group import RankGroup
 
 @contextmanager
 def progress_bar(
-    label: str, total: int, show: bool | None, group: RankGroup | None = None
+    label: str, total: int, show: bool | None, group: RankGroup | None = None, in_bytes: bool = True
 ) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, by default only if that is a terminal. Yields its `advance`.
 
@@ -27,7 +27,7 @@ def progress_bar(
     with progress.Progress(
         progress.TextColumn(label),
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
+        progress.DownloadColumn(binary_units=True) if in_bytes else progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         console=Console(stderr=True),
         redirect_stdout=False,

@@ -64,6 +64,10 @@ class AdapterRef:
         return self.folder / ".merged" / str(self.digest)
 
 
+#: Stands in a record for calibration data other than ``"self"``, which is not recorded.
+OWN_DATA = "own data"
+
+
 @dataclass(frozen=True)
 class BaseRecord:
     """How to load a base model again. Most fields are the options of `load`.
@@ -257,6 +261,13 @@ def _arguments(value: Any) -> dict[str, Any]:
     return arguments
 
 
+def _quantization(value: Any) -> Quantization:
+    """A record must not name a file to read."""
+    if _expect(dict, value).get("calibration") not in (None, "self", OWN_DATA):
+        raise ValueError(f"{value['calibration']!r} is no calibration")
+    return Quantization(**value)
+
+
 def _samples(value: Any) -> dict[str, list[float]]:
     return {
         name: [float(x) for x in _expect(list, each)] for name, each in _expect(dict, value).items()
@@ -288,7 +299,7 @@ _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "config": lambda value: sanitize(_expect(dict, value)),
     "whole_config": lambda value: _expect(bool, value),
     "dtype": lambda value: parse_dtype(_text(value)) and value,
-    "quantize": lambda value: Quantization(**_expect(dict, value)),
+    "quantize": _quantization,
     "dequantize": lambda value: value is True or _texts(value),
     "merged": lambda value: tuple(tuple(map(_ref, _expect(list, x))) for x in _expect(list, value)),
     "carried": _texts,

@@ -147,6 +147,10 @@ class Packing(ABC):
         """
         return None
 
+    def transposed_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
+        """``inputs @ weight`` for 2-D inputs, as a backward pass needs; None to dequantize."""
+        return None
+
     def exported(self, stored: Fields) -> Fields:
         """A canonical packing's tensors as ``state_dict`` shows them."""
         return stored

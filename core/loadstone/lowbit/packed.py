@@ -156,6 +156,8 @@ class Packed:
 
     def transposed_linear(self, inputs: torch.Tensor) -> torch.Tensor:
         """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
+        if (product := self.packing.transposed_linear(self.stored, inputs)) is not None:
+            return product.to(inputs.dtype)
         sum_dtype = torch.promote_types(inputs.dtype, torch.float32)
         outputs = inputs.new_zeros(len(inputs), self.packing.columns, dtype=sum_dtype)
         if inputs.is_cpu:

@@ -98,7 +98,7 @@ def local_inputs(
         # One of several ranks may need only a part of the files, and a plan needs none.
         if request.world_size == 1 and not request.headers_only:
             files = weight_files(checkpoint).values()
-    if request.quantize != scheme:  # An adapter was trained on a quantized base.
+    if request.quantize is not scheme:  # An adapter was trained on a quantized base.
         quantizer = plugins.quantize(request)
     with ReadAhead(head_start(files)):
         return build_inputs(request, plugins, backend, quantizer, checkpoint, adapters, prebuilt)

@@ -16,7 +16,7 @@ class Clock:
 
     def lap(self, phase: str) -> None:
         last, self._last = self._last, time.perf_counter()
-        self._timings[phase] += self._last - last
+        self._timings[phase] = self._timings.get(phase, 0.0) + self._last - last
         self._timings["total"] += self._last - last
 
     def report(self, plan: Plan) -> Report:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from loadstone.base.errors import warn
 from loadstone.base.request import LoadRequest
 from loadstone.model.from_pretrained import overrides_from_pretrained
+from loadstone.pipeline.calibration import Calibration
 from loadstone.pipeline.context import LoadContext, start_load
 from loadstone.pipeline.destination import Destination, Result
 from loadstone.pipeline.downloads import Downloads
@@ -50,6 +51,7 @@ def run(
         destination = make_destination(context, inputs)
         destination.check(plan)
         context.group.check_same(lambda: plan_facts(inputs, plan))
+        calibration = Calibration(context, inputs, plan)
 
         # Settle what only the values can tell.
         downloads = Downloads(context, inputs)
@@ -64,6 +66,7 @@ def run(
         advance_generator(request, plan.summary)
 
         # Stream the weights.
-        destination.prepare(plan)
-        destination.fill(plan.jobs, downloads)
-        return destination.finish(plan)
+        with calibration.apply(plan, downloads) as plan:
+            destination.prepare(plan)
+            destination.fill(plan.jobs, downloads)
+            return destination.finish(plan)

@@ -45,6 +45,18 @@ def check_memory(plan: Plan, backend: Backend, held: int = 0, offloaded: int = 0
             raise _refusal(plan, need, available, limit)
 
 
+def check_calibration_memory(plan: Plan, backend: Backend) -> None:
+    on_host = backend.device.type == "cpu"
+    free, limit = available_memory() if on_host else (backend.free_memory(), "")
+    if free is not None and plan.calibration_bytes > free:
+        raise ResourceError(
+            f"Calibrating {plan.source} needs {format_bytes(plan.calibration_bytes)} on "
+            f"{backend.device}, and {format_bytes(free)} is available{limit}. Give data instead of "
+            "'self', which holds a rounded copy of the model, or fewer calibration_tokens, or pass "
+            "check_memory=False to try anyway."
+        )
+
+
 def _refusal(plan: Plan, need: str, available: int, limit: str) -> ResourceError:
     mapping = (
         f" mmap=True would map {format_bytes(plan.mappable_bytes)} of that from the files instead, "

@@ -6,17 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from loadstone.lazy.computed import Peak
+from loadstone.planning.fused import fused_name
 from loadstone.planning.matching import Match
 from loadstone.plugins.param import Param
-
-# Serving engines fuse these layers into one matrix, which has room for only one such scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-)
-_FIRST = {name: names[0] for names in _FUSED for name in names}
 
 
 def find_peaks(params: Sequence[Param], matches: Sequence[Match]) -> dict[str, Peak]:
@@ -24,8 +16,7 @@ def find_peaks(params: Sequence[Param], matches: Sequence[Match]) -> dict[str, P
     groups = defaultdict(list)
     for param, match in zip(params, matches, strict=True):
         if param.encoding is not None and param.encoding.needs_peak:
-            fused = tuple(_FIRST.get(part, part) for part in param.name.split("."))
-            groups[fused].append((param.name, match.source))
+            groups[fused_name(param.name)].append((param.name, match.source))
     peaks: dict[str, Peak] = {}
     for members in groups.values():
         names, sources = zip(*members, strict=True)

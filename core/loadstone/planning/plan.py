@@ -91,6 +91,8 @@ class Plan:
     staging_bytes: int
     #: What ``mmap="auto"`` copies and ``mmap=True`` would map.
     mappable_bytes: int = 0
+    #: The most memory that a calibration takes. It ends before the weights are allocated.
+    calibration_bytes: int = 0
 
     def __getitem__(self, name: str) -> PlanEntry:
         for entry in self.entries:
@@ -127,7 +129,8 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         """The most memory that the load needs."""
-        return self.weight_bytes + self.staging_bytes + self.unsplit_bytes
+        loading = self.weight_bytes + self.staging_bytes
+        return max(loading, self.calibration_bytes) + self.unsplit_bytes
 
     def to_dict(self) -> dict[str, Any]:
         """The plan and its totals, ready for ``json.dumps``."""
@@ -154,8 +157,8 @@ class Report(Plan):
     """The plan that ran.
 
     Attributes:
-        timings: the seconds spent on ``plan``, ``download`` and ``read``, and their ``total``.
-            Reading that is done during a download counts as ``download``.
+        timings: the seconds spent on ``plan``, ``download``, any ``calibrate`` and ``read``, and
+            their ``total``. Reading that is done during a download counts as ``download``.
     """
 
     timings: Mapping[str, float]
@@ -246,6 +249,8 @@ def _totals(plan: Plan) -> list[tuple[str, str]]:
         parts.append(f"{format_bytes(plan.staging_bytes)} of staging")
     if plan.unsplit_bytes:
         parts.append(f"{format_bytes(plan.unsplit_bytes)} that cannot be split")
+    if plan.calibration_bytes:
+        parts[-1] += f", or {format_bytes(plan.calibration_bytes)} to calibrate"
     lines = [
         ("To read", format_bytes(plan.read_bytes)),
         ("Memory", f"{format_bytes(plan.peak_bytes)} at most: {' + '.join(parts)}"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -15,12 +15,14 @@ from loadstone.base.errors import OptionError, PluginError
 from loadstone.base.request import matches_glob
 from loadstone.base.units import dtype_name
 from loadstone.execution.mapping import MmapPolicy
+from loadstone.lazy.encoded import Encoded, columns_last
 from loadstone.lazy.region import Region
 from loadstone.lora.meta_attachment import Attached
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model import bridge
 from loadstone.model.linear import input_dim
 from loadstone.model.slots import Slot, tied_slots
+from loadstone.planning.calibration import plan_calibration
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job, make_job
 from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
@@ -50,8 +52,15 @@ class BoundPlan:
     changes: list[Claim[ModelChange]]
 
 
-def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
-    """Give each parameter a source, an encoding, a region and a device. It reads no weights."""
+def make_plan(
+    inputs: LoadInputs,
+    warnings: Sequence[str] = (),
+    calibrated: Mapping[str, Encoded] | None = None,
+) -> BoundPlan:
+    """Give each parameter a source, an encoding, a region and a device. It reads no weights.
+
+    `calibrated` has the final values of the weights that a calibration has rounded.
+    """
     request, model = inputs.request, inputs.model
     matching = match(inputs)
     matches, dtype_of = matching.matches, _dtype_rule(inputs)
@@ -60,6 +69,13 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
         if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
     choices, notes = choose_encodings(inputs, params, matches)
+    for index, param in enumerate(params):
+        if calibrated and (values := calibrated.get(param.name)):
+            source = columns_last(values, param.column_dim)  # Swapping two dims is its own inverse.
+            choices[index], matches[index] = (
+                values.encoding,
+                dataclasses.replace(matches[index], source=source),
+            )
     params = [
         dataclasses.replace(param, encoding=choice) if isinstance(choice, Encoding) else param
         for param, choice in zip(params, choices, strict=True)
@@ -86,6 +102,7 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
         make_job(inputs, mmap_policy, peaks, *each)
         for each in itertools.zip_longest(params, matches, specs, choices)
     ]
+    calibration_bytes, calibration = (0, []) if calibrated else plan_calibration(inputs, jobs)
     computed = [_computed_entry(slots) for slots in tied_slots(model, saved=False)]
     # torch has only a placeholder for a device whose extension is not installed.
     use_backend_name = inputs.backend.offloads or inputs.backend.device.type == "privateuseone"
@@ -100,10 +117,15 @@ def make_plan(inputs: LoadInputs, warnings: Sequence[str] = ()) -> BoundPlan:
         world_size=request.world_size,
         entries=(*(job.entry for job in jobs), *computed),
         changes=tuple(claim.answer.name for claim in changes),
-        notes=(*inputs.converter.notes, *(n for claim in changes for n in claim.answer.notes)),
+        notes=(
+            *inputs.converter.notes,
+            *calibration,
+            *(n for claim in changes for n in claim.answer.notes),
+        ),
         unused=tuple(matching.unused),
         warnings=(*matching.warnings, *notes, *warnings),
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
+        calibration_bytes=calibration_bytes,
         mappable_bytes=mmap_policy.declined_bytes,
     )
     return BoundPlan(plan, jobs, changes)

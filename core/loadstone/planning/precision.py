@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from torch import nn
+from contextlib import suppress
 
-from loadstone.base.errors import OptionError, PluginError
+from torch import nn
+from transformers import PreTrainedModel
+
+from loadstone.base.errors import OptionError
 from loadstone.base.request import Quantization, matches_glob
 from loadstone.lazy.blocks import Decoded
 from loadstone.lazy.encoded import Dequantized, Encoded, as_encoded, holds_encoded
@@ -15,13 +18,15 @@ from loadstone.model.linear import input_dim, is_embedding
 from loadstone.model.towers import tower_modules
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.matching import Match
-from loadstone.plugins.claims import blame_plugin
+from loadstone.planning.schemes import Schemes
 from loadstone.plugins.param import Param
 from loadstone.plugins.quantizer import Dense
 
 # A router picks experts by small differences between its outputs, and is tiny.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
+
+CHANGED_BY_MODEL = "changed by the model"
 
 Choice = Encoding | Dense | None
 
@@ -32,7 +37,7 @@ def choose_encodings(
     """For each parameter its encoding, or why it stays dense, or None if nothing was asked of it;
     and any warning. What is stored low-bit stays as it is unless the options say otherwise."""
     options = inputs.request.quantization
-    choices = _requested_encodings(inputs, params)
+    choices = _requested_encodings(inputs, params, matches)
     changed = []
     for index, (param, match, asked) in enumerate(zip(params, matches, choices, strict=True)):
         source = match.source
@@ -96,9 +101,11 @@ def _satisfies(stored: Encoding, asked: Encoding, options: Quantization | None) 
     return stored.name.partition("/")[0] == asked.name.partition("/")[0]
 
 
-def _requested_encodings(inputs: LoadInputs, params: list[Param]) -> list[Choice]:
-    options, claim = inputs.request.quantization, inputs.quantizer
-    if options is None or claim is None:
+def _requested_encodings(
+    inputs: LoadInputs, params: list[Param], matches: list[Match]
+) -> list[Choice]:
+    options = inputs.request.quantization
+    if options is None or inputs.quantizer is None:
         return [None] * len(params)
     for pattern in options.skip:
         if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
@@ -106,16 +113,25 @@ def _requested_encodings(inputs: LoadInputs, params: list[Param]) -> list[Choice
     heads, rewritten = head_modules(inputs.model), bridge.rewritten_in_forward(inputs.model)
     towers = set() if options.towers else tower_modules(inputs.model)
 
-    def choose(param: Param) -> Choice:
+    schemes, vocabulary = Schemes(inputs, params), _vocabulary_modules(inputs.model)
+
+    def choose(param: Param, match: Match) -> Choice:
+        is_named = schemes.is_named(param)
+        if param.module in vocabulary and (is_named or options.quantizes_embeddings):
+            can_pack = len(param.shape) == 2 and _can_stay_packed(inputs, match, param.column_dim)
+            if can_pack and not any(
+                matches_glob(n, options.skip) for n in (param.name, *param.tied)
+            ):
+                return schemes.choose(param)
         if param.input_dim is None:
             if param.is_buffer or len(param.shape) < 2:
                 return None
             return Dense("embedding" if isinstance(param.module, nn.Embedding) else "not linear")
         if matches_glob(param.name, options.skip):
             return Dense("skipped")
-        if param.module in heads:
+        if param.module in heads and not is_named:
             return Dense("head")
-        if param.module in towers:
+        if param.module in towers and not is_named:
             return Dense("tower")
         if param.tied:
             return Dense("tied")
@@ -124,16 +140,23 @@ def _requested_encodings(inputs: LoadInputs, params: list[Param]) -> list[Choice
         if _is_router(param, inputs.model):
             return Dense("router")
         if rewritten(param.name):
-            return Dense("changed by the model")
+            return Dense(CHANGED_BY_MODEL)
         if 0 in param.shape:
             return Dense("empty")
-        with blame_plugin(claim.plugin, f"choosing an encoding for {param.name}"):
-            answer = claim.answer.encoding(param, options, inputs.backend)
-        if not isinstance(answer, Encoding | Dense):
-            raise PluginError(f"Plugin {claim.plugin} gave {answer!r} as an encoding.")
-        return answer
+        return schemes.choose(param)
 
-    return [choose(param) for param in params]
+    return [choose(param, match) for param, match in zip(params, matches, strict=True)]
+
+
+def _vocabulary_modules(model: nn.Module) -> set[nn.Module | None]:
+    """The embeddings of tokens, and the output projection."""
+    if not isinstance(model, PreTrainedModel):
+        return {module for module in model.modules() if is_embedding(module)}
+    found: set[nn.Module | None] = {model.get_output_embeddings()}
+    with suppress(NotImplementedError):  # A model of sound or images has none.
+        found.add(model.get_input_embeddings())
+    weights = {id(module._parameters.get("weight")) for module in found if module is not None}
+    return found | {m for m in model.modules() if is_embedding(m) and id(m.weight) in weights}
 
 
 def _is_router(param: Param, model: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from loadstone.base.request import LoadRequest, Lora
 from loadstone.lora.adapter import Adapter, Tensors
 from loadstone.lora.open.adapters import find_same
 from loadstone.lora.open.files import absolute_source, open_adapter
-from loadstone.lora.record import AdapterRef, BaseRecord
+from loadstone.lora.record import OWN_DATA, AdapterRef, BaseRecord
 from loadstone.lora.residual import needs_dense_base
 from loadstone.lora.tensor_samples import find_differing
 from loadstone.model import bridge
@@ -49,7 +49,14 @@ def request_for_base(
     if request.dtype == "auto" and base.dtype is not None:
         request = dataclasses.replace(request, dtype=base.dtype)
     if request.quantize is None and base.quantize is not None:
+        if base.quantize.calibration == OWN_DATA:
+            raise OptionError(
+                f"{adapter.title} was trained on a base that was calibrated on data that it does "
+                "not carry. Pass the same quantize= again, or merge_lora=True for the dense merge."
+            )
         request = dataclasses.replace(request, quantize=base.quantize, merge_lora=False)
+    elif base.quantize is not None and base.quantize.calibration == OWN_DATA:
+        request = dataclasses.replace(request, merge_lora=False)
     return request
 
 

@@ -20,7 +20,7 @@ from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
 from loadstone.lora.adapter import Adapter, Tensors
 from loadstone.lora.open.files import absolute_source
-from loadstone.lora.record import AdapterRef, BaseRecord, is_recordable, sanitize
+from loadstone.lora.record import OWN_DATA, AdapterRef, BaseRecord, is_recordable, sanitize
 from loadstone.lora.save.transient import Transient
 from loadstone.lora.tensor_samples import Samples, pick_tensors, sample_checkpoint
 from loadstone.model import bridge
@@ -133,12 +133,12 @@ def describe_base(
         "merged": rounds,
     }
     if quantize := request.quantization:
-        quantize = Quantization(
-            quantize.scheme,
-            group_size=quantize.group_size,
-            skip=quantize.skip,
-            towers=quantize.towers,
-        )
+        fields = {
+            each.name: getattr(quantize, each.name) for each in dataclasses.fields(Quantization)
+        }
+        if quantize.calibration is not None and not quantize.samples_itself:
+            fields["calibration"] = OWN_DATA
+        quantize = Quantization(**fields)
     base = BaseRecord(
         source,
         revision=(checkpoint.folder and checkpoint.folder.revision) or request.revision,

@@ -1,0 +1,99 @@
+"""GPTQ: each column is rounded so that it makes up for the errors of the columns before it.
+
+This is its LDLQ form, which needs one Cholesky factorisation and no inverse. With ``H = L L^T``,
+the loss of the errors ``E`` is ``|E L|^2``. Column k of ``E L`` depends only on columns k and up of
+``E``, so the columns are rounded from the last to the first. They are sorted so that the most
+active is rounded first, but each keeps its own group. The result therefore needs no ``g_idx``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from loadstone.calibration.grid import Bound, Grid, inverse
+from loadstone.lowbit.encoding import Fields
+
+# An input that the data hardly uses is taken to have this share of the median input's energy.
+_FLOOR = 0.1
+# Correlations are shrunk towards zero, and more so where few tokens show many inputs.
+_DAMPING = 0.01
+_DAMPING_PER_INPUT = 1.0
+_SUMMED_ROWS = 128
+_PANEL = 256
+_BLOCKS = (256, 16)
+
+
+def mean_squares(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """How much each input counts, from batches ``[tokens, inputs]``. None counts for nothing."""
+    sums = [rows.square().sum(0) for batch in inputs for rows in batch.split(_SUMMED_ROWS)]
+    squares = torch.stack(sums).sum(0) / sum(map(len, inputs))
+    return (squares + _FLOOR * squares.median()).clamp_(min=max(1e-8 * float(squares.max()), 1e-30))
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """The second moments of a matrix's inputs, factorised.
+
+    Attributes:
+        order: the columns, from the least active to the most.
+        feedback: in that order, the share of column j's error that is added to column k.
+        importance: for each column in its own place, the cost of an error that stays in it.
+    """
+
+    order: torch.Tensor
+    feedback: torch.Tensor
+    importance: torch.Tensor
+
+    @classmethod
+    def of(cls, inputs: Sequence[torch.Tensor]) -> Hessian:
+        energy, order = mean_squares(inputs).sort(stable=True)
+        sizes, tokens, columns = energy.sqrt(), sum(map(len, inputs)), len(order)
+        # Correlations stay well conditioned in float32, where outlying inputs would not.
+        correlations = energy.new_zeros(columns, columns)
+        for batch in inputs:
+            scaled = batch.index_select(1, order).div_(sizes * tokens**0.5)
+            for start in range(0, columns, _PANEL):  # Only the lower triangle is needed.
+                stop = start + _PANEL
+                correlations[start:stop, :stop].addmm_(scaled[:, start:stop].T, scaled[:, :stop])
+        correlations.diagonal().fill_(1 + _DAMPING + _DAMPING_PER_INPUT * columns / tokens)
+        factor = torch.linalg.cholesky(correlations).mul_(sizes[:, None])
+        diagonal = factor.diagonal().clone()
+        importance = torch.empty_like(diagonal).index_copy_(0, order, diagonal.square())
+        return cls(order, factor.div_(diagonal), importance)
+
+
+def round_with_feedback(
+    grid: Grid, rows: torch.Tensor, hessian: Hessian, peak: torch.Tensor | None
+) -> Fields:
+    fields = grid.search(rows, hessian.importance, peak)
+    groups: list[int] = (hessian.order // grid.group_size).tolist()
+    steps = grid.steps(fields).T.contiguous()
+    low, high = (_by_group(bound, grid.groups) for bound in grid.bounds(fields))
+    steps_of, inverses_of, feedback = steps.unbind(), inverse(steps).unbind(), hessian.feedback
+    # A row of `errors` starts as a column's values, and one of `targets` ends as its levels.
+    errors = rows.T.index_select(0, hessian.order).contiguous()
+    targets = errors.clone()
+
+    def round_columns(start: int, stop: int, blocks: Sequence[int]) -> None:
+        """The targets of these columns hold the feedback of all columns from `stop` on."""
+        if blocks:
+            for first in reversed(range(start, stop, blocks[0])):
+                last = min(first + blocks[0], stop)
+                targets[first:last].addmm_(feedback[last:stop, first:last].T, errors[last:stop])
+                round_columns(first, last, blocks[1:])
+            return
+        for column in reversed(range(start, stop)):
+            group, target, done = groups[column], targets[column], slice(column + 1, stop)
+            target.addmv_(errors[done].T, feedback[done, column]).mul_(inverses_of[group])
+            target.copy_(grid.nearest(target, low[group], high[group]))
+            errors[column].addcmul_(target, steps_of[group], value=-1)
+
+    round_columns(0, len(groups), _BLOCKS)
+    return grid.with_levels(fields, errors.index_copy_(0, hessian.order, targets).T)
+
+
+def _by_group(bound: Bound, groups: int) -> Sequence[Bound]:
+    return bound.T.contiguous().unbind() if isinstance(bound, torch.Tensor) else [bound] * groups

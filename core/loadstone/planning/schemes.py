@@ -1,0 +1,58 @@
+"""Which scheme each weight is to have, and the encoding that its quantizer gives for that."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from loadstone.base.errors import OptionError, PluginError
+from loadstone.base.request import Quantization, matches_glob
+from loadstone.lowbit.encoding import Encoding
+from loadstone.planning.fused import fused_name
+from loadstone.planning.inputs import LoadInputs
+from loadstone.plugins.claims import blame_plugin
+from loadstone.plugins.param import Param
+from loadstone.plugins.quantizer import Dense
+
+
+class Schemes:
+    """A layer has the scheme of the first glob that matches it, or one that is fused with it."""
+
+    def __init__(self, inputs: LoadInputs, params: Sequence[Param]):
+        options, self._inputs = inputs.request.quantization, inputs
+        assert options is not None
+        self._options, self._quantizers = options, {options.scheme: inputs.quantizer}
+        self._named: dict[str, str] = {}
+        for pattern, scheme in dict(options.schemes).items():
+            found = [
+                p for p in params if any(matches_glob(n, [pattern]) for n in (p.name, *p.tied))
+            ]
+            if not found:
+                raise OptionError(
+                    f"Quantization(schemes=...) has {pattern!r}, which matches no module."
+                )
+            for param in found:
+                self._named.setdefault(fused_name(param.name), scheme)
+
+    def is_named(self, param: Param) -> bool:
+        return fused_name(param.name) in self._named
+
+    def choose(self, param: Param) -> Encoding | Dense:
+        if (scheme := self._named.get(fused_name(param.name))) is None:
+            return self.ask(param, self._options)
+        return self.ask(param, dataclasses.replace(self._options, scheme=scheme, group_size=None))
+
+    def ask(self, param: Param, options: Quantization) -> Encoding | Dense:
+        inputs = self._inputs
+        if options.scheme not in self._quantizers:
+            request = dataclasses.replace(inputs.request, quantize=options)
+            self._quantizers[options.scheme] = inputs.plugins.quantize(request)
+        claim = self._quantizers[options.scheme]
+        assert claim is not None
+        # To a quantizer, an embedding is a linear layer with one output for each token.
+        linear = dataclasses.replace(param, input_dim=param.column_dim)
+        with blame_plugin(claim.plugin, f"choosing an encoding for {param.name}"):
+            answer = claim.answer.encoding(linear, options, inputs.backend)
+        if not isinstance(answer, Encoding | Dense):
+            raise PluginError(f"Plugin {claim.plugin} gave {answer!r} as an encoding.")
+        return answer
