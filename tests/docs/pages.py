@@ -145,6 +145,7 @@ def _npu():
 PAGES = {
     "README.md": _smol,
     "docs/benchmarks.md": dict,
+    "docs/calibration.md": _smol,
     "docs/commands.md": _smol,
     "docs/devices.md": _smol,
     "docs/distributed.md": _smol,
