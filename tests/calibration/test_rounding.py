@@ -78,7 +78,9 @@ def test_zero_weights_and_dead_inputs_stay_finite(name):
         values = encoding.decode(
             round_with_feedback(grid, weight, Hessian.of([inputs]), weight.abs().max())
         )
-        assert not values[0].any()
-        assert (values - weight).norm() < 2 * (
-            encoding.decode(encoding.encode(weight)) - weight
-        ).norm()
+        assert values.isfinite().all() and not values[0].any()
+        # Other data may use the inputs that this never did, so their weights are not given up.
+        found, plain = (
+            each - weight for each in (values, encoding.decode(encoding.encode(weight)))
+        )
+        assert found[:, :200].norm() < 2 * plain[:, :200].norm()

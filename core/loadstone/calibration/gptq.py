@@ -16,7 +16,7 @@ import torch
 from loadstone.calibration.grid import Bound, Grid, inverse
 from loadstone.lowbit.encoding import Fields
 
-# An input that the data hardly uses is taken to have this share of the median input's energy.
+# An input that the data hardly uses is taken to have this share of a typical input's energy.
 _FLOOR = 0.1
 # Correlations are shrunk towards zero, and more so where few tokens show many inputs.
 _DAMPING = 0.01
@@ -28,9 +28,12 @@ _BLOCKS = (256, 16)
 
 def mean_squares(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     """How much each input counts, from batches ``[tokens, inputs]``. None counts for nothing."""
-    sums = [rows.square().sum(0) for batch in inputs for rows in batch.split(_SUMMED_ROWS)]
-    squares = torch.stack(sums).sum(0) / sum(map(len, inputs))
-    return (squares + _FLOOR * squares.median()).clamp_(min=max(1e-8 * float(squares.max()), 1e-30))
+    squares = inputs[0].new_zeros(inputs[0].shape[1])
+    for rows in (rows for batch in inputs for rows in batch.split(_SUMMED_ROWS)):
+        squares += rows.square().sum(0)
+    squares /= sum(map(len, inputs))
+    typical = squares.masked_fill(squares == 0, torch.nan).nanmedian().nan_to_num(1.0)
+    return (squares + _FLOOR * typical).clamp_(min=max(1e-8 * float(squares.max()), 1e-30))
 
 
 @dataclass(frozen=True)
@@ -53,16 +56,31 @@ class Hessian:
         sizes, tokens, columns = energy.sqrt(), sum(map(len, inputs)), len(order)
         # Correlations stay well conditioned in float32, where outlying inputs would not.
         correlations = energy.new_zeros(columns, columns)
+        buffer = energy.new_empty(max(map(len, inputs)), columns)
         for batch in inputs:
-            scaled = batch.index_select(1, order).div_(sizes * tokens**0.5)
+            scaled = torch.index_select(batch, 1, order, out=buffer[: len(batch)])
+            scaled.div_(sizes * tokens**0.5)
             for start in range(0, columns, _PANEL):  # Only the lower triangle is needed.
                 stop = start + _PANEL
                 correlations[start:stop, :stop].addmm_(scaled[:, start:stop].T, scaled[:, :stop])
         correlations.diagonal().fill_(1 + _DAMPING + _DAMPING_PER_INPUT * columns / tokens)
-        factor = torch.linalg.cholesky(correlations).mul_(sizes[:, None])
+        factor = _cholesky_in_place(correlations).mul_(sizes[:, None])
         diagonal = factor.diagonal().clone()
         importance = torch.empty_like(diagonal).index_copy_(0, order, diagonal.square())
         return cls(order, factor.div_(diagonal), importance)
+
+
+def _cholesky_in_place(matrix: torch.Tensor) -> torch.Tensor:
+    """torch's own holds three matrices of this size. Only the lower panels are read."""
+    for start in range(0, len(matrix), _PANEL):
+        stop = start + _PANEL
+        matrix[start:, start:stop].addmm_(
+            matrix[start:, :start], matrix[start:stop, :start].T, alpha=-1
+        )
+        corner, below = matrix[start:stop, start:stop], matrix[stop:, start:stop]
+        corner.copy_(torch.linalg.cholesky(corner))
+        below.copy_(torch.linalg.solve_triangular(corner.T, below, upper=True, left=False))
+    return matrix
 
 
 def round_with_feedback(

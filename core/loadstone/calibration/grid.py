@@ -77,9 +77,15 @@ class Grid:
         """The fields with the least squared error, where each column's counts by `importance`."""
         elements = _CACHED_ELEMENTS if rows.is_cpu else _DEVICE_ELEMENTS
         weights = self._group(importance[None] / importance.max())
-        blocks = rows.split(max(1, elements // self._columns))
-        found = [self._search(block, weights, peak) for block in blocks]
-        return {key: torch.cat([each[key] for each in found]) for key in found[0]}
+        step = max(1, elements // self._columns)
+        found: dict[str, torch.Tensor] = {}
+        for start in range(0, len(rows), step):
+            for key, part in self._search(rows[start : start + step], weights, peak).items():
+                # Small results that stayed between the working copies would fragment the heap.
+                if key not in found:
+                    found[key] = part.new_empty(len(rows), part.shape[1])
+                found[key][start : start + step] = part
+        return found
 
     def _search(
         self, rows: torch.Tensor, weights: torch.Tensor, peak: torch.Tensor | None

@@ -53,7 +53,8 @@ class _Pass(Generic[Request]):
 
 
 class Lockstep(Generic[Request]):
-    def __init__(self) -> None:
+    def __init__(self, heap: Heap):
+        self._heap = heap
         self._passes: dict[threading.Thread, _Pass[Request]] = {}
         self._is_cancelled = False
 
@@ -76,12 +77,11 @@ class Lockstep(Generic[Request]):
         """Whenever all passes have paused, serve together the requests that have the lowest key."""
         passes = ready = [_Pass[Request](work) for work in works]
         self._passes = {each.thread: each for each in passes}
-        heap = Heap()
         try:
             while True:
                 for each in ready:
                     each.advance()
-                    heap.trim()
+                    self._heap.trim()
                 keys = {each: key(each.request) for each in passes if each.request is not None}
                 if not keys:
                     return

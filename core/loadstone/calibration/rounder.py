@@ -18,6 +18,7 @@ from loadstone.base.errors import CheckpointError
 from loadstone.calibration.batches import Batch, run_batch
 from loadstone.calibration.gptq import Hessian, mean_squares, round_with_feedback
 from loadstone.calibration.grid import Grid
+from loadstone.calibration.heap import Heap
 from loadstone.calibration.lockstep import Lockstep, Stop
 from loadstone.calibration.scratch import ScratchFile
 from loadstone.calibration.streamed import Weight
@@ -64,7 +65,8 @@ class Rounder:
     ):
         self._targets, self._effort = targets, effort
         self._scratch, self._advance = scratch, advance
-        self._lockstep = Lockstep[_Use]()
+        self._heap = Heap()
+        self._lockstep = Lockstep[_Use](self._heap)
         self._parts: dict[tuple[Weight, int], dict[str, Node]] = {}
         self._latest: tuple[Weight, int, torch.Tensor] | None = None
         self._statistics: tuple[list[torch.Tensor], Hessian | torch.Tensor] | None = None
@@ -152,6 +154,7 @@ class Rounder:
         packed = Packed.empty(encoding.canonical(*shape), weight.device)
         step = max(1, CHUNK_ELEMENTS // weight.columns)
         for start in range(0, weight.rows, step):
+            self._heap.trim()
             rows = weight.read(matrix, range(start, min(start + step, weight.rows)))
             try:
                 fields = self._choose(rows, self._targets[weight], statistics)

@@ -99,7 +99,7 @@ def with_decoder_inputs(model: Any, batch: Batch) -> Batch:
     }
     limit = min(_DECODED_TOKENS, getattr(model.config, "max_target_positions", 1 << 30) // 2)
     try:
-        answers = model.generate(**placed, max_new_tokens=limit, do_sample=False, num_beams=1).cpu()
+        answers = model.generate(**placed, max_length=limit + 1, do_sample=False, num_beams=1).cpu()
     except Exception as error:
         raise OptionError(
             f"{type(model).__name__} does not generate from the data: {error} "
