@@ -124,7 +124,8 @@ def plan_calibration(inputs: LoadInputs, jobs: Sequence[Job]) -> tuple[int, list
         check_can_sample(inputs.model)
         cache = math.prod(sample_shape(inputs.model, options.tokens))
         copy = sum(encoded_bytes(j.param, rounded_encoding(j)) for j in jobs if is_streamed(j))
-        needed = max(needed, copy + cache * _cache_bytes_per_token(inputs.model))
+        # The cache grows by copying, which leaves holes of about half its size.
+        needed = max(needed, copy + cache * _cache_bytes_per_token(inputs.model) * 3 // 2)
     return held + needed + inputs.request.staging_bytes, notes
 
 
@@ -140,7 +141,8 @@ def _rounding_bytes(targets: Sequence[Job], tokens: int, has_hessian: bool) -> i
     } or {(1, 1)}
     hidden = min(columns for _, columns in shapes)
     widest = max(columns for _, columns in shapes)
-    activations = tokens * (widest + 3 * hidden) + 3 * BATCH_TOKENS * widest
+    # A paused pass holds one wide tensor. Its thread's buffers measure as about two more.
+    activations = 3 * tokens * (widest + hidden) + 3 * BATCH_TOKENS * widest
     work = max(
         has_hessian * columns**2
         + max(has_hessian * columns**2, rows * columns + 4 * min(rows * columns, CHUNK_ELEMENTS))
