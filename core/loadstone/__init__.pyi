@@ -29,9 +29,9 @@ from .base.errors import PluginError as PluginError
 from .base.errors import RankError as RankError
 from .base.errors import ResourceError as ResourceError
 from .base.errors import without_secrets as without_secrets
+from .base.quantization import Quantization as Quantization
 from .base.request import LoadRequest as LoadRequest
 from .base.request import Lora as Lora
-from .base.request import Quantization as Quantization
 from .base.units import SAFETENSORS_DTYPES as SAFETENSORS_DTYPES
 from .base.units import format_bytes as format_bytes
 from .calibration.comparison import Comparison as Comparison

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from loadstone.base.errors import LoadstoneError, OptionError
+from loadstone.base.quantization import is_data
 from loadstone.base.request import (
     LOAD_OPTIONS,
     PLAN_OPTIONS,
     SOURCE_OPTIONS,
     LoadRequest,
     Lora,
-    is_data,
     make_request,
     takes_options,
 )

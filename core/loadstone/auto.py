@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig
 
 from loadstone.api import load
 from loadstone.base.errors import OptionError, warn
-from loadstone.base.request import LOAD_OPTIONS, LoadRequest, Quantization
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import LOAD_OPTIONS, LoadRequest
 from loadstone.saving.api import save
 
 _DTYPES = ("fp16", "bf16", "fp32")

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
+from loadstone.base.checks import expect, expect_count, parse_globs
 from loadstone.base.errors import OptionError, did_you_mean, without_secrets
+from loadstone.base.quantization import Quantization
 from loadstone.base.units import dtype_name
 
 if TYPE_CHECKING:
@@ -63,110 +65,6 @@ def _redacted_repr(options: Lora | LoadRequest) -> str:
     return f"{type(options).__name__}({', '.join(fields)})"
 
 
-def _expect(option: str, value: object, valid: bool, expected: str) -> None:
-    if not valid:
-        raise OptionError(f"{option} must be {expected}, not {value!r}.")
-
-
-def _expect_count(option: str, value: object, minimum: int) -> None:
-    valid = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
-    _expect(option, value, valid, f"a whole number of at least {minimum:,}")
-
-
-def _parse_globs(option: str, value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,)
-    globs = tuple(value) if isinstance(value, Iterable) else (value,)
-    _expect(option, value, all(isinstance(g, str) for g in globs), "a glob or a list of globs")
-    return tuple(map(str, globs))
-
-
-def is_data(value: object) -> bool:
-    """Whether it is a path, or can be iterated, as a torch ``Dataset`` can by its indices."""
-    return isinstance(value, Iterable | os.PathLike) or hasattr(value, "__getitem__")
-
-
-def _parse_schemes(value: Any) -> tuple[tuple[str, str], ...]:
-    pairs = value.items() if isinstance(value, Mapping) else value
-    valid = isinstance(pairs, Iterable) and all(
-        isinstance(pair, list | tuple) and [type(each) for each in pair] == [str, str]
-        for pair in pairs
-    )
-    _expect("schemes", value, valid, "a dict from globs to the names of schemes")
-    return tuple((glob, scheme) for glob, scheme in pairs)
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """How to quantize, for when the name of a scheme is not enough.
-
-    Attributes:
-        scheme: such as ``"int4"``, ``"int8"``, ``"nf4"`` or ``"fp8"``.
-        group_size: the inputs that share one scale. None takes the scheme's own, which the plan
-            shows: for int4, 32 unless the backend chooses another, and for int8 the whole row.
-        skip: globs of modules to leave dense, such as ``"down_proj"`` or ``"layers.0"``.
-        towers: whether a multimodal model's vision and audio towers and their projectors are
-            quantized too. They are small, and other readers often cannot open them low-bit.
-        schemes: other schemes for globs of modules. The first glob to match counts.
-        embeddings: whether the token embedding and the head are quantized too. By default they are
-            only with `max_bytes`.
-        calibration: ``"self"``, for text that the model samples; or texts, chats, token ids,
-            batches, or the path of a ``.txt`` or ``.jsonl`` file. None rounds to nearest.
-        effort: ``"full"`` for GPTQ with a search for scales, or ``"quick"`` for the search alone.
-        calibration_tokens: how many tokens to use; by default 8,192, or 2,048 for the quick effort.
-        max_bytes: the size that the model may have. Each module's width is then chosen by its
-            measured sensitivity, and `calibration` is ``"self"`` unless it is given.
-        seed: for the text that is sampled or drawn from the data.
-    """
-
-    scheme: str = "int4"
-    _: KW_ONLY
-    group_size: int | None = None
-    skip: Sequence[str] = ()
-    towers: bool = False
-    schemes: Mapping[str, str] | Sequence[tuple[str, str]] = ()
-    embeddings: bool | None = None
-    calibration: object = field(default=None, repr=False, hash=False)
-    effort: Literal["full", "quick"] = "full"
-    calibration_tokens: int | None = None
-    max_bytes: int | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        _expect("scheme", self.scheme, isinstance(self.scheme, str), "a name such as 'int4'")
-        if self.group_size is not None:
-            _expect_count("group_size", self.group_size, 1)
-        _expect("towers", self.towers, isinstance(self.towers, bool), "True or False")
-        object.__setattr__(self, "skip", _parse_globs("skip", self.skip))
-        object.__setattr__(self, "schemes", _parse_schemes(self.schemes))
-        valid = isinstance(self.embeddings, bool | None)
-        _expect("embeddings", self.embeddings, valid, "True, False or None")
-        _expect("effort", self.effort, self.effort in ("full", "quick"), "'full' or 'quick'")
-        _expect_count("seed", self.seed, 0)
-        for option, minimum in (("calibration_tokens", 32), ("max_bytes", 1)):
-            if getattr(self, option) is not None:
-                _expect_count(option, getattr(self, option), minimum)
-        if self.max_bytes is not None and self.calibration is None:
-            object.__setattr__(self, "calibration", "self")
-        if self.calibration is None and (self.effort != "full" or self.calibration_tokens):
-            raise OptionError("effort and calibration_tokens need calibration, such as 'self'.")
-        valid = self.calibration is None or is_data(self.calibration)
-        _expect("calibration", self.calibration, valid, "'self', a path, texts, ids or batches")
-
-    @property
-    def samples_itself(self) -> bool:
-        return isinstance(self.calibration, str) and self.calibration == "self"
-
-    @property
-    def tokens(self) -> int:
-        """How many tokens a calibration uses."""
-        return self.calibration_tokens or (8192 if self.effort == "full" else 2048)
-
-    @property
-    def quantizes_embeddings(self) -> bool:
-        return self.max_bytes is not None if self.embeddings is None else self.embeddings
-
-
 @dataclass(frozen=True)
 class Lora:
     """A saved peft adapter, for when its id or path is not enough.
@@ -190,11 +88,11 @@ class Lora:
 
     def __post_init__(self) -> None:
         finite = isinstance(self.weight, int | float) and math.isfinite(self.weight)
-        _expect("weight", self.weight, finite, "a number")
-        _expect("trainable", self.trainable, isinstance(self.trainable, bool), "True or False")
+        expect("weight", self.weight, finite, "a number")
+        expect("trainable", self.trainable, isinstance(self.trainable, bool), "True or False")
         if self.name is not None:
             plain = isinstance(self.name, str) and bool(re.fullmatch(r"[\w-]+", self.name))
-            _expect("name", self.name, plain, "letters, digits, - and _")
+            expect("name", self.name, plain, "letters, digits, - and _")
 
 
 @dataclass(frozen=True)
@@ -247,17 +145,17 @@ class LoadRequest:
 
     def __post_init__(self) -> None:
         is_path = isinstance(self.source, str | os.PathLike) and self.source != ""
-        _expect("source", self.source, is_path, "a Hub id, a path or a URL")
+        expect("source", self.source, is_path, "a Hub id, a path or a URL")
         for option, parsed in (
             ("source", os.fsdecode(self.source)),
             ("dtype", parse_dtype(self.dtype)),
-            ("allow_missing", _parse_globs("allow_missing", self.allow_missing)),
+            ("allow_missing", parse_globs("allow_missing", self.allow_missing)),
             ("seed", Unseeded() if self.seed is None else self.seed),
-            ("freeze", _parse_globs("freeze", self.freeze)),
+            ("freeze", parse_globs("freeze", self.freeze)),
         ):
             object.__setattr__(self, option, parsed)
         if not isinstance(self.dequantize, bool):
-            object.__setattr__(self, "dequantize", _parse_globs("dequantize", self.dequantize))
+            object.__setattr__(self, "dequantize", parse_globs("dequantize", self.dequantize))
         for option, kinds, expected in (
             ("quantize", str | Quantization | None, "a scheme's name or a Quantization"),
             ("layout", str | None, "a layout's name"),
@@ -275,22 +173,22 @@ class LoadRequest:
             ("cache_dir", str | os.PathLike | None, "a path"),
         ):
             value = getattr(self, option)
-            _expect(option, value, isinstance(value, kinds), expected)
+            expect(option, value, isinstance(value, kinds), expected)
         if not isinstance(self.token, str | bool | None):
             raise OptionError("token must be a string, True or False.")
-        _expect("mmap", self.mmap, self.mmap in (True, False, "auto"), "True, False or 'auto'")
+        expect("mmap", self.mmap, self.mmap in (True, False, "auto"), "True, False or 'auto'")
         sharding = self.checkpoint_sharding
         valid = sharding in (None, "layer", "tp", "fsdp")
-        _expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
+        expect("checkpoint_sharding", sharding, valid, "'layer', 'tp' or 'fsdp'")
         for lora in self.loras:
             is_peft_config = hasattr(lora, "peft_type") and not isinstance(lora, type)
             valid = isinstance(lora, Lora) or is_peft_config
-            _expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
-        _expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
-        _expect_count("seed", self.seed, 0)
-        _expect_count("world_size", self.world_size, 1)
-        _expect_count("rank", self.rank, 0)
-        _expect("rank", self.rank, self.rank < self.world_size, f"below {self.world_size}")
+            expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
+        expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
+        expect_count("seed", self.seed, 0)
+        expect_count("world_size", self.world_size, 1)
+        expect_count("rank", self.rank, 0)
+        expect("rank", self.rank, self.rank < self.world_size, f"below {self.world_size}")
 
     def for_source(self, source: str | os.PathLike[str]) -> LoadRequest:
         """A request for another source, with the same credentials, cache and plugins."""

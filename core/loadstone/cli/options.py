@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from loadstone.base.errors import OptionError
-from loadstone.base.request import Quantization
+from loadstone.base.quantization import Quantization
 
 Source = Annotated[
     str, typer.Argument(help="A Hub id, folder, file, glob or URL.", show_default=False)

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.base.errors import CheckpointError, OptionError, without_secrets
-from loadstone.base.request import Lora, Quantization, parse_dtype
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import Lora, parse_dtype
 from loadstone.sources.pending import ADAPTER_CONFIG
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -8,7 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.base.errors import OptionError
-from loadstone.base.request import Quantization, matches_glob
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import matches_glob
 from loadstone.lazy.blocks import Decoded
 from loadstone.lazy.encoded import Dequantized, Encoded, as_encoded, holds_encoded
 from loadstone.lowbit.encoding import Encoding

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from loadstone.base.errors import OptionError, PluginError
-from loadstone.base.request import Quantization, matches_glob
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import matches_glob
 from loadstone.lowbit.encoding import Encoding
 from loadstone.planning.fused import fused_name
 from loadstone.planning.inputs import LoadInputs

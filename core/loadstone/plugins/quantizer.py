@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from loadstone.base.request import Quantization
+    from loadstone.base.quantization import Quantization
     from loadstone.devices.backend import Backend
     from loadstone.lowbit.encoding import Encoding
     from loadstone.plugins.param import Param

@@ -12,7 +12,8 @@ import torch
 
 import loadstone
 from loadstone.base.errors import OptionError
-from loadstone.base.request import LoadRequest, Quantization
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import LoadRequest
 from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.plugins.device_selection import DeviceRequest, visible_devices

@@ -14,7 +14,8 @@ import torch
 
 import loadstone
 from loadstone.base.errors import LoadstoneError, PluginError
-from loadstone.base.request import LoadRequest, Quantization
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import LoadRequest
 from loadstone.lowbit.encoding import Encoding, Fields
 from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import PluginManager

@@ -15,7 +15,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.base.errors import CheckpointError, warn
-from loadstone.base.request import LoadRequest, Quantization
+from loadstone.base.quantization import Quantization
+from loadstone.base.request import LoadRequest
 from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
 from loadstone.lora.adapter import Adapter, Tensors
