@@ -23,7 +23,7 @@ from loadstone.execution.progress import progress_bar
 from loadstone.lazy.node import Node
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model.tokenizer import load_tokenizer
-from loadstone.planning.calibration import check_can_sample, is_calibrated, window_length
+from loadstone.planning.calibration import check_can_sample, window_length
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job
 from loadstone.planning.peaks import find_peaks
@@ -100,7 +100,7 @@ def calibrate(
     assert options is not None
     batches, weights = data.batches(jobs, pulse), find_weights(inputs, jobs)
     model = copy_model(inputs, jobs, weights)
-    encodings = {job.param.name: job.param.encoding for job in jobs if is_calibrated(job)}
+    encodings = {job.param.name: job.param.encoding for job in jobs if job.is_pending}
     if (choices := find_width_choices(inputs, jobs)) is not None:
         probes = probe_batches(batches)
         with progress_bar("Measuring", len(probes), show, in_bytes=False) as advance:

@@ -25,6 +25,11 @@ def is_embedding(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) and module.max_norm is None
 
 
+def column_dim(module: nn.Module, attribute: str) -> int | None:
+    """The dim along which a module can take a weight in groups, or None if it cannot."""
+    return 1 if attribute == "weight" and is_embedding(module) else input_dim(module, attribute)
+
+
 def _holds_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_transposed") or type(module).__name__.endswith("Experts")
 

@@ -10,10 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from loadstone.base.errors import OptionError
-from loadstone.lazy.encoded import Encoded
 from loadstone.lowbit.grouped import GroupedEncoding
 from loadstone.lowbit.symmetric import SymmetricInt
-from loadstone.model.linear import input_dim, is_embedding
+from loadstone.model.linear import column_dim
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job
 from loadstone.planning.precision import CHANGED_BY_MODEL
@@ -36,24 +35,12 @@ _CACHE_BYTES = 384 << 20
 _FLOAT_BYTES = 4
 
 
-def is_calibrated(job: Job) -> bool:
-    """Whether a weight is yet to be rounded. One that is stored low-bit stays as it is."""
-    return isinstance(job.source, Encoded) and job.source.is_pending
-
-
 def is_streamed(job: Job) -> bool:
     """Whether a calibration reads a weight when it is used, rather than holding it."""
     if job.match.origin == "adapter" or job.entry.dense_reason == CHANGED_BY_MODEL:
         return False
-    return 0 not in job.param.shape and all(
-        job.param.column_dim
-        == (
-            1
-            if is_embedding(s.module) and s.attribute == "weight"
-            else input_dim(s.module, s.attribute)
-        )
-        for s in job.match.slots
-    )
+    dims = {column_dim(slot.module, slot.attribute) for slot in job.match.slots}
+    return 0 not in job.param.shape and dims == {job.param.column_dim}
 
 
 def rounded_encoding(job: Job) -> SymmetricInt:
@@ -104,7 +91,7 @@ def plan_calibration(inputs: LoadInputs, jobs: Sequence[Job]) -> tuple[int, list
     options = inputs.request.quantization
     if options is None or options.calibration is None:
         return 0, []
-    targets = [job for job in jobs if is_calibrated(job)]
+    targets = [job for job in jobs if job.is_pending]
     if not targets:
         raise OptionError(
             f"There is nothing to calibrate: {inputs.checkpoint.name} is {options.scheme} already."

@@ -47,6 +47,11 @@ class Job:
     #: The caller's own tensor, if the values go straight into it.
     target: torch.Tensor | None = None
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether the weight is yet to be rounded. One that is stored low-bit stays as it is."""
+        return isinstance(self.source, Encoded) and self.source.is_pending
+
 
 def _low_bit_source(
     whole: Node, kept: Region, dim: int, encoding: Encoding, peak: Node | None

@@ -15,7 +15,7 @@ from loadstone.lazy.encoded import Dequantized, Encoded, as_encoded, holds_encod
 from loadstone.lowbit.encoding import Encoding
 from loadstone.model import bridge
 from loadstone.model.classes import head_modules
-from loadstone.model.linear import input_dim, is_embedding
+from loadstone.model.linear import column_dim, is_embedding
 from loadstone.model.towers import tower_modules
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.matching import Match
@@ -87,12 +87,7 @@ def _can_stay_packed(inputs: LoadInputs, match: Match, dim: int) -> bool:
     # A backend that offloads whole layers takes no embedding, and packs each layer's weight alone.
     if inputs.backend.offloads and (len(match.slots) > 1 or is_embedding(match.slots[0].module)):
         return False
-    return all(
-        dim == 1
-        if is_embedding(slot.module) and slot.attribute == "weight"
-        else dim == input_dim(slot.module, slot.attribute)
-        for slot in match.slots
-    )
+    return all(dim == column_dim(slot.module, slot.attribute) for slot in match.slots)
 
 
 def _satisfies(stored: Encoding, asked: Encoding, options: Quantization | None) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadstone.base.errors import OptionError
-from loadstone.lazy.encoded import Encoded
 from loadstone.lowbit.encoding import Encoding
 from loadstone.lowbit.packed import stored_bytes
 from loadstone.planning.inputs import LoadInputs
@@ -49,8 +48,7 @@ def find_width_choices(inputs: LoadInputs, jobs: Sequence[Job]) -> WidthChoices 
     fixed = sum(each.nbytes for each in inputs.model.buffers() if not each.is_meta)
     for job in jobs:
         param = job.param
-        is_pending = isinstance(job.source, Encoded) and job.source.is_pending
-        if is_pending and not schemes.is_named(param):
+        if job.is_pending and not schemes.is_named(param):
             # Other readers take only whole groups.
             sizes = [size for size in _GROUP_SIZES if param.shape[param.column_dim] % size == 0]
             offered = (
