@@ -35,7 +35,9 @@ def test_each_method_beats_the_one_before_on_unseen_inputs(name):
     grid, peak = Grid(encoding, COLUMNS, weight.device), weight.abs().max()
     plain = encoding.encode(weight)
     searched = grid.search(weight, mean_squares([seen]), peak)
-    full = round_with_feedback(grid, weight, Hessian.of(seen.split(700)), peak)
+    full = round_with_feedback(
+        grid, weight, Hessian.of(seen.split(700), mean_squares([seen])), peak
+    )
     errors = [
         ((encoding.decode(f) - weight) @ unseen.T).square().mean() for f in (plain, searched, full)
     ]
@@ -48,7 +50,7 @@ def test_each_method_beats_the_one_before_on_unseen_inputs(name):
 
 def test_the_codes_are_those_of_gptq_as_its_paper_states_it():
     encoding, (weight, seen, _) = CASES["int4"], layer()
-    hessian = Hessian.of([seen])
+    hessian = Hessian.of([seen], mean_squares([seen]))
     found = round_with_feedback(Grid(encoding, COLUMNS, weight.device), weight, hessian, None)
 
     factor = (hessian.feedback * hessian.importance[hessian.order].sqrt()).double()
@@ -76,7 +78,9 @@ def test_zero_weights_and_dead_inputs_stay_finite(name):
     grid = Grid(encoding, COLUMNS, weight.device)
     for inputs in (seen, torch.zeros_like(seen)):
         values = encoding.decode(
-            round_with_feedback(grid, weight, Hessian.of([inputs]), weight.abs().max())
+            round_with_feedback(
+                grid, weight, Hessian.of([inputs], mean_squares([inputs])), weight.abs().max()
+            )
         )
         assert values.isfinite().all() and not values[0].any()
         # Other data may use the inputs that this never did, so their weights are not given up.

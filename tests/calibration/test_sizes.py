@@ -5,7 +5,7 @@ import torch
 
 import loadstone
 from loadstone import OptionError, Quantization
-from tests.calibration.models import calibrated, divergence, structured
+from tests.calibration.models import calibrated, divergence, ids, structured
 
 
 def encodings(plan):
@@ -51,6 +51,19 @@ def test_the_embedding_and_the_head_can_be_quantized(tmp_path, model_type, tied)
     assert (embedding.weight_packed is head.weight_packed) == is_tied
     for layer, original in zip((embedding, head), originals, strict=True):
         assert (layer.weight - original.weight).norm() < 0.03 * original.weight.norm()
+
+
+def test_a_tied_embedding_is_calibrated_on_the_inputs_of_the_head(tmp_path):
+    dense = loadstone.load(structured(tmp_path, tie_word_embeddings=True))
+    dense.model.norm.weight.data[:4] *= 10  # The head's inputs get a few large channels.
+    dense.save_pretrained(tmp_path)
+    options = {"embeddings": True, "skip": "layers"}
+    plain = loadstone.load(tmp_path, quantize=Quantization("int4", **options))
+    model = loadstone.load(tmp_path, quantize=calibrated(**options))
+    with torch.no_grad():
+        hidden = dense.model(ids(1)).last_hidden_state
+        own, rounded = ((m.lm_head(hidden) - dense.lm_head(hidden)).norm() for m in (model, plain))
+    assert own < 0.7 * rounded
 
 
 def test_max_bytes_is_kept_and_spent_on_what_is_sensitive(tmp_path):

@@ -51,14 +51,15 @@ class Hessian:
     importance: torch.Tensor
 
     @classmethod
-    def of(cls, inputs: Sequence[torch.Tensor]) -> Hessian:
-        energy, order = mean_squares(inputs).sort(stable=True)
+    def of(cls, inputs: Sequence[torch.Tensor], squares: torch.Tensor) -> Hessian:
+        """`squares` are the inputs' `mean_squares`."""
+        energy, order = squares.sort(stable=True)
         sizes, tokens, columns = energy.sqrt(), sum(map(len, inputs)), len(order)
         # Correlations stay well conditioned in float32, where outlying inputs would not.
         correlations = energy.new_zeros(columns, columns)
         buffer = energy.new_empty(max(map(len, inputs)), columns)
         for batch in inputs:
-            scaled = torch.index_select(batch, 1, order, out=buffer[: len(batch)])
+            scaled = torch.gather(batch, 1, order.expand_as(batch), out=buffer[: len(batch)])
             scaled.div_(sizes * tokens**0.5)
             for start in range(0, columns, _PANEL):  # Only the lower triangle is needed.
                 stop = start + _PANEL
@@ -103,11 +104,13 @@ def round_with_feedback(
                 targets[first:last].addmm_(feedback[last:stop, first:last].T, errors[last:stop])
                 round_columns(first, last, blocks[1:])
             return
-        for column in reversed(range(start, stop)):
-            group, target, done = groups[column], targets[column], slice(column + 1, stop)
-            target.addmv_(errors[done].T, feedback[done, column]).mul_(inverses_of[group])
-            target.copy_(grid.nearest(target, low[group], high[group]))
-            errors[column].addcmul_(target, steps_of[group], value=-1)
+        # Slicing costs as much as the arithmetic, so zeros mask the columns that are yet to come.
+        block, shares = errors[start:stop].T, feedback[start:stop, start:stop].tril(-1).T
+        columns = zip(groups[start:stop], targets[start:stop], block.T, shares, strict=True)
+        for group, target, error, share in reversed(list(columns)):
+            target.addmv_(block, share).mul_(inverses_of[group])
+            grid.round_in_place(target, low[group], high[group])
+            error.addcmul_(target, steps_of[group], value=-1)
 
     round_columns(0, len(groups), _BLOCKS)
     return grid.with_levels(fields, errors.index_copy_(0, hessian.order, targets).T)

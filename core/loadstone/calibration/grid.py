@@ -54,11 +54,11 @@ class Grid:
         zeros = fields["zero_points"].float() if "zero_points" in fields else float(self._zero)
         return -zeros, (1 << self.encoding.bits) - 1 - zeros
 
-    def nearest(self, values: torch.Tensor, low: Bound, high: Bound) -> torch.Tensor:
-        """The level that is nearest to each value. It may overwrite them."""
+    def round_in_place(self, values: torch.Tensor, low: Bound, high: Bound) -> torch.Tensor:
+        """Replace each value by the nearest level."""
         if self._table is None:
             return values.round_().clamp_(low, high)  # type: ignore[arg-type]
-        return self._table[torch.bucketize(values, self._midpoints)]
+        return values.copy_(self._table[torch.bucketize(values, self._midpoints)])
 
     def with_levels(self, fields: Fields, levels: torch.Tensor) -> Fields:
         """The same scales, with the codes of these levels."""
@@ -96,7 +96,7 @@ class Grid:
         low, high = map(_per_group, self.bounds(fields))
         weighted, best, least = values * weights, fields["scales"], None
         for factor in _COARSE_FACTORS if self.encoding.bits < 4 else _FACTORS:
-            levels = self.nearest(values * inverse(plain * factor).unsqueeze(-1), low, high)
+            levels = self.round_in_place(values * inverse(plain * factor).unsqueeze(-1), low, high)
             products = torch.linalg.vecdot(levels, weighted)
             squares = torch.linalg.vecdot(levels.square_(), weights)
             if least is None:
@@ -106,7 +106,7 @@ class Grid:
             errors = steps * (steps * squares - 2 * products)
             best, least = torch.where(errors < least, scales, best), torch.fmin(errors, least)
         fields = {**fields, "scales": best}
-        levels = self.nearest(values * inverse(self.steps(fields)).unsqueeze(-1), low, high)
+        levels = self.round_in_place(values * inverse(self.steps(fields)).unsqueeze(-1), low, high)
         return self.with_levels(fields, self._ungroup(levels))
 
     def _rescaled(self, scales: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

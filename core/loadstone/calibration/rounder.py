@@ -83,8 +83,8 @@ class Rounder:
         """A pass ends at the `head`, whose outputs are large and of no use."""
         self._head = head
         for weight in self._targets:
-            # An embedding has no inputs, and a head that is tied to it must keep its rows close.
-            if any(is_embedding(slot.module) for slot in weight.job.match.slots):
+            # An embedding has no inputs. One that is tied to the head waits for those of the head.
+            if weight is not head and _is_looked_up(weight):
                 alike = torch.ones(weight.columns, dtype=torch.float32, device=weight.device)
                 self._round(weight, 0, alike)
         works = [functools.partial(_run_in_thread, model, batch, backend) for batch in batches]
@@ -138,7 +138,8 @@ class Rounder:
                     f"Cannot calibrate {weight.name}: its inputs hold NaN or infinity. Check the "
                     "calibration data, and the checkpoint with `loadstone verify`."
                 )
-            self._statistics = inputs, Hessian.of(inputs) if self._effort == "full" else squares
+            is_full = self._effort == "full"
+            self._statistics = inputs, Hessian.of(inputs, squares) if is_full else squares
         return self._statistics[1]
 
     def _round(
@@ -180,6 +181,10 @@ class Rounder:
         if isinstance(statistics, Hessian):
             return round_with_feedback(grid, rows, statistics, peak)
         return grid.search(rows, statistics, peak)
+
+
+def _is_looked_up(weight: Weight) -> bool:
+    return any(is_embedding(slot.module) for slot in weight.job.match.slots)
 
 
 def _run_in_thread(model: nn.Module, batch: Batch, backend: Backend) -> None:

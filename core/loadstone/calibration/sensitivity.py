@@ -1,9 +1,12 @@
 """How much a model's outputs change for an error in each weight, from one backward pass.
 
-For errors of variance ``v[n]`` in row n, the KL divergence is about
-``sum(v[n] * g[n]) * sum(h[k]) / 2``. Here ``g`` is the mean squared gradient of an output, under
-labels that are drawn from the model, and ``h`` is the mean square of an input. Calibration removes
-most of the error in the few large inputs, so the geometric mean of ``h`` stands for all of them.
+For errors of variance ``v``, the KL divergence is about ``v * sum(|g|^2 * |x|^2) / 2`` over the
+tokens. Here ``x`` is a token's input, and ``g`` is the gradient of its output under labels that are
+drawn from the model. The product is taken for each token, since a text's first token often has a
+huge gradient and a tiny input, or the reverse.
+
+Calibration removes most of the error that meets the inputs' mean or their few large channels. So
+the estimate is mainly made from inputs that are centred, and scaled to their geometric mean.
 """
 
 from __future__ import annotations
@@ -27,21 +30,31 @@ from loadstone.model.linear import is_embedding
 from loadstone.planning.calibration import PROBE_LENGTH, PROBE_TOKENS
 
 _SPILLED_BYTES = 1 << 16
+# What the inputs count for as they are, in a geometric mean. It was fitted to the losses that GPTQ
+# left in the layers of SmolLM2-1.7B.
+_RAW_SHARE = 1 / 8
 
 
 class _Probe:
     def __init__(self) -> None:
-        self.gradients: dict[Weight, Any] = defaultdict(float)
-        self.inputs: dict[Weight, Any] = defaultdict(float)
-        self.tokens: dict[Weight, int] = defaultdict(int)
+        #: For each use that awaits its gradients, ``|x|^2`` of the raw and the whitened inputs.
+        self.norms: dict[Weight, list[torch.Tensor]] = defaultdict(list)
+        self.losses: dict[Weight, Any] = defaultdict(lambda: torch.zeros(2, device="cpu"))
         self.lookups: dict[Weight, float] = defaultdict(float)
 
     def forward(self, weight: Weight, matrix: int, inputs: torch.Tensor) -> None:
-        self.inputs[weight] += mean_squares([inputs]) * len(inputs)
-        self.tokens[weight] += len(inputs)
+        # The mean is shrunk, so that something is left of a single token.
+        centred = inputs - inputs.sum(0) / (len(inputs) + 1)
+        energy = mean_squares([centred])
+        whitened = centred.square_() @ (energy.log().mean().exp() / energy)
+        self.norms[weight].append(torch.stack([inputs.norm(dim=1).square(), whitened]))
 
     def backward(self, weight: Weight, gradients: torch.Tensor) -> None:
-        self.gradients[weight] += float(gradients.square().sum())
+        """Uses get their gradients in reverse order, and one that leads to no output gets none."""
+        while self.norms[weight]:
+            if (norms := self.norms[weight].pop()).shape[1] == len(gradients):
+                self.losses[weight] += (norms @ gradients.norm(dim=1).square()).cpu()
+                return
 
     def watch_lookups(self, weight: Weight, module: nn.Module) -> Any:
         def record(gradients: torch.Tensor) -> None:
@@ -54,10 +67,8 @@ class _Probe:
         return module.register_forward_hook(hook)
 
     def sensitivity(self, weight: Weight) -> float:
-        if not self.tokens[weight]:
-            return self.lookups[weight]
-        typical = (self.inputs[weight] / self.tokens[weight]).log().mean().exp()
-        return self.lookups[weight] + float(self.gradients[weight] * typical * weight.columns)
+        raw, whitened = self.losses[weight].tolist()
+        return self.lookups[weight] + float(raw**_RAW_SHARE * whitened ** (1 - _RAW_SHARE))
 
 
 def probe_batches(batches: Sequence[Batch]) -> list[Batch]:
@@ -89,6 +100,7 @@ def measure_sensitivity(
             outputs = run_batch(model, batch)
             values, gradients = _random_gradient(outputs, generator)
             values.backward(gradients)
+        probe.norms.clear()
         advance(1)
     for each in small:
         each.requires_grad_(False).grad = None
