@@ -1,3 +1,4 @@
+import gc
 import json
 import threading
 
@@ -256,3 +257,18 @@ def test_ranks_end_with_the_values_of_one_process(ranks, llama, tmp_path, strate
     ranks(2).run(_on_ranks, llama, strategy, tmp_path, options)
     alone = ranks(2).run(_alone, llama, options)[0]
     torch.testing.assert_close(loadstone.load(tmp_path).state_dict(), alone, rtol=0, atol=0)
+
+
+def test_no_matrix_waits_for_the_garbage_collector(tmp_path):
+    """The collector counts objects and not bytes, so a cycle would keep gigabytes."""
+    folder = structured(tmp_path)
+    gc.collect()
+    gc.disable()
+    before = {id(each) for each in gc.get_objects()}
+    try:
+        loadstone.convert(folder, tmp_path / "int4", quantize=calibrated())
+        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        held = {id(each) for each in tensors if each.shape == (96, 96)}  # The Hessian of down_proj.
+        assert held <= before
+    finally:
+        gc.enable()

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from loadstone.base.errors import CheckpointError
 from loadstone.calibration import sampling
 from loadstone.calibration.batches import Batch, make_batches
+from loadstone.calibration.heap import Heap
 from loadstone.calibration.rounder import Rounder, Target
 from loadstone.calibration.scratch import ScratchFile
 from loadstone.calibration.sensitivity import measure_sensitivity, probe_batches
@@ -119,6 +120,7 @@ def calibrate(
         for weight in weights:
             weight.observer = rounder
         rounder.run(model, _find_head(inputs.model, weights), batches, inputs.backend)
+    Heap().trim()  # The loaded model would not reuse what the passes have freed.
     results = {
         weight.name: Calibrated(target.encoding, rounder.result(weight), rounder.unseen[weight])
         for weight, target in targets.items()

@@ -8,7 +8,7 @@ active is rounded first, but each keeps its own group. The result therefore need
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -96,14 +96,10 @@ def round_with_feedback(
     errors = rows.T.index_select(0, hessian.order).contiguous()
     targets = errors.clone()
 
-    def round_columns(start: int, stop: int, blocks: Sequence[int]) -> None:
-        """The targets of these columns hold the feedback of all columns from `stop` on."""
-        if blocks:
-            for first in reversed(range(start, stop, blocks[0])):
-                last = min(first + blocks[0], stop)
-                targets[first:last].addmm_(feedback[last:stop, first:last].T, errors[last:stop])
-                round_columns(first, last, blocks[1:])
-            return
+    for start, stop, end in _blocks(0, len(groups), _BLOCKS):
+        targets[start:stop].addmm_(feedback[stop:end, start:stop].T, errors[stop:end])
+        if stop - start > _BLOCKS[-1]:
+            continue
         # Slicing costs as much as the arithmetic, so zeros mask the columns that are yet to come.
         block, shares = errors[start:stop].T, feedback[start:stop, start:stop].tril(-1).T
         columns = zip(groups[start:stop], targets[start:stop], block.T, shares, strict=True)
@@ -111,9 +107,17 @@ def round_with_feedback(
             target.addmv_(block, share).mul_(inverses_of[group])
             grid.round_in_place(target, low[group], high[group])
             error.addcmul_(target, steps_of[group], value=-1)
-
-    round_columns(0, len(groups), _BLOCKS)
     return grid.with_levels(fields, errors.index_copy_(0, hessian.order, targets).T)
+
+
+def _blocks(start: int, end: int, sizes: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each block of columns from the last on, with the end of the block around it. Those within
+    it follow, unless it is of the smallest size."""
+    for first in reversed(range(start, end, sizes[0])):
+        last = min(first + sizes[0], end)
+        yield first, last, end
+        if last - first > sizes[-1]:
+            yield from _blocks(first, last, sizes[1:])
 
 
 def _by_group(bound: Bound, groups: int) -> Sequence[Bound]:

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from loadstone.calibration.batches import Batch, run_batch
 from loadstone.calibration.gptq import mean_squares
+from loadstone.calibration.heap import Heap
 from loadstone.calibration.scratch import scratch_file
 from loadstone.calibration.streamed import Weight
 from loadstone.lazy.region import Region
@@ -41,8 +42,10 @@ class _Probe:
         self.norms: dict[Weight, list[torch.Tensor]] = defaultdict(list)
         self.losses: dict[Weight, Any] = defaultdict(lambda: torch.zeros(2, device="cpu"))
         self.lookups: dict[Weight, float] = defaultdict(float)
+        self._heap = Heap()
 
     def forward(self, weight: Weight, matrix: int, inputs: torch.Tensor) -> None:
+        self._heap.trim()
         # The mean is shrunk, so that something is left of a single token.
         centred = inputs - inputs.sum(0) / (len(inputs) + 1)
         energy = mean_squares([centred])

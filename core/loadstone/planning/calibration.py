@@ -128,8 +128,8 @@ def _rounding_bytes(targets: Sequence[Job], tokens: int, has_hessian: bool) -> i
     } or {(1, 1)}
     hidden = min(columns for _, columns in shapes)
     widest = max(columns for _, columns in shapes)
-    # A paused pass holds one wide tensor. Its thread's buffers measure as about two more.
-    activations = 3 * tokens * (widest + hidden) + 3 * BATCH_TOKENS * widest
+    # A paused pass holds one wide tensor. Its thread's buffers measure as about half as much.
+    activations = 3 * tokens * (widest + hidden) // 2 + 3 * BATCH_TOKENS * widest
     work = max(
         has_hessian * columns**2
         + max(has_hessian * columns**2, rows * columns + 4 * min(rows * columns, CHUNK_ELEMENTS))
