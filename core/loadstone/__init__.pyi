@@ -47,6 +47,7 @@ from .files.jsonfile import parse_json as parse_json
 from .lazy.blocks import decode_blocks as decode_blocks
 from .lazy.region import Region as Region
 from .lazy.tensor import LazyTensor as LazyTensor
+from .lazy.tensor import encoding_of as encoding_of
 from .lowbit.bits import pack_bits as pack_bits
 from .lowbit.bits import unpack_bits as unpack_bits
 from .lowbit.encoding import Encoding as Encoding
@@ -67,6 +68,10 @@ from .plugins.layout import Step as Step
 from .plugins.layout import StepContext as StepContext
 from .plugins.manager import PluginInfo as PluginInfo
 from .plugins.manager import PluginManager as PluginManager
+from .plugins.output import Export as Export
+from .plugins.output import OutputFile as OutputFile
+from .plugins.output import OutputFormat as OutputFormat
+from .plugins.output import PackedRows as PackedRows
 from .plugins.param import Param as Param
 from .plugins.quantizer import Dense as Dense
 from .plugins.quantizer import Quantizer as Quantizer

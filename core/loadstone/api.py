@@ -36,13 +36,15 @@ from loadstone.pipeline.from_checkpoint import from_checkpoint, local_inputs
 from loadstone.pipeline.from_model import from_model
 from loadstone.pipeline.prebuilt import keep_device
 from loadstone.pipeline.report import find_report
-from loadstone.pipeline.run import run
+from loadstone.pipeline.run import MakeDestination, run
+from loadstone.pipeline.to_file import ToFile
 from loadstone.pipeline.to_folder import ToFolder
 from loadstone.pipeline.to_model import ToModel
 from loadstone.planning.config import has_config
 from loadstone.planning.plan import Plan, Report
 from loadstone.plugins.manager import manager_for
 from loadstone.saving.api import save
+from loadstone.saving.output_file import choose_output
 from loadstone.saving.writer import MAX_SHARD_BYTES, OutputFolder
 from loadstone.sources.resolve import open_source
 
@@ -112,16 +114,23 @@ def convert(
 ) -> Report:
     """Write what ``save(load(source, **options), folder)`` would, without holding the model.
 
-    Unless ``dtype=`` is given, each tensor keeps the dtype that it is stored in.
+    `folder` may also name a file, such as ``model.gguf``, if a plugin writes that kind. Unless
+    ``dtype=`` is given, each tensor keeps the dtype that it is stored in.
     """
-    output = OutputFolder.of(folder, max_shard_bytes)
     request = make_request(source, options={"device": "cpu", "mmap": False, **options})
     if request.merge_lora is False:
         raise OptionError("convert writes one merged model, so merge_lora cannot be False.")
-    request = dataclasses.replace(request, merge_lora=True)
+    plugins = manager_for(request.plugins)
+    request = dataclasses.replace(request, merge_lora=True, plugins=plugins)
     if request.strategies:
         raise OptionError("convert runs in one process: it takes no strategy=.")
-    return cast(Report, run(request, from_checkpoint, partial(ToFolder, output=output)).plan)
+    output = choose_output(folder, max_shard_bytes, plugins)
+    destination: MakeDestination = (
+        partial(ToFolder, output=output)
+        if isinstance(output, OutputFolder)
+        else partial(ToFile, output=output)
+    )
+    return cast(Report, run(request, from_checkpoint, destination).plan)
 
 
 def compare(

@@ -1,5 +1,6 @@
 """``loadstone convert``"""
 
+from collections import defaultdict
 from typing import Annotated
 
 import typer
@@ -24,12 +25,21 @@ from loadstone.cli.output import print_status
 )
 def convert(
     source: Source,
-    folder: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
+    target: Annotated[str, typer.Argument(help="A folder, or a .gguf file.", show_default=False)],
     options: Options,
     max_shard_bytes: Annotated[int | None, typer.Option(help="By default 5 GB.")] = None,
 ) -> None:
-    """Write any checkpoint as a Hugging Face folder, without holding the model in memory."""
+    """Write any checkpoint as a Hugging Face folder or a GGUF file, without holding the model."""
     if max_shard_bytes is not None:
         options["max_shard_bytes"] = max_shard_bytes
-    report = loadstone.convert(source, folder, progress=True, **options)
-    print_status(f"Saved {report.model_class} to {folder} in {report.timings['total']:.1f} s.")
+    report = loadstone.convert(source, target, progress=True, **options)
+    for note in report.notes:
+        print_status(note)
+    print_status(f"Saved {report.model_class} to {target} in {report.timings['total']:.1f} s.")
+    by_reason = defaultdict(list)
+    for engine, reason in (report.engines or {}).items():
+        by_reason[reason].append(engine)
+    if opening := by_reason.pop(None, None):
+        print_status(f"Opens in: {', '.join(opening)}.")
+    for reason, engines in by_reason.items():
+        print_status(f"Not in {', '.join(engines)}: {reason}.")

@@ -13,7 +13,7 @@ from loadstone.base.errors import CheckpointError
 from loadstone.base.readonly import ReadOnlyTensor
 from loadstone.files.file import File
 from loadstone.lazy.computed import Elementwise, Opaque
-from loadstone.lazy.encoded import Encoded
+from loadstone.lazy.encoded import Encoded, as_encoded
 from loadstone.lazy.node import Callback, InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.rules import RULES, meta_like
@@ -176,6 +176,12 @@ def as_lazy(tensor: torch.Tensor, name: str | None = None) -> LazyTensor:
 
 def node_of(tensor: torch.Tensor) -> Node:
     return tensor._node if isinstance(tensor, LazyTensor) else InMemory(tensor)
+
+
+def encoding_of(tensor: torch.Tensor) -> Encoding | None:
+    """The encoding of a lazy tensor whose rows are low-bit, or are yet to be rounded."""
+    found = as_encoded(node_of(tensor))
+    return found[0].encoding if found and found[1] == tensor.ndim - 1 else None
 
 
 def materialize(tensor: torch.Tensor) -> torch.Tensor:

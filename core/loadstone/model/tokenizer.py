@@ -11,12 +11,16 @@ from loadstone.base.request import LoadRequest
 from loadstone.files.memory import read_bytes
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources.companions import companions_at
+from loadstone.sources.sidefiles import SideFiles
 from loadstone.sources.tokenizers import is_preprocessor, is_tokenizer
 
 
 def load_tokenizer(request: LoadRequest, plugins: PluginManager, model: Any) -> Any:
-    found = companions_at(request, plugins)
-    source = without_secrets(request.source)
+    found, source = companions_at(request, plugins), without_secrets(request.source)
+    return tokenizer_from(found, source, model, request.trust_remote_code)
+
+
+def tokenizer_from(found: SideFiles, source: str, model: Any, trust_remote_code: bool) -> Any:
     if reasons := [why for name, why in found.absent.items() if is_tokenizer(name)]:
         raise CheckpointError(reasons[0])
     if not any(map(is_tokenizer, found.files)):
@@ -30,7 +34,7 @@ def load_tokenizer(request: LoadRequest, plugins: PluginManager, model: Any) -> 
             return AutoTokenizer.from_pretrained(
                 scratch,
                 config=getattr(model, "config", None),
-                trust_remote_code=request.trust_remote_code,
+                trust_remote_code=trust_remote_code,
             )
         except Exception as error:
             raise CheckpointError(f"Cannot read the tokenizer of {source}: {error}") from error

@@ -1,4 +1,4 @@
-"""Where a load's bytes go: into a model (`to_model`) or into a folder (`to_folder`)."""
+"""Where a load's bytes go: into a model, a folder or a file."""
 
 from __future__ import annotations
 

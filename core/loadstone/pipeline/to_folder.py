@@ -1,4 +1,4 @@
-"""The destination of `convert`: a model folder, written without holding the model."""
+"""A destination of `convert`: a model folder, written without holding the model."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job
+from loadstone.planning.plan import Plan
 from loadstone.planning.planner import BoundPlan
 from loadstone.saving.existing_files import holds_a_model
 from loadstone.saving.form_choice import description_of
@@ -37,8 +38,7 @@ class ToFolder:
         self._warnings: list[str] = []
 
     def check(self, plan: BoundPlan) -> None:
-        if any(job.spec.shards for job in plan.jobs):
-            raise OptionError("A plugin shards this model, and convert writes whole tensors.")
+        refuse_shards(plan)
         encodings = (job.param.encoding for job in plan.jobs if job.param.encoding)
         # An encoding that cannot be saved may not be hashable either.
         for encoding in {(type(each), each.name): each for each in encodings}.values():
@@ -64,14 +64,23 @@ class ToFolder:
         )
 
     def finish(self, plan: BoundPlan) -> Result:
-        """The report shows the dtype in which each tensor was written."""
-        entries = {entry.name: entry for entry in plan.summary.entries}
-        for job in plan.jobs:
-            written = dtype_name(written_dtype(job, self._inputs))
-            entries[job.entry.name] = dataclasses.replace(job.entry, dtype=written)
-        warnings = (*plan.summary.warnings, *self._warnings)
-        ran = dataclasses.replace(plan.summary, entries=tuple(entries.values()), warnings=warnings)
+        ran = as_written(plan, self._inputs)
+        ran = dataclasses.replace(ran, warnings=(*ran.warnings, *self._warnings))
         return Result(self._inputs.model, self._inputs.model, self._context.clock.report(ran))
+
+
+def refuse_shards(plan: BoundPlan) -> None:
+    if any(job.spec.shards for job in plan.jobs):
+        raise OptionError("A plugin shards this model, and convert writes whole tensors.")
+
+
+def as_written(plan: BoundPlan, inputs: LoadInputs) -> Plan:
+    """The plan, with the dtype in which each tensor was written."""
+    entries = {entry.name: entry for entry in plan.summary.entries}
+    for job in plan.jobs:
+        written = dtype_name(written_dtype(job, inputs))
+        entries[job.entry.name] = dataclasses.replace(job.entry, dtype=written)
+    return dataclasses.replace(plan.summary, entries=tuple(entries.values()))
 
 
 def _refuse_overwriting(inputs: LoadInputs, output: Path) -> None:

@@ -159,9 +159,11 @@ class Report(Plan):
     Attributes:
         timings: the seconds spent on ``plan``, ``download``, any ``calibrate`` and ``read``, and
             their ``total``. Reading that is done during a download counts as ``download``.
+        engines: after `convert`, why each serving engine cannot open the result, or None if it can.
     """
 
     timings: Mapping[str, float]
+    engines: Mapping[str, str | None] | None = None
 
 
 def _render(plan: Plan) -> Group:

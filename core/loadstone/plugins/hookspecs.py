@@ -1,4 +1,4 @@
-"""The six hooks.
+"""The hooks: six that shape a load, and one for writing its result.
 
 No hook moves weights: each describes something, and the core gathers the answers into a plan.
 Every implementation is called, with the same arguments, and may leave out those that it does not
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from loadstone.files.folder import Folder
     from loadstone.lowbit.encoding import Encoding
     from loadstone.plugins.layout import Layout, Step
+    from loadstone.plugins.output import OutputFormat
     from loadstone.plugins.param import Param
     from loadstone.plugins.quantizer import Quantizer
     from loadstone.plugins.strategy import ModelChange, Shard
@@ -125,4 +126,13 @@ def wrap_model(
     All the changes are applied, after low-bit modules are in place, in the order of their stages
     and within a stage in the order of the plugins' names. `loadstone.plan` lists them and applies
     none. A strategy that was asked for and that no change delivers is an error.
+    """
+
+
+@hookspec
+def export_model(target: str) -> Answers[OutputFormat]:
+    """Offer kinds of files to write. Called by `convert` and `save`, before any weight is read.
+
+    Answer yours whatever the `target`. The core picks the one whose suffix the target has, and a
+    tie in priority is an error. A target with no such suffix is a Hugging Face folder.
     """

@@ -29,6 +29,7 @@ from loadstone.plugins import device_listing, device_selection, hookspecs
 from loadstone.plugins.claims import Claim, blame_plugin, highest_priority
 from loadstone.plugins.installed import DISABLING, installed_plugins
 from loadstone.plugins.layout import Layout, Step
+from loadstone.plugins.output import OutputFormat
 from loadstone.plugins.quantizer import Quantizer
 from loadstone.plugins.strategy import ModelChange, Shard
 from loadstone.plugins.validation import ANSWER_TYPES, checked_hooks
@@ -270,6 +271,12 @@ class PluginManager:
         return self._call(
             "wrap_model", model=model, params=params, backend=backend, request=request
         )
+
+    def export_model(self, target: str) -> Claim[OutputFormat] | None:
+        """The format that the suffix of `target` selects, or None for a folder."""
+        offers: list[Claim[OutputFormat]] = self._call("export_model", target=target)
+        claims = [c for c in offers if target.lower().endswith(tuple(c.answer.suffixes))]
+        return highest_priority(claims, lambda each: each.priority, target) if claims else None
 
     def _drop_state(self, model: torch.nn.Module) -> None:
         """Drop the plugins' state for a model. It may refer to the model, and so keep it alive."""

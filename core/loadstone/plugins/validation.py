@@ -9,6 +9,7 @@ from loadstone.checkpoint import Checkpoint, FileFormat
 from loadstone.devices.backend import Backend, DeviceKind
 from loadstone.files.folder import Folder
 from loadstone.plugins.layout import Layout, Step
+from loadstone.plugins.output import OutputFormat
 from loadstone.plugins.quantizer import Quantizer
 from loadstone.plugins.strategy import ModelChange, Shard
 
@@ -19,6 +20,7 @@ ANSWER_TYPES: dict[str, tuple[type, ...]] = {
     "quantize": (Quantizer,),
     "shard_param": (Shard,),
     "wrap_model": (ModelChange,),
+    "export_model": (OutputFormat,),
 }
 
 

@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -18,63 +17,22 @@ import torch
 from loadstone.base.errors import LoadstoneError
 from loadstone.base.units import SAFETENSORS_DTYPES, dtype_name
 from loadstone.checksums.stamp import BLANK_STAMP
-from loadstone.execution.block_reader import read_block
 from loadstone.execution.executor import Transfer
-from loadstone.execution.sinks import Block, FieldSink, Sink
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
-from loadstone.lazy.region import Region, row_major_strides
-from loadstone.lazy.stored import bytes_of
 from loadstone.lowbit.packed import Packed, Specs
+from loadstone.saving.file_sinks import CanonicalSink, FileSink
 from loadstone.saving.forms import Form
 
 _CODES = {name: code for code, name in SAFETENSORS_DTYPES.items()}
 
 
-@dataclass(frozen=True)
-class _FileSink(Sink):
-    """Writes one dense tensor, or one field of a low-bit weight, at its offset in a file."""
-
-    path: Path
-    offset: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def move(self, source: Node, region: Region) -> None:
-        self.write([start for start, _ in region.bounds], read_block(source, region))
-
-    def write(self, corner: Sequence[int], values: torch.Tensor) -> None:
-        """`corner` has the index in the leading dims. In the others it is zero."""
-        values = values.to(self.dtype)
-        steps = zip(corner, row_major_strides(self.shape), strict=False)
-        with self.path.open("r+b") as file:
-            file.seek(self.offset + sum(at * step for at, step in steps) * values.dtype.itemsize)
-            file.write(bytes_of(values.contiguous().as_strided([values.numel()], [1])))
-
-
-@dataclass(frozen=True)
-class _PackedFileSink(FieldSink):
-    form: Form
-    rows: int
-    columns: int
-    sinks: Mapping[str, _FileSink]
-
-    @property
-    def row_unit(self) -> int:
-        return _row_unit(self.form, self.rows, self.columns)
-
-    def _block_elements(self, source: Encoded, region: Region) -> int:
-        direct = source.skips_fields(source.encoding.canonical(self.rows, self.columns))
-        return region.numel if direct else super()._block_elements(source, region)
-
-    def write(self, matrix: tuple[int, ...], start: int, source: Encoded, block: Block) -> None:
-        packed = Packed.empty(source.encoding.canonical(len(block[0]), self.columns), "cpu")
-        for part in packed.stored.values():  # A packing need not write its padding.
-            part.zero_()
-        source.store(block, packed.packing, packed.stored, 0)
-        parts = packed.packing.exported(packed.stored)
-        for suffix, (row, values) in self.form.arrange(parts, start, self.columns).items():
-            self.sinks[suffix].write((*matrix, row), values)
+def _write_packed(
+    form: Form, sinks: Mapping[str, FileSink], matrix: tuple[int, ...], start: int, packed: Packed
+) -> None:
+    parts = packed.packing.exported(packed.stored)
+    for suffix, (row, values) in form.arrange(parts, start, packed.packing.columns).items():
+        sinks[suffix].write((*matrix, row), values)
 
 
 def _exported(form: Form, rows: int, columns: int) -> Mapping[str, torch.Tensor]:
@@ -143,7 +101,7 @@ class SafetensorsFile:
         text += b" " * (-(8 + len(text)) % 64)
         path.write_bytes(len(text).to_bytes(8, "little") + text)
         sinks = {
-            name: _FileSink(path, 8 + len(text) + offset, *self.entries[name])
+            name: FileSink(path, 8 + len(text) + offset, *self.entries[name])
             for name, offset in offsets.items()
         }
 
@@ -153,8 +111,11 @@ class SafetensorsFile:
                 transfers.append(Transfer(node, sinks[name]))
                 continue
             parts = {suffix: sinks[name + suffix] for suffix in _streamed_specs(form, node.shape)}
-            rows, columns = node.shape[-2:]
-            sink = _PackedFileSink(name, lambda block: block, form, rows, columns, parts)
+            unit, write = (
+                _row_unit(form, *node.shape[-2:]),
+                functools.partial(_write_packed, form, parts),
+            )
+            sink = CanonicalSink(name, lambda block: block, unit, write)
             transfers.append(Transfer(node, sink))
             for suffix, values in form.constants(node).items():
                 transfers.append(Transfer(InMemory(values), sinks[name + suffix]))

@@ -24,6 +24,7 @@ from typing import Any
 import filelock
 
 from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
+from loadstone.base.units import format_bytes
 from loadstone.checksums.manifest import MANIFEST, manifest_of
 from loadstone.files.file import File
 from loadstone.files.memory import is_private
@@ -39,6 +40,32 @@ _LARGE_BYTES = 64 << 20
 
 def json_bytes(data: Mapping[str, Any]) -> bytes:
     return (json.dumps(data, indent=2, sort_keys=True) + "\n").encode()
+
+
+def copy_permissions(old: os.stat_result, path: Path) -> None:
+    with suppress(OSError):  # Some file systems have no modes, and chown needs rights.
+        if sys.platform != "win32":
+            os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode) & 0o777)
+
+
+def check_space(target: Path, needed: int) -> None:
+    usage = shutil.disk_usage(target if target.is_dir() else target.absolute().parent)
+    # Some network file systems report no size at all.
+    if usage.total and needed > usage.free:
+        raise ResourceError(
+            f"Saving needs {format_bytes(needed)} beside what {target} holds, and its disk has "
+            f"{format_bytes(usage.free)} free. What it held is unchanged."
+        )
+
+
+def save_error(target: Path, error: OSError) -> LoadstoneError:
+    full = error.errno in recovery.DISK_FULL
+    return (ResourceError if full else LoadstoneError)(
+        f"Cannot save to {target}: {error.strerror or error}. What it held is unchanged. "
+        + ("Make room, or choose another disk." if full else "Choose another folder.")
+    )
 
 
 class Transaction:
@@ -89,11 +116,7 @@ class Transaction:
     def _sync_and_set_mode(self, path: Path) -> None:
         recovery.sync(path)
         if (old := self._old_stats.get(path)) is not None:
-            with suppress(OSError):  # Some file systems have no modes, and chown needs rights.
-                if sys.platform != "win32":
-                    os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
-            with suppress(OSError):
-                path.chmod(stat.S_IMODE(old.st_mode) & 0o777)
+            copy_permissions(old, path)
 
     def _write_hidden_json(self, name: str, data: Mapping[str, Any]) -> Path:
         path = self._create(f"{self._prefix}{name}", name)
@@ -176,7 +199,7 @@ class Transaction:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except FileExistsError as error:
@@ -190,7 +213,7 @@ def _make_folder(folder: Path) -> None:
 def transaction(folder: Path) -> Iterator[Transaction]:
     """Lock a folder for one save. The system releases the lock of a writer that dies."""
     try:
-        _make_folder(folder)
+        make_folder(folder)
         # Another thread may change the working directory meanwhile.
         save = Transaction(folder.absolute())
         with filelock.FileLock(save.folder / _LOCK, timeout=0):
@@ -206,8 +229,4 @@ def transaction(folder: Path) -> Iterator[Transaction]:
             f"Another save to {folder} is under way. Wait for it, or choose another folder."
         ) from None
     except OSError as error:
-        full = error.errno in recovery.DISK_FULL
-        raise (ResourceError if full else LoadstoneError)(
-            f"Cannot save to {folder}: {error.strerror or error}. What it held is unchanged. "
-            + ("Make room, or choose another disk." if full else "Choose another folder.")
-        ) from error
+        raise save_error(folder, error) from error

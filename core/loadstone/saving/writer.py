@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,12 +17,10 @@ from loadstone.base.errors import (
     CheckpointError,
     LoadstoneError,
     OptionError,
-    ResourceError,
     join_names,
     warn,
 )
 from loadstone.base.request import LoadRequest
-from loadstone.base.units import format_bytes
 from loadstone.checkpoint import Checkpoint
 from loadstone.execution.checksums import check_read
 from loadstone.execution.executor import execute
@@ -46,7 +43,7 @@ from loadstone.saving.other_model import ModelToSave, strip_versions
 from loadstone.saving.safetensors_file import split_into_shards
 from loadstone.saving.source_record import SourceRecord
 from loadstone.saving.tensor_names import drop_claimed, to_checkpoint_names
-from loadstone.saving.transaction import json_bytes, transaction
+from loadstone.saving.transaction import check_space, json_bytes, transaction
 from loadstone.sources.pending import GENERATION_CONFIG
 from loadstone.sources.resolve import open_source
 from loadstone.sources.sidefiles import SideFiles
@@ -115,7 +112,7 @@ def write_folder(
     with transaction(destination.folder) as save:
         changes = plan_file_changes(save.folder, new)
         copies = {**changes.to_write, **changes.replaced}
-        _check_space(save.folder, weight_bytes + sum(file.size for file in copies.values()))
+        check_space(save.folder, weight_bytes + sum(file.size for file in copies.values()))
         for name, file in copies.items():
             try:
                 save.copy(name, file)
@@ -193,13 +190,3 @@ def _remote_code_files(model: nn.Module) -> dict[str, File]:
     root = Path(sys.modules[package].__path__[0])
     names = {path.relative_to(root).as_posix(): path for path in root.rglob("*.py")}
     return {name: MemoryFile(name, path.read_bytes) for name, path in names.items()}
-
-
-def _check_space(folder: Path, needed: int) -> None:
-    usage = shutil.disk_usage(folder)
-    # Some network file systems report no size at all.
-    if usage.total and needed > usage.free:
-        raise ResourceError(
-            f"Saving needs {format_bytes(needed)} beside what {folder} holds, and its disk has "
-            f"{format_bytes(usage.free)} free. What it held is unchanged."
-        )

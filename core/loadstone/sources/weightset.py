@@ -25,6 +25,9 @@ _NOT_WEIGHTS = re.compile(
 )
 _IPEX_LLM = "pytorch_npu_model.pt"
 GGUF = ".gguf"
+NEEDS_GGUF_PLUGIN = (
+    "GGUF files need a plugin: in a clone of Loadstone, run `pip install ./plugins/gguf`."
+)
 _SHARD = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,6})\..*)")
 _NUMBER = re.compile(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+")
 _STEP_FOLDER = re.compile(r"(checkpoint|step|global_step|epoch)[-_]?\d+/")
@@ -223,9 +226,7 @@ def _check_present(folder: Folder, files: Sequence[str], reason: str) -> None:
 
 def _describe_formats(formats: Sequence[FileFormat], names: Sequence[str]) -> str:
     if any(name.endswith(GGUF) for name in names) and all(GGUF not in f.suffixes for f in formats):
-        return (
-            "GGUF files need a plugin: in a clone of Loadstone, run `pip install ./plugins/gguf`."
-        )
+        return NEEDS_GGUF_PLUGIN
     known = "; ".join(f"{form.name} ({', '.join(form.suffixes)})" for form in formats)
     return f"The installed formats: {known or 'none'}."
 

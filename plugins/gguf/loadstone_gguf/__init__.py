@@ -1,4 +1,4 @@
-"""GGUF files: a format that reads them from any place, and a layout for llama.cpp's names."""
+"""GGUF files: reading them from any place, a layout for llama.cpp's names, and writing them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from loadstone import Checkpoint, File, FileFormat, Folder, Layout, Step, hookimpl
+from loadstone import Checkpoint, File, FileFormat, Folder, Layout, OutputFormat, Step, hookimpl
 from loadstone_gguf.layout import DROP_INPUT_SCALES, LAYOUT
 
 if TYPE_CHECKING:
-    from loadstone import LazyTensor
+    from loadstone import Export, LazyTensor, OutputFile
     from loadstone_gguf.header import Header
 
 
@@ -40,3 +40,13 @@ def resolve_checkpoint() -> FileFormat:
 @hookimpl
 def adapt_state_dict(checkpoint: Checkpoint) -> list[Layout | Step]:
     return [LAYOUT, DROP_INPUT_SCALES] if checkpoint.format == "gguf" else [LAYOUT]
+
+
+@hookimpl
+def export_model() -> OutputFormat:
+    def describe(export: Export) -> OutputFile:
+        from loadstone_gguf.writing.file import describe_file
+
+        return describe_file(export)
+
+    return OutputFormat("gguf", suffixes=[".gguf"], describe=describe)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _ROPE = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,6})\.weight")
 _FUSED = re.compile(r"blk\.\d+\.attn_qkv\.(weight|bias)")
-_QUERY_OR_KEY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
+QUERY_OR_KEY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 
 
 def _drop_input_scales(tensors: Tensors, context: StepContext) -> Tensors:
@@ -121,7 +121,7 @@ def _split_rotary_pairs(tensors: Tensors, context: StepContext) -> Tensors:
     assert config is not None
     heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads}
     for name, tensor in tensors.items():
-        match = _QUERY_OR_KEY.fullmatch(name)
+        match = QUERY_OR_KEY.fullmatch(name)
         # The core reports a shape that does not fit.
         if match and not len(tensor) % (2 * heads[match[1]]):
             rows = torch.arange(len(tensor), device="cpu").view(heads[match[1]], -1, 2)

@@ -1,0 +1,53 @@
+"""The layout run backwards: a model's tensors with llama.cpp's names and row order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from loadstone import OptionError
+from loadstone_gguf.layout import QUERY_OR_KEY
+from loadstone_gguf.names import FAMILIES, Family, translate
+
+
+def find_family(model: Any) -> Family:
+    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
+    kind = type(model)
+    # Remote code may give another model one of these names.
+    is_stock = kind.__module__.startswith("transformers.")
+    if family is None or family.model_class != kind.__name__ or not is_stock:
+        known = ", ".join(each.model_class for each in FAMILIES.values())
+        raise OptionError(
+            f"{kind.__name__} cannot be written as GGUF. Only these classes of transformers can: "
+            f"{known}. Write a folder instead."
+        )
+    return family
+
+
+def stored_tensors(
+    tensors: Mapping[str, torch.Tensor], family: Family, config: Any
+) -> dict[str, torch.Tensor]:
+    names = {own: stored for stored, own in family.names.items()}
+    heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads}
+    result = {}
+    for own, tensor in tensors.items():
+        if (name := translate(own, names)) == own:
+            raise OptionError(f"llama.cpp's {family.architecture} has no tensor for {own}.")
+        if family.interleaved and (match := QUERY_OR_KEY.fullmatch(name)):
+            rows = torch.arange(len(tensor), device="cpu").view(heads[match[1]], 2, -1)
+            tensor = tensor.index_select(0, rows.mT.flatten())
+        if family.norms_plus_one and name.endswith("norm.weight"):
+            tensor = tensor.float() + 1
+        if "_gate_up_exps" in name:
+            for half, part in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
+                result[name.replace("gate_up", half)] = part
+        else:
+            result[name] = tensor
+    return result
+
+
+def must_be_float32(name: str, tensor: torch.Tensor) -> bool:
+    """llama.cpp computes with norms, biases and routers in no other type."""
+    return tensor.ndim == 1 or ".ffn_gate_inp" in name
