@@ -47,6 +47,9 @@ bench-ranks: $(VENV)-bench/.bench
 bench-gpu: $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python -m benchmarks.gpu $(ARGS)
 
+# The tests run only tiny models in llama.cpp, which compiles much sooner without optimisation.
+$(VENV)/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0
+
 $(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml setup.py constraints.txt $(wildcard native/*) \
 		$(PLUGINS:%=%pyproject.toml)
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)

@@ -24,7 +24,8 @@ _DENSE_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16
 _ENGINES = {
     "llama.cpp": None,
     "Ollama": None,
-    **dict.fromkeys(["vLLM", "SGLang"], "convert to a folder for those"),
+    "vLLM": "it reads GGUF only through an experimental plugin, so convert to a folder",
+    "SGLang": "only folders are checked against it, so convert to one",
 }
 
 
