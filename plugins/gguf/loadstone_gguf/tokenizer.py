@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,18 +24,25 @@ from loadstone_gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
 Key = Keys.Tokenizer
 
-_SPACE = "\u2581"
+SPACE = "\u2581"
 # Finding the merges of a token takes the square of its length.
 _LONGEST_PIECE = 512
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
-_ROLES = {"bos": Key.BOS_ID, "eos": Key.EOS_ID, "unk": Key.UNK_ID, "pad": Key.PAD_ID}
+ROLES = {"bos": Key.BOS_ID, "eos": Key.EOS_ID, "unk": Key.UNK_ID, "pad": Key.PAD_ID}
 # A file gives one end token of the several that a chat model has. llama.cpp, too, goes by name.
-_STOP_TOKENS = (
+STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
     *("<|end|>", "<end_of_turn>"),
 )
-# Phi-3's other added tokens take in the whitespace that follows them. No key says so.
-_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+# Ollama's key for all the stop tokens. llama.cpp does not read it.
+STOP_IDS_KEY = "tokenizer.ggml.eos_token_ids"
+# llama.cpp needs merges, and the gguf library writes no empty array. This one stands for none: it
+# joins two bytes of 0xFF, which UTF-8 never has.
+NO_MERGES = ["\xff \xff"]
+# Phi-3's other added tokens take in the whitespace that follows them. No key says so:
+# llama.cpp looks for this in the model's name.
+PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE | re.ASCII)
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 # These are for files from before the key that names the pre-tokenizer.
 _DEFAULT_PRE = {
     "qwen2": "qwen2",
@@ -49,16 +57,17 @@ def special_ids(metadata: Metadata, size: int | None = None) -> dict[str, int]:
     """Ids by role. One outside the vocabulary, such as -1 stored unsigned, means "none"."""
     size = size or len(metadata.array(Key.LIST, str) or ()) or 1 << 31
     defaults = {"unk": 0, "bos": 1, "eos": 2} if metadata.get(Key.MODEL, str) == "llama" else {}
-    ids = {role: metadata.get(key, int, defaults.get(role)) for role, key in _ROLES.items()}
+    ids = {role: metadata.get(key, int, defaults.get(role)) for role, key in ROLES.items()}
     return {role: i for role, i in ids.items() if i is not None and 0 <= i < size}
 
 
 def stop_ids(metadata: Metadata) -> list[int]:
     tokens = metadata.array(Key.LIST, str) or []
     eos = special_ids(metadata).get("eos")
-    stated = eos, metadata.get(Key.EOT_ID, int), metadata.get(Key.EOM_ID, int)
+    stated = [eos, metadata.get(Key.EOT_ID, int), metadata.get(Key.EOM_ID, int)]
+    stated += metadata.array(STOP_IDS_KEY, int) or ()
     ids = [i for i in stated if i is not None and 0 <= i < (len(tokens) or 1 << 31)]
-    ids += [i for i, token in enumerate(tokens) if token in _STOP_TOKENS]
+    ids += [i for i, token in enumerate(tokens) if token in STOP_TOKENS]
     return list(dict.fromkeys(ids))
 
 
@@ -69,7 +78,7 @@ def tokenizer_config(metadata: Metadata) -> dict[str, Any]:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         # An absent role is written as null, or a tokenizer class would add a default of its own.
-        **{f"{role}_token": tokens[ids[role]] if role in ids else None for role in _ROLES},
+        **{f"{role}_token": tokens[ids[role]] if role in ids else None for role in ROLES},
     }
 
 
@@ -86,14 +95,15 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
         raise _unsupported(metadata, f"a tokenizer of the kind {model!r:.80}")
 
     special = {i for i, kind in enumerate(types) if kind in _SPECIAL_TYPES} | set(ids.values())
-    strips = (_architecture(metadata), model) == ("phi3", "llama")
+    names = f"{_architecture(metadata)} {metadata.raw(Keys.General.NAME)}"
+    strips = model == "llama" and bool(PHI3_NAME.search(names))
     result.add_tokens(
         [
             AddedToken(
                 token,
                 special=i in special,
                 normalized=False,
-                rstrip=strips and token not in _PHI3_UNSTRIPPED,
+                rstrip=strips and token not in PHI3_UNSTRIPPED,
             )
             for i, token in enumerate(tokens)
             if i in special or types[i] == TokenType.USER_DEFINED
@@ -137,8 +147,8 @@ def _find_pre_tokenizer(metadata: Metadata) -> PreTokenizer:
 
 
 def _read_merges(metadata: Metadata, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in metadata.array(Key.MERGES, str) or ():
+    merges, stored = [], metadata.array(Key.MERGES, str) or []
+    for merge in [] if stored == NO_MERGES else stored:
         left, _, right = merge.partition(" ")
         if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
             raise _unsupported(metadata, f"a merge, {merge!r:.80}, from outside its vocabulary")
@@ -167,10 +177,10 @@ def _build_sentencepiece(
     ids = special_ids(metadata)
     unknown = list(vocabulary)[ids["unk"]] if "unk" in ids else None
     model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    normalize: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    normalize: list[Any] = [normalizers.Replace(" ", SPACE)]
+    decode = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get(Key.ADD_PREFIX, bool, not _architecture(metadata).startswith("gemma")):
-        normalize.insert(0, normalizers.Prepend(_SPACE))
+        normalize.insert(0, normalizers.Prepend(SPACE))
         decode.append(decoders.Strip(" ", left=1))
     result = Tokenizer(model)
     result.normalizer, result.decoder = normalizers.Sequence(normalize), decoders.Sequence(decode)
