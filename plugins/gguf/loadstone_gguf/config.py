@@ -21,7 +21,7 @@ from loadstone_gguf.tokenizer import special_ids, stop_ids
 
 _DTYPES = {GGMLQuantizationType.F32: "float32", GGMLQuantizationType.F16: "float16"}
 _ADAPTER_HINT = " For lora=, use the peft adapter that it was made from."
-_SAMPLING = {
+SAMPLING = {
     "temperature": Keys.General.SAMPLING_TEMP,
     "top_p": Keys.General.SAMPLING_TOP_P,
     "min_p": Keys.General.SAMPLING_MIN_P,
@@ -176,7 +176,7 @@ def _token_id_fields(metadata: Metadata, vocabulary: int | None = None) -> dict[
 
 def generation_config(metadata: Metadata) -> dict[str, Any]:
     fields = _token_id_fields(metadata) | {"eos_token_id": stop_ids(metadata) or None}
-    sampling = {field: metadata.get(key, float) for field, key in _SAMPLING.items()}
+    sampling = {field: metadata.get(key, float) for field, key in SAMPLING.items()}
     sampling["top_k"] = metadata.get(Keys.General.SAMPLING_TOP_K, int)
     # To llama.cpp, zero or less turns a setting off, and as the temperature, all sampling.
     chosen = {field: value for field, value in sampling.items() if value and value > 0}

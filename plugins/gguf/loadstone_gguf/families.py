@@ -16,6 +16,11 @@ ReadFields = Callable[[Header, Fields], Fields]
 
 Attention = Keys.Attention
 
+# llama.cpp fixes or assumes these for each ``model_type``.
+NORMALIZES_EXPERTS = {"qwen2_moe": False, "qwen3_moe": True}
+WINDOW_PERIODS = {"gemma2": 2, "gemma3_text": 6}
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3_text": 62}
+
 
 def _rms_norm(header: Header, config: Fields) -> Fields:
     return {"rms_norm_eps": header.metadata.positive(Attention.LAYERNORM_RMS_EPS, float)}
@@ -56,44 +61,50 @@ def _mixtral_experts(header: Header, config: Fields) -> Fields:
 
 
 def _qwen_experts(header: Header, config: Fields) -> Fields:
-    metadata, is_qwen3 = header.metadata, config["model_type"] == "qwen3_moe"
+    metadata, kind = header.metadata, config["model_type"]
     fields = _experts(header, "num_experts", "moe_intermediate_size")
     # The converter leaves this key out, since llama.cpp fixes it for each architecture.
-    fields["norm_topk_prob"] = metadata.get(Keys.LLM.EXPERT_WEIGHTS_NORM, bool, is_qwen3)
+    fields["norm_topk_prob"] = metadata.get(
+        Keys.LLM.EXPERT_WEIGHTS_NORM, bool, NORMALIZES_EXPERTS[kind]
+    )
     if unused := metadata.get(Keys.LLM.FEED_FORWARD_LENGTH, int):
         fields["intermediate_size"] = unused
-    if not is_qwen3:
+    if kind == "qwen2_moe":
         shared = header.matrix_shape("blk.0.ffn_down_shexp.weight")[1]
         fields["shared_expert_intermediate_size"] = shared
     return fields
 
 
-def _layer_types(metadata: Metadata, layers: int, period: int) -> list[str]:
-    """The pattern is a flag for each layer, or a period whose last layer has no window."""
-    key = Attention.SLIDING_WINDOW_PATTERN
+def periodic_windows(layers: int, period: int) -> list[bool]:
+    """The last layer of each period has no window."""
+    return [layer % period < period - 1 for layer in range(layers)]
+
+
+def _layer_types(metadata: Metadata, config: Fields) -> list[str]:
+    """The pattern is a flag for each layer, or a period."""
+    key, layers = Attention.SLIDING_WINDOW_PATTERN, config["num_hidden_layers"]
     if isinstance(metadata.raw(key), list):
         slides = metadata.array(key, bool, layers) or []
     else:
-        period = metadata.positive(key, int, period)
-        slides = [layer % period < period - 1 for layer in range(layers)]
+        period = metadata.positive(key, int, WINDOW_PERIODS[config["model_type"]])
+        slides = periodic_windows(layers, period)
     return ["sliding_attention" if each else "full_attention" for each in slides]
 
 
-def _query_scalar(config: Fields, layers_of_27b: int) -> Fields:
+def query_scalar(config: Fields) -> int:
     """No key holds it. llama.cpp, too, knows the one model that differs by its depth."""
-    scalar = config["head_dim"]
-    if config["num_hidden_layers"] == layers_of_27b:
-        scalar = config["hidden_size"] // config["num_attention_heads"]
-    return {"query_pre_attn_scalar": scalar}
+    if config["num_hidden_layers"] == _LAYERS_OF_27B[config["model_type"]]:
+        return int(config["hidden_size"] // config["num_attention_heads"])
+    return int(config["head_dim"])
 
 
 def _gemma2(header: Header, config: Fields) -> Fields:
     metadata = header.metadata
     metadata.expect(Keys.Rope.FREQ_BASE_SWA, config["rope_parameters"]["rope_theta"])
     return {
-        **_query_scalar(config, 46),
+        "query_pre_attn_scalar": query_scalar(config),
         "sliding_window": metadata.positive(Attention.SLIDING_WINDOW, int, 4096),
-        "layer_types": _layer_types(metadata, config["num_hidden_layers"], 2),
+        "layer_types": _layer_types(metadata, config),
         "attn_logit_softcapping": metadata.positive(Keys.LLM.ATTN_LOGIT_SOFTCAPPING, float, 50.0),
         "final_logit_softcapping": metadata.positive(Keys.LLM.FINAL_LOGIT_SOFTCAPPING, float, 30.0),
     }
@@ -102,11 +113,11 @@ def _gemma2(header: Header, config: Fields) -> Fields:
 def _gemma3(header: Header, config: Fields) -> Fields:
     """Layers with a window have a RoPE base of their own, and no RoPE scaling."""
     metadata, layers = header.metadata, config["num_hidden_layers"]
-    window, types = _window(header, config)["sliding_window"], _layer_types(metadata, layers, 6)
+    window, types = _window(header, config)["sliding_window"], _layer_types(metadata, config)
     theta = metadata.positive(Keys.Rope.FREQ_BASE_SWA, float, 10_000.0)
     cap = Keys.LLM.FINAL_LOGIT_SOFTCAPPING
     return {
-        **_query_scalar(config, 62),
+        "query_pre_attn_scalar": query_scalar(config),
         # The class builds a mask for the window even if no layer has one.
         "sliding_window": window or config["max_position_embeddings"],
         "layer_types": types if window else ["full_attention"] * layers,
@@ -143,3 +154,5 @@ FIELDS: Mapping[str, Sequence[ReadFields]] = {
     "phi": (_layer_norm, _mlp),
     "phi3": (_rms_norm, _mlp, _window, _phi3),
 }
+#: A file holds one window for all their layers, which llama.cpp ignores.
+IGNORED_WINDOWS = tuple(kind for kind, readers in FIELDS.items() if _window in readers)

@@ -76,7 +76,7 @@ def _read_yarn(metadata: Metadata, factor: float, trained: int, attention: float
         raise metadata.invalid_error(Rope.SCALING_YARN_EXT_FACTOR)
     given = {field: value for field, key in _YARN.items() if (value := metadata.get(key, float))}
     if attention != 1:
-        default = 1 + 0.1 * math.log(max(factor, 1))
+        default = yarn_attention_factor(factor)
         given["attention_factor"] = attention * given.get("attention_factor", default)
     return {
         "rope_type": "yarn",
@@ -84,6 +84,11 @@ def _read_yarn(metadata: Metadata, factor: float, trained: int, attention: float
         "original_max_position_embeddings": trained,
         **given,
     }
+
+
+def yarn_attention_factor(factor: float) -> float:
+    """What llama.cpp and transformers multiply queries and keys by, unless told otherwise."""
+    return 1 + 0.1 * math.log(max(factor, 1))
 
 
 def _read_factors(header: Header, name: str, pairs: int) -> list[float]:

@@ -17,7 +17,8 @@ from gguf.gguf_writer import WriterState
 from loadstone import Export, OptionError, OutputFile, PackedRows, encoding_of
 from loadstone_gguf.writing.block_choice import BlockWriter
 from loadstone_gguf.writing.layout import find_family, must_be_float32, stored_tensors
-from loadstone_gguf.writing.settings import add_settings
+from loadstone_gguf.writing.limits import check_config
+from loadstone_gguf.writing.settings import WRITTEN_FIELDS, add_settings
 from loadstone_gguf.writing.vocabulary import add_vocabulary
 
 _DENSE_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
@@ -32,6 +33,7 @@ _ENGINES = {
 def describe_file(export: Export) -> OutputFile:
     model: Any = export.model
     family = find_family(model)
+    check_config(model.config, WRITTEN_FIELDS)
     if export.quantization is not None and export.quantization.max_bytes is not None:
         raise OptionError(
             "max_bytes chooses widths and groups that GGUF would have to widen, so the file would "

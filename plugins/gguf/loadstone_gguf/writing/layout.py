@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,12 @@ import torch
 from loadstone import OptionError
 from loadstone_gguf.layout import QUERY_OR_KEY
 from loadstone_gguf.names import FAMILIES, Family, translate
+
+#: By architecture, the biases that llama.cpp adds. All add those of q, k and v.
+_BIASES = {"llama": r"blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down))\.bias", "phi2": ".*"}
+_QKV_BIAS = r"blk\.\d+\.attn_[qkv]+\.bias"
+# llama.cpp never ties the head of the first architectures, and always that of the second.
+_OWN_HEAD, _TIED_HEAD = ("qwen2moe", "phi2"), ("gemma", "gemma2")
 
 
 def find_family(model: Any) -> Family:
@@ -33,8 +40,8 @@ def stored_tensors(
     heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads}
     result = {}
     for own, tensor in tensors.items():
-        if (name := translate(own, names)) == own:
-            raise OptionError(f"llama.cpp's {family.architecture} has no tensor for {own}.")
+        name = translate(own, names)
+        _check_tensor(own, name, family.architecture)
         if family.interleaved and (match := QUERY_OR_KEY.fullmatch(name)):
             rows = torch.arange(len(tensor), device="cpu").view(heads[match[1]], 2, -1)
             tensor = tensor.index_select(0, rows.mT.flatten())
@@ -45,7 +52,22 @@ def stored_tensors(
                 result[name.replace("gate_up", half)] = part
         else:
             result[name] = tensor
+    if family.architecture in _OWN_HEAD:
+        result.setdefault("output.weight", result["token_embd.weight"])
     return result
+
+
+def _check_tensor(own: str, name: str, architecture: str) -> None:
+    if name == "output.weight" and architecture in _TIED_HEAD:
+        raise OptionError(
+            f"llama.cpp's {architecture} always takes the embedding as its head, and this model "
+            f"has its own {own}, as with tie_word_embeddings=False. Write a folder instead."
+        )
+    biases = _BIASES.get(architecture, _QKV_BIAS)
+    if name == own or (name.endswith(".bias") and not re.fullmatch(biases, name)):
+        raise OptionError(
+            f"llama.cpp's {architecture} has no tensor for {own}. Write a folder instead."
+        )
 
 
 def must_be_float32(name: str, tensor: torch.Tensor) -> bool:
