@@ -107,6 +107,13 @@ def test_another_tools_weights_are_not_rounded_again(tmp_path, name, kinds):
     assert types(path) == kinds
 
 
+def test_a_type_that_cannot_stay_packed_is_written_dense_and_named(tmp_path):
+    source, dense = files(tmp_path, original(**WIDE), Type.IQ3_S)
+    report = loadstone.convert(source, path := tmp_path / "again.gguf", dtype="float32")
+    assert_holds(path, dense)
+    assert "dense here: model.embed_tokens.weight" in report.notes[-1]
+
+
 def test_an_adapter_is_merged_before_the_rounding(tmp_path, source):
     config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules="all-linear")
     adapted = peft.get_peft_model(loadstone.load(source), config)

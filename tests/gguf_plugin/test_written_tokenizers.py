@@ -8,7 +8,9 @@ from pathlib import Path
 import gguf
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
+from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 from transformers import AutoTokenizer
 
@@ -196,9 +198,12 @@ def test_gguf_to_gguf_keeps_the_vocabulary(tmp_path, name):
 
 @pytest.mark.hub
 def test_smollm2(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    engine = written(carrier(tmp_path, tokenizer, rows=len(tokenizer)))
-    texts = [*TEXTS, "<|im_start|>user\n a<|im_end|>\n"]
-    assert list(map(engine.encode, texts)) == list(map(tokenizer.encode, texts))
+    """Its class in transformers 5 does not cut at digits, as the file and the training did."""
+    tokenizer = AutoTokenizer.from_pretrained(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder, file = carrier(tmp_path, tokenizer, rows=len(tokenizer)), "tokenizer.json"
+    shutil.copyfile(hf_hub_download(name, file), folder / file)
+    engine, published = written(folder), tokenizers.Tokenizer.from_file(str(folder / file))
+    texts = [*TEXTS, "x =  1", "<|im_start|>user\n a<|im_end|>\n"]
+    assert list(map(engine.encode, texts)) == [published.encode(text).ids for text in texts]
     assert_same_chat(engine, tokenizer)
     assert tokenizer.eos_token_id in engine.stops()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from loadstone.base.errors import OptionError
+from loadstone.base.errors import OptionError, join_names
 from loadstone.model.tokenizer import tokenizer_from
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.destination import Result
@@ -66,7 +66,12 @@ class ToFile:
 
     def finish(self, plan: BoundPlan) -> Result:
         ran = as_written(plan, self._inputs)
-        ran = dataclasses.replace(ran, notes=(*ran.notes, *self._notes))
+        notes = [*ran.notes, *self._notes]
+        if unpacked := [each.name for each in ran.entries if each.dense_reason == "dequantized"]:
+            notes.append(
+                f"These are low-bit in the source, and dense here: {join_names(unpacked)}."
+            )
+        ran = dataclasses.replace(ran, notes=tuple(notes))
         report = dataclasses.replace(
             self._context.clock.report(ran), engines=dict(self._contents.engines)
         )

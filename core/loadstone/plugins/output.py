@@ -24,7 +24,8 @@ class Export:
         model: gives the class, the config and the generation config. Do not read its weights.
         tensors: by the model's own names. Tied tensors appear once, under their first name.
         files: the files that a saved folder would have beside its weights.
-        tokenizer: loads the tokenizer from those, or raises `CheckpointError`.
+        tokenizer: loads the tokenizer from those, or raises `CheckpointError`. It returns None if
+            the source has no tokenizer files.
         quantization: what `convert` was asked to round the weights to. In `save` it is None.
     """
 

@@ -32,6 +32,7 @@ from loadstone.saving.file_transaction import file_transaction
 from loadstone.saving.transaction import check_space
 from loadstone.saving.writer import MAX_SHARD_BYTES, OutputFolder
 from loadstone.sources.sidefiles import SideFiles
+from loadstone.sources.tokenizers import is_tokenizer
 from loadstone.sources.weightset import GGUF, NEEDS_GGUF_PLUGIN
 
 Part = bytes | torch.Tensor | PackedRows
@@ -68,12 +69,13 @@ class OutputPath:
         quantization: Quantization | None = None,
     ) -> OutputFile:
         """`tensors` has each tensor under all of its tied names."""
+        has_tokenizer = any(map(is_tokenizer, [*files.files, *files.absent]))
         export = Export(
             name=self.path.stem,
             model=model,
             tensors={names[0]: lazy(node) for names, node in tensors.items()},
             files=files.files,
-            tokenizer=tokenizer,
+            tokenizer=tokenizer if has_tokenizer else lambda: None,
             quantization=quantization,
         )
         with blame_plugin(self.format.plugin, f"describing {self.path}"):

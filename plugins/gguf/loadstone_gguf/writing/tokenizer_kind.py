@@ -115,7 +115,7 @@ def _patterns(splitters: Sequence[Spec]) -> tuple[str, ...]:
                 patterns.append(canonical_pattern(pattern))
             case _:
                 raise _unknown("pre-tokenizer", splitters)
-    return (*patterns, GPT2) if last["use_regex"] else tuple(patterns)
+    return (*patterns, GPT2) if last.get("use_regex", True) else tuple(patterns)
 
 
 def _unmerged_word(spec: Spec, patterns: Sequence[str]) -> str | None:

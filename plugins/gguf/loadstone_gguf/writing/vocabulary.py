@@ -9,13 +9,14 @@ from typing import Any
 
 from gguf import GGUFValueType, GGUFWriter
 
-from loadstone import CheckpointError, Export, LoadstoneWarning
+from loadstone import CheckpointError, Export, LoadstoneWarning, parse_json
 from loadstone_gguf.tokenizer import NO_MERGES, Key
 from loadstone_gguf.writing.sentencepiece_model import MODEL_FILE, read_sentencepiece
 from loadstone_gguf.writing.special_tokens import add_special_tokens, mark_stripping
 from loadstone_gguf.writing.tokenizer_kind import ByteLevel, Spec, find_kind, unsupported
 from loadstone_gguf.writing.tokens import adapt_pieces, list_tokens
 
+_TOKENIZER_FILE = "tokenizer.json"
 # Without this, llama.cpp's detokenizer drops the spaces before punctuation under some names.
 _CLEAN_SPACES_KEY = "tokenizer.ggml.clean_spaces"
 
@@ -35,6 +36,10 @@ def add_vocabulary(writer: GGUFWriter, export: Export, rows: int) -> None:
 
     spec = _read_spec(tokenizer)
     kind = find_kind(spec)
+    if isinstance(kind, ByteLevel) and (file := export.files.get(_TOKENIZER_FILE)):
+        # A class of transformers 5 may put in its own rule, where the model was trained with this.
+        stated = parse_json(file.read_prefix(file.size), file.name)["pre_tokenizer"]
+        kind = find_kind({**spec, "pre_tokenizer": stated})
     tokens, types = list_tokens(spec, rows, export.files)
     if isinstance(kind, ByteLevel):
         writer.add_tokenizer_model("gpt2")
@@ -61,10 +66,7 @@ def _load_tokenizer(export: Export) -> Any:
         return export.tokenizer()
     except CheckpointError as error:
         # An error with a cause is that of transformers. Others are about missing or corrupt files.
-        if error.__cause__ is None:
-            if "has no tokenizer files" in str(error):
-                return None
-        elif MODEL_FILE in export.files and "tokenizer.json" not in export.files:
+        if error.__cause__ and MODEL_FILE in export.files and _TOKENIZER_FILE not in export.files:
             return read_sentencepiece(export.files)
         raise
 
