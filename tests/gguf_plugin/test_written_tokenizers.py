@@ -205,5 +205,5 @@ def test_smollm2(tmp_path):
     engine, published = written(folder), tokenizers.Tokenizer.from_file(str(folder / file))
     texts = [*TEXTS, "x =  1", "<|im_start|>user\n a<|im_end|>\n"]
     assert list(map(engine.encode, texts)) == [published.encode(text).ids for text in texts]
-    assert_same_chat(engine, tokenizer)
+    assert engine.metadata["tokenizer.chat_template"] == tokenizer.chat_template
     assert tokenizer.eos_token_id in engine.stops()
