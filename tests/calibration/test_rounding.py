@@ -14,6 +14,7 @@ CASES = {
     "int8_row": SymmetricInt(8),
     "asym_int3": GroupedEncoding.integer(3, 32, symmetric=False),
     **{name: ENCODINGS[name](COLUMNS) for name in ("int2", "nf4", "fp8_row", "mxfp4", "nvfp4")},
+    **{name: ENCODINGS[name](COLUMNS) for name in ("minimum", "q4_k", "q6_k")},
 }
 
 

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 
 import torch
 
-from loadstone.calibration.grid import Bound, Grid, inverse
+from loadstone.calibration.grid import Bound, Grid
 from loadstone.lowbit.encoding import Fields
+from loadstone.lowbit.scale_search import inverse
 
 # An input that the data hardly uses is taken to have this share of a typical input's energy.
 _FLOOR = 0.1
@@ -93,7 +94,7 @@ def round_with_feedback(
     low, high = (_by_group(bound, grid.groups) for bound in grid.bounds(fields))
     steps_of, inverses_of, feedback = steps.unbind(), inverse(steps).unbind(), hessian.feedback
     # A row of `errors` starts as a column's values, and one of `targets` ends as its levels.
-    errors = rows.T.index_select(0, hessian.order).contiguous()
+    errors = grid.less_minimums(rows, fields).T.index_select(0, hessian.order).contiguous()
     targets = errors.clone()
 
     for start, stop, end in _blocks(0, len(groups), _BLOCKS):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
+from loadstone.lowbit.fitted_rounding import can_fit, round_by_fitting
 from loadstone.lowbit.grouped import GroupedEncoding
+from loadstone.lowbit.scale_search import inverse
 from loadstone.lowbit.scales import BYTE_FLOATS, Scales, look_up
 from loadstone.lowbit.symmetric import SymmetricInt
 
@@ -21,7 +23,7 @@ Bound = torch.Tensor | float
 
 
 class Grid:
-    """A value is a *level* times its group's *step*.
+    """A value is a *level* times its group's *step*, plus the group's minimum if it has one.
 
     A level is an entry of the codebook, or else a code less its zero point.
     """
@@ -34,10 +36,13 @@ class Grid:
             encoding.group_size if encoding.group_size and self.groups > 1 else columns
         )
         self._table: torch.Tensor | None = None
+        self._span = self.groups
         if isinstance(encoding, SymmetricInt):
             self._scales, self._zero = Scales(encoding.scale_dtype), 1 << (encoding.bits - 1)
             return
         self._scales = encoding.scales
+        if encoding.outer_size and encoding.group_size:
+            self._span = encoding.outer_size // encoding.group_size
         self._zero = 0 if isinstance(encoding.zero_point, str) else encoding.zero_point
         if encoding.codebook is not None:
             codes = torch.arange(1 << encoding.bits, device=device).to(torch.uint8)
@@ -47,7 +52,14 @@ class Grid:
             self._midpoints = (self._table[1:] + self._table[:-1]) / 2
 
     def steps(self, fields: Fields) -> torch.Tensor:
-        return self._scales.decode(fields["scales"], fields.get("outer_scales"), self.groups)
+        return self._scales.decode(fields["scales"], fields.get("outer_scales"), self._span)
+
+    def less_minimums(self, rows: torch.Tensor, fields: Fields) -> torch.Tensor:
+        """What levels times steps are to make up."""
+        if isinstance(self.encoding, SymmetricInt) or (kind := self.encoding.minimums) is None:
+            return rows
+        minimums = kind.decode(fields["minimums"], fields.get("outer_minimums"), self._span)
+        return self._ungroup(self._group(rows) - minimums.unsqueeze(-1))
 
     def bounds(self, fields: Fields) -> tuple[Bound, Bound]:
         """The lowest and the highest level of integer codes, in all groups or in each."""
@@ -75,6 +87,8 @@ class Grid:
         self, rows: torch.Tensor, importance: torch.Tensor, peak: torch.Tensor | None
     ) -> Fields:
         """The fields with the least squared error, where each column's counts by `importance`."""
+        if isinstance(self.encoding, GroupedEncoding) and can_fit(self.encoding):
+            return round_by_fitting(self.encoding, rows, importance)
         elements = _CACHED_ELEMENTS if rows.is_cpu else _DEVICE_ELEMENTS
         weights = self._group(importance[None] / importance.max())
         step = max(1, elements // self._columns)
@@ -122,11 +136,6 @@ class Grid:
 
     def _ungroup(self, grouped: torch.Tensor) -> torch.Tensor:
         return grouped.flatten(1)[:, : self._columns]
-
-
-def inverse(numbers: torch.Tensor) -> torch.Tensor:
-    """The reciprocal, or zero where there is none."""
-    return numbers.reciprocal().nan_to_num_(0, 0, 0)
 
 
 def _per_group(bound: Bound) -> Bound:

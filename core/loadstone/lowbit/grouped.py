@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from loadstone.lowbit import rounding
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
+from loadstone.lowbit.fitted_rounding import can_fit, round_by_fitting
 from loadstone.lowbit.grouped_packing import FieldSpec, GroupedPacking
 from loadstone.lowbit.scales import Scales, look_up
 from loadstone.lowbit.symmetric import SymmetricInt
@@ -198,6 +199,8 @@ class GroupedEncoding(Encoding):
         return self.encode_with_peak(rows, rows.abs().amax() if self.needs_peak else None)
 
     def encode_with_peak(self, rows: torch.Tensor, peak: torch.Tensor | None) -> Fields:
+        if can_fit(self):
+            return round_by_fitting(self, rows)
         if self.group_index is not None or self.offset or self.outer_size or self.minimums:
             raise ValueError(f"weights can be read as {self.name}, but not rounded to it")
         values = self._group(rows.to(torch.float32, copy=True))
