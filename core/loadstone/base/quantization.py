@@ -39,7 +39,7 @@ class Quantization:
             quantized too. They are small, and other readers often cannot open them low-bit.
         schemes: other schemes for globs of modules. The first glob to match counts.
         embeddings: whether the token embedding and the head are quantized too. By default they are
-            only with `max_bytes`.
+            only with `max_bytes`, or in a scheme that includes them, such as ``"q4_k_m"``.
         calibration: ``"self"``, for text that the model samples; or texts, chats, token ids,
             batches, or the path of a ``.txt`` or ``.jsonl`` file. None rounds to nearest.
         effort: ``"full"`` for GPTQ with a search for scales, or ``"quick"`` for the search alone.

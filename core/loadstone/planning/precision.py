@@ -111,9 +111,12 @@ def _requested_encodings(
 
     schemes, vocabulary = Schemes(inputs, params), _vocabulary_modules(inputs.model)
 
+    by_default = options.embeddings is None and inputs.quantizer.answer.embeddings
+    with_vocabulary = options.quantizes_embeddings or by_default
+
     def choose(param: Param, match: Match) -> Choice:
         is_named = schemes.is_named(param)
-        if param.module in vocabulary and (is_named or options.quantizes_embeddings):
+        if param.module in vocabulary and (is_named or with_vocabulary):
             can_pack = len(param.shape) == 2 and _can_stay_packed(inputs, match, param.column_dim)
             if can_pack and not any(
                 matches_glob(n, options.skip) for n in (param.name, *param.tied)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from loadstone.base.errors import OptionError, PluginError
 from loadstone.base.quantization import Quantization
 from loadstone.base.request import matches_glob
@@ -51,9 +54,24 @@ class Schemes:
         claim = self._quantizers[options.scheme]
         assert claim is not None
         # To a quantizer, an embedding is a linear layer with one output for each token.
-        linear = dataclasses.replace(param, input_dim=param.column_dim)
+        linear = dataclasses.replace(_placed(param, inputs.model), input_dim=param.column_dim)
         with blame_plugin(claim.plugin, f"choosing an encoding for {param.name}"):
             answer = claim.answer.encoding(linear, options, inputs.backend)
         if not isinstance(answer, Encoding | Dense):
             raise PluginError(f"Plugin {claim.plugin} gave {answer!r} as an encoding.")
         return answer
+
+
+def _placed(param: Param, model: nn.Module) -> Param:
+    """The parameter with what it is to the model as a whole."""
+    parent, layer, config = model, None, None
+    for part in param.name.split(".")[:-1]:
+        if isinstance(parent, PreTrainedModel):
+            config = parent.config
+        elif layer is None and isinstance(parent, nn.ModuleList) and part.isdecimal():
+            layer = int(part), len(parent)
+        parent = parent.get_submodule(part)
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    owners = (model.get_submodule(name.rpartition(".")[0]) for name in (param.name, *param.tied))
+    is_head = any(owner is head for owner in owners)
+    return dataclasses.replace(param, is_head=is_head, layer=layer, config=config)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+    from transformers import PreTrainedConfig
 
     from loadstone.lowbit.encoding import Encoding
 
@@ -26,6 +27,11 @@ class Param:
         input_dim: if it is the weight of a linear map, the dim that the inputs meet: 1 for
             ``nn.Linear``, 0 for GPT-2's ``Conv1D``, 1 or 2 for stacked experts. Otherwise None.
         encoding: how it is to be stored if it is low-bit. None while quantizers are being asked.
+        is_head: whether it is the weight of the output projection, or is tied to that.
+        layer: the index of its layer and the number of layers, if a ``ModuleList`` holds it.
+        config: that of the innermost transformers model that holds it, if any does.
+
+    Only quantizers are given `is_head`, `layer` and `config`.
     """
 
     name: str
@@ -37,6 +43,9 @@ class Param:
     is_buffer: bool = False
     input_dim: int | None = None
     encoding: Encoding | None = None
+    is_head: bool = False
+    layer: tuple[int, int] | None = None
+    config: PreTrainedConfig | None = field(default=None, repr=False, compare=False)
 
     @property
     def column_dim(self) -> int:

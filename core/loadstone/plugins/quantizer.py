@@ -31,6 +31,8 @@ class Quantizer:
             not depend on the rank or the world size.
         aliases: other names for the scheme.
         priority: of the quantizers with one name, the highest is used.
+        embeddings: whether it is asked about the token embedding and the head too, unless
+            ``Quantization(embeddings=False)`` is given.
     """
 
     name: str
@@ -38,3 +40,4 @@ class Quantizer:
     _: KW_ONLY
     aliases: Sequence[str] = ()
     priority: int = 0
+    embeddings: bool = False

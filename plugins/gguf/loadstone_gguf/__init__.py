@@ -6,11 +6,30 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from loadstone import Checkpoint, File, FileFormat, Folder, Layout, OutputFormat, Step, hookimpl
+from loadstone import (
+    Checkpoint,
+    File,
+    FileFormat,
+    Folder,
+    Layout,
+    OutputFormat,
+    Quantizer,
+    Step,
+    hookimpl,
+)
 from loadstone_gguf.layout import DROP_INPUT_SCALES, LAYOUT
 
 if TYPE_CHECKING:
-    from loadstone import Export, LazyTensor, OutputFile
+    from loadstone import (
+        Backend,
+        Dense,
+        Encoding,
+        Export,
+        LazyTensor,
+        OutputFile,
+        Param,
+        Quantization,
+    )
     from loadstone_gguf.header import Header
 
 
@@ -40,6 +59,21 @@ def resolve_checkpoint() -> FileFormat:
 @hookimpl
 def adapt_state_dict(checkpoint: Checkpoint) -> list[Layout | Step]:
     return [LAYOUT, DROP_INPUT_SCALES] if checkpoint.format == "gguf" else [LAYOUT]
+
+
+@hookimpl
+def quantize() -> list[Quantizer]:
+    def choose(
+        scheme: str, param: Param, options: Quantization, backend: Backend
+    ) -> Encoding | Dense:
+        from loadstone_gguf.schemes import choose_encoding
+
+        return choose_encoding(scheme, param, options)
+
+    return [
+        Quantizer(name, functools.partial(choose, name), aliases=[name.upper()], embeddings=True)
+        for name in ("q8_0", "q4_k_m", "q5_k_m", "q6_k")
+    ]
 
 
 @hookimpl

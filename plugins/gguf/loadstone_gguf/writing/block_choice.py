@@ -50,7 +50,7 @@ def _as_grouped(encoding: Encoding) -> GroupedEncoding | None:
             scales, zero = Scales(encoding.scale_dtype), 1 << (encoding.bits - 1)
             return GroupedEncoding("", encoding.bits, encoding.group_size, scales, zero_point=zero)
         fields = {each.name: getattr(encoding, each.name) for each in dataclasses.fields(base)}
-        return GroupedEncoding(**fields | {"scheme": ""})
+        return dataclasses.replace(GroupedEncoding(**fields), scheme="")
     return None
 
 
@@ -120,7 +120,8 @@ class BlockWriter:
         if (own.bits, own.zero_point) == (target.bits, target.zero_point):
             return typed["packed"]
         codes = unpack_bits(typed["packed"].view(torch.uint8), own.bits).short()
-        codes -= self._repeated(typed["zero_point"], 1) if "zero_point" in typed else own.zero_point
+        zero = own.zero_point
+        codes -= self._repeated(typed["zero_point"], 1) if isinstance(zero, str) else zero
         codes += int(target.zero_point)
         if codes.min() < 0:
             raise ValueError(f"it has a zero point of more than {own.bits} bits")
