@@ -7,6 +7,7 @@ import torch
 
 from loadstone import GroupedEncoding, Scales
 from loadstone.lowbit.fitted_rounding import round_by_fitting
+from loadstone.lowbit.grouped import fitted_form
 from tests.lowbit.encodings import ENCODINGS, reference_values
 
 NAMES = ["minimum", "q2_k", "q4_k", "q6_k"]
@@ -121,7 +122,8 @@ def test_what_cannot_be_held_is_refused(name, value, message):
 def test_important_columns_lose_less(name):
     encoding, weight = ENCODINGS[name](512), normal(32, 512)
     importance = torch.ones(512).index_fill_(0, torch.arange(0, 512, 8), 100)
-    weighted = reference_values(encoding, round_by_fitting(encoding, weight, importance))
+    fields = round_by_fitting(fitted_form(encoding), weight, importance)
+    weighted = reference_values(encoding, fields)
     errors = [(each - weight)[:, ::8].norm() for each in (weighted, rounded(name, weight))]
     assert errors[0] < 0.9 * errors[1]
 

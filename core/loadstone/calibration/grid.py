@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
-from loadstone.lowbit.fitted_rounding import can_fit, round_by_fitting
-from loadstone.lowbit.grouped import GroupedEncoding
+from loadstone.lowbit.fitted_rounding import round_by_fitting
+from loadstone.lowbit.grouped import GroupedEncoding, fitted_form
 from loadstone.lowbit.scale_search import inverse
 from loadstone.lowbit.scales import BYTE_FLOATS, Scales, look_up
 from loadstone.lowbit.symmetric import SymmetricInt
@@ -87,8 +87,8 @@ class Grid:
         self, rows: torch.Tensor, importance: torch.Tensor, peak: torch.Tensor | None
     ) -> Fields:
         """The fields with the least squared error, where each column's counts by `importance`."""
-        if isinstance(self.encoding, GroupedEncoding) and can_fit(self.encoding):
-            return round_by_fitting(self.encoding, rows, importance)
+        if (fitted := fitted_form(self.encoding)) is not None:
+            return round_by_fitting(fitted, rows, importance)
         elements = _CACHED_ELEMENTS if rows.is_cpu else _DEVICE_ELEMENTS
         weights = self._group(importance[None] / importance.max())
         step = max(1, elements // self._columns)

@@ -8,16 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import torch
 
 from loadstone.lowbit.encoding import Fields, Packing
 from loadstone.lowbit.scale_search import Groups, Line, inverse, least, sum_in_place
 from loadstone.lowbit.scales import FLOATS, Scales
-
-if TYPE_CHECKING:
-    from loadstone.lowbit.grouped import GroupedEncoding
 
 # The search works on this many values at a time, so that its copies stay in a processor's cache.
 _CACHED_ELEMENTS = 1 << 18
@@ -26,23 +23,31 @@ _DEVICE_ELEMENTS = 1 << 23
 _UNSIGNED_BITS = 6
 
 
-def can_fit(encoding: GroupedEncoding) -> bool:
-    """Whether `round_by_fitting` serves an encoding."""
-    if encoding.codebook is not None or encoding.group_index is not None or encoding.offset:
-        return False
-    kinds = (encoding.scales, encoding.minimums or encoding.scales)
-    if encoding.outer_size:
-        known = all(k.outer and not k.divides and not k.dtype.is_floating_point for k in kinds)
-    else:
-        known = all(k.dtype in FLOATS and not k.outer for k in kinds)
-    if encoding.minimums is not None:
-        return known and encoding.zero_point == 0
-    is_signed = encoding.scales.dtype == torch.int8
-    return known and is_signed and encoding.zero_point == 1 << (encoding.bits - 1)
+@dataclass(frozen=True)
+class IntegerGroups:
+    """The fields of a `GroupedEncoding` whose codes are integers, in groups that are in order."""
+
+    bits: int
+    zero_point: int
+    group_size: int | None
+    outer_size: int | None
+    scales: Scales
+    minimums: Scales | None
+
+    @property
+    def can_be_fitted(self) -> bool:
+        kinds = (self.scales, self.minimums or self.scales)
+        if self.outer_size:
+            known = all(k.outer and not k.divides and not k.dtype.is_floating_point for k in kinds)
+        else:
+            known = all(k.dtype in FLOATS and not k.outer for k in kinds)
+        if self.minimums is not None:
+            return known and self.zero_point == 0
+        return known and self.scales.dtype == torch.int8 and self.zero_point == 1 << (self.bits - 1)
 
 
 def round_by_fitting(
-    encoding: GroupedEncoding, rows: torch.Tensor, importance: torch.Tensor | None = None
+    encoding: IntegerGroups, rows: torch.Tensor, importance: torch.Tensor | None = None
 ) -> Fields:
     """The fields of some rows. `importance` is how much the squared error of each column counts.
 
@@ -62,13 +67,11 @@ def round_by_fitting(
     return found
 
 
-def _round(
-    encoding: GroupedEncoding, rows: torch.Tensor, importance: torch.Tensor | None
-) -> Fields:
+def _round(encoding: IntegerGroups, rows: torch.Tensor, importance: torch.Tensor | None) -> Fields:
     count, columns = rows.shape
     size = encoding.group_size or columns
     width = Packing.round_up(columns, encoding.outer_size or size)
-    span, zero = (encoding.outer_size or size) // size, int(encoding.zero_point)
+    span, zero = (encoding.outer_size or size) // size, encoding.zero_point
 
     def by_group(matrix: torch.Tensor) -> torch.Tensor:
         return Packing.pad(matrix.float(), count, width).reshape(-1, size).T.contiguous()
@@ -114,7 +117,7 @@ def _round(
         fields |= minimums.fields("minimums", best[2])
         line = line[0], minimums.decode(best[2])
     codes = _nearest_codes(values, line, zero, encoding.bits).T.reshape(count, width)
-    kept = encoding.groups(columns)
+    kept = -(-columns // size)
     per_group = {key: field.view(count, -1)[:, :kept] for key, field in fields.items()}
     return {"codes": codes[:, :columns], **per_group}
 

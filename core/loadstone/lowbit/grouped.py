@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from loadstone.lowbit import rounding
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
-from loadstone.lowbit.fitted_rounding import can_fit, round_by_fitting
+from loadstone.lowbit.fitted_rounding import IntegerGroups, round_by_fitting
 from loadstone.lowbit.grouped_packing import FieldSpec, GroupedPacking
 from loadstone.lowbit.scales import Scales, look_up
 from loadstone.lowbit.symmetric import SymmetricInt
@@ -199,8 +199,8 @@ class GroupedEncoding(Encoding):
         return self.encode_with_peak(rows, rows.abs().amax() if self.needs_peak else None)
 
     def encode_with_peak(self, rows: torch.Tensor, peak: torch.Tensor | None) -> Fields:
-        if can_fit(self):
-            return round_by_fitting(self, rows)
+        if (fitted := fitted_form(self)) is not None:
+            return round_by_fitting(fitted, rows)
         if self.group_index is not None or self.offset or self.outer_size or self.minimums:
             raise ValueError(f"weights can be read as {self.name}, but not rounded to it")
         values = self._group(rows.to(torch.float32, copy=True))
@@ -241,3 +241,14 @@ class GroupedEncoding(Encoding):
             values += spread(self.minimums.decode(fields["minimums"], outer, span))
         first = 0 if is_scattered else self.offset
         return values.flatten(1)[:, first : first + columns]
+
+
+def fitted_form(encoding: Encoding) -> IntegerGroups | None:
+    """What `round_by_fitting` takes for an encoding, or None if it does not serve that one."""
+    if not isinstance(encoding, GroupedEncoding) or isinstance(zero := encoding.zero_point, str):
+        return None
+    if encoding.codebook is not None or encoding.group_index is not None or encoding.offset:
+        return None
+    sizes = encoding.group_size, encoding.outer_size
+    form = IntegerGroups(encoding.bits, zero, *sizes, encoding.scales, encoding.minimums)
+    return form if form.can_be_fitted else None
