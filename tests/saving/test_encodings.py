@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization import QuantizationArgs, disable_quantization
 from safetensors.torch import load_file
 
 import loadstone
@@ -85,6 +85,8 @@ def assert_transformers_agrees(folder, model, warning):
             reference(folder)
         return
     theirs = reference(folder)
+    outputs(theirs)  # The first call unpacks the weights.
+    theirs.apply(disable_quantization)  # For FP8 it would round the activations, as engines do.
     logits = outputs(theirs)
     expected = loadstone.load(folder, device="cpu", dequantize=True)
     for name, encoding in encodings(model).items():

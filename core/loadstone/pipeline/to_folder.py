@@ -21,7 +21,7 @@ from loadstone.saving.existing_files import holds_a_model
 from loadstone.saving.form_choice import description_of
 from loadstone.saving.source_record import local_folder, record_source
 from loadstone.saving.state_dict import tensors_of_jobs, written_dtype
-from loadstone.saving.writer import FolderContents, OutputFolder, write_folder
+from loadstone.saving.writer import FolderContents, OutputFolder, WrittenFolder, write_folder
 from loadstone.sources.resolve import weight_files
 from loadstone.sources.sidefiles import SideFiles
 from loadstone.sources.tokenizers import is_preprocessor
@@ -35,7 +35,7 @@ class ToFolder:
         self._context, self._inputs, self._output = context, inputs, output
         self._source_record = record_source(inputs)
         self._files = SideFiles()
-        self._warnings: list[str] = []
+        self._written = WrittenFolder()
 
     def check(self, plan: BoundPlan) -> None:
         refuse_shards(plan)
@@ -59,14 +59,15 @@ class ToFolder:
         contents = FolderContents(
             tensors, inputs.model, inputs.dtype, self._source_record, self._files
         )
-        self._warnings = write_folder(
+        self._written = write_folder(
             self._output, contents, request.progress, request.staging_bytes, inputs.checkpoints
         )
 
     def finish(self, plan: BoundPlan) -> Result:
         ran = as_written(plan, self._inputs)
-        ran = dataclasses.replace(ran, warnings=(*ran.warnings, *self._warnings))
-        return Result(self._inputs.model, self._inputs.model, self._context.clock.report(ran))
+        ran = dataclasses.replace(ran, warnings=(*ran.warnings, *self._written.warnings))
+        report = dataclasses.replace(self._context.clock.report(ran), engines=self._written.engines)
+        return Result(self._inputs.model, self._inputs.model, report)
 
 
 def refuse_shards(plan: BoundPlan) -> None:

@@ -1,4 +1,4 @@
-"""Low-bit weights as compressed-tensors describes them, and whether transformers reads them."""
+"""Low-bit weights as compressed-tensors describes them, and which readers can open them."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from loadstone.lazy.node import Node
 from loadstone.lowbit.grouped import GroupedEncoding
 from loadstone.lowbit.symmetric import SymmetricInt
 from loadstone.model import bridge
+from loadstone.saving.engines import Obstacles, find_obstacles
 from loadstone.saving.form_choice import choose_forms, description_of, stored_encoding
-from loadstone.saving.forms import REFUSAL, Form, Mxfp4, Nvfp4
+from loadstone.saving.forms import Form, Mxfp4, Nvfp4
+from loadstone.saving.reader_fields import name_layers_for_engines, shut_out
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,17 @@ class StoredTensors:
         tensors: a low-bit weight among them has one row for each output.
         forms: the form of each low-bit weight.
         config: the ``quantization_config``, if any weight is low-bit.
-        version: the oldest version of Loadstone's format that can hold them.
-        obstacle: why transformers cannot open the folder, if it cannot.
     """
 
     tensors: dict[str, Node]
     forms: Mapping[str, Form] = field(default_factory=dict)
     config: dict[str, Any] | None = None
-    version: int = FORMAT_VERSION
-    obstacle: str | None = None
+    obstacles: Obstacles = field(default_factory=Obstacles)
+
+    @property
+    def version(self) -> int:
+        """The oldest version of Loadstone's format that can hold them."""
+        return self.config["loadstone"]["format_version"] if self.config else FORMAT_VERSION
 
 
 def compress(
@@ -55,21 +59,25 @@ def compress(
         return StoredTensors(stored)
     config = _quantization_config(forms, transposed)
     config["ignore"] = sorted(_dense_modules(stored, model, low_bit))
-    groups, record = config["config_groups"], config["loadstone"]
-    result = StoredTensors(stored, forms, config, record["format_version"])
+    record = config["loadstone"]
     if not isinstance(model, PreTrainedModel):
-        return result
-    own, mixed = {name: stored[name] for name in tensors}, len(groups) > 1
+        return StoredTensors(stored, forms, config)
+    own, mixed = {name: stored[name] for name in tensors}, len(config["config_groups"]) > 1
     obstacle = _why_transformers_fails(own, forms, transposed, mixed, model)
     # The library unpacks 4-bit floats to bfloat16, and only unpacking on load casts them.
     casts = dtype != "bfloat16" and any(isinstance(f, Mxfp4 | Nvfp4) for f in forms.values())
     unpacks = obstacle is None and (casts or _needs_unpacking(model, low_bit))
     if unpacks and mixed:
         obstacle = "this model needs its weights unpacked, which it does only by a single scheme"
+    embeddings, heads = _embeddings_and_heads(own, model)
+    obstacles = find_obstacles(own, forms, transposed, embeddings, heads)
+    obstacles = replace(obstacles, transformers=obstacle)
+    if obstacles.servers:
+        name_layers_for_engines(config, stored, heads)
+    shut_out(config, obstacles)
+    result = StoredTensors(stored, forms, config, obstacles)
     if obstacle is not None:
-        # transformers would run with random or wrong weights, and this field makes it refuse.
-        groups["group_0"][REFUSAL] = True
-        return replace(result, obstacle=obstacle)
+        return result
     if unpacks:
         config["dequantize"] = True
     # transformers also unpacks experts on load, in the scales' dtype, which would round them.
@@ -102,7 +110,9 @@ def _with_columns_last(
 
 def _quantization_config(forms: Mapping[str, Form], transposed: list[str]) -> dict[str, Any]:
     keys = {
-        form: json.dumps([form.format, form.arguments(), description_of(form.encoding)])
+        form: json.dumps(
+            [form.format, form.arguments(), form.activations(), description_of(form.encoding)]
+        )
         for form in dict.fromkeys(forms.values())
     }
     targets = defaultdict(list)
@@ -111,9 +121,11 @@ def _quantization_config(forms: Mapping[str, Form], transposed: list[str]) -> di
     is_first_version = all(type(form.encoding) is SymmetricInt for form in keys)
     groups, encodings = {}, {}
     for index, (key, names) in enumerate(targets.items()):
-        format, weights, description = json.loads(key)
+        format, weights, activations, description = json.loads(key)
         by_name = len(targets) > 1 or format == Form.format
         group = {"targets": sorted(names) if by_name else ["Linear"], "weights": weights}
+        if activations is not None:
+            group["input_activations"] = activations
         groups[f"group_{index}"] = group if is_first_version else {**group, "format": format}
         if description is not None:
             encodings[f"group_{index}"] = description
@@ -144,6 +156,20 @@ def _dense_modules(stored: Mapping[str, Node], model: nn.Module, low_bit: set[st
         for name, node in stored.items()
         if name.endswith(".weight") and len(node.shape) == 2 and not isinstance(node, Encoded)
     }
+
+
+def _embeddings_and_heads(
+    stored: Mapping[str, Node], model: PreTrainedModel
+) -> tuple[list[str], list[str]]:
+    """The stored names of the low-bit weights of each kind. A tied weight is an embedding."""
+    modules, head = dict(model.named_modules()), model.get_output_embeddings()
+    owners = {
+        name: modules.get(route.target.removesuffix(".weight"))
+        for name, route in bridge.route_names(stored, model).items()
+        if isinstance(stored[name], Encoded)
+    }
+    embeddings = [name for name, module in owners.items() if isinstance(module, nn.Embedding)]
+    return embeddings, [name for name, module in owners.items() if head and module is head]
 
 
 def _needs_unpacking(model: PreTrainedModel, low_bit: set[str]) -> bool:

@@ -57,6 +57,14 @@ def choose_forms(weights: Mapping[str, Encoded]) -> dict[str, Form]:
     return {name: chosen[name] for name in weights}
 
 
+def outer_scale_of(weight: Encoded) -> object:
+    """The bytes of a whole NVFP4 weight's scale, or the peak from which that is yet to come."""
+    if weight.is_pending:
+        return next(node for node in weight.walk() if isinstance(node, Peak))
+    _, rows = next(_scan(weight, "outer_scale"))
+    return rows[0].view(torch.uint8).tolist()
+
+
 def _choose(encoding: Encoding, act_order: bool, weights: Sequence[Encoded]) -> type[Form]:
     if type(encoding) is SymmetricInt:
         return forms.PackQuantized

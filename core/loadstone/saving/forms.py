@@ -22,6 +22,7 @@ Pieces = dict[str, tuple[int, torch.Tensor]]
 
 # This many codes of any width fill whole words.
 _WORD_BITS = 32
+_DYNAMIC_FP8 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True}
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,12 @@ class Form:
         return 1
 
     def arguments(self) -> dict[str, Any]:
-        """The ``weights`` of its config group, which is the part that vLLM validates."""
+        """The ``weights`` of its config group, which vLLM and SGLang validate too."""
         return {REFUSAL: True}
+
+    def activations(self) -> dict[str, Any] | None:
+        """The ``input_activations`` of its config group."""
+        return None
 
     def arrange(self, parts: Fields, start: int, columns: int) -> Pieces:
         """From the exported canonical tensors of a matrix's rows from `start` on."""
@@ -144,6 +149,10 @@ class FloatQuantized(_LibraryForm):
     def opens_as_expert(self) -> bool:
         return self.encoding.group_size is None
 
+    def activations(self) -> dict[str, Any] | None:
+        """Without these, the engines use no FP8 matmul, and refuse FP8 experts."""
+        return None if self.encoding.group_size else {**_DYNAMIC_FP8, "strategy": "token"}
+
     def arrange(self, parts: Fields, start: int, columns: int) -> Pieces:
         codes = parts["packed"].view(torch.float8_e4m3fn)[:, :columns]
         return {"": (start, codes), "_scale": (start, parts["scale"])}
@@ -156,6 +165,9 @@ class BlockFloatQuantized(FloatQuantized):
     def arguments(self) -> dict[str, Any]:
         block = {"group_size": None, "block_structure": [self.encoding.group_size] * 2}
         return {**super().arguments(), "strategy": "block", **block}
+
+    def activations(self) -> dict[str, Any] | None:
+        return {**_DYNAMIC_FP8, "strategy": "group", "group_size": self.encoding.group_size}
 
     def arrange(self, parts: Fields, start: int, columns: int) -> Pieces:
         size = self.encoding.group_size or 1

@@ -82,14 +82,22 @@ class FolderContents:
     files: SideFiles
 
 
+@dataclass(frozen=True)
+class WrittenFolder:
+    """The warnings that a write gave, and why each engine cannot open the folder, or None."""
+
+    warnings: Sequence[str] = ()
+    engines: Mapping[str, str | None] | None = None
+
+
 def write_folder(
     destination: OutputFolder,
     contents: FolderContents,
     progress: bool | None,
     staging_bytes: int = LoadRequest.staging_bytes,
     checkpoints: Sequence[Checkpoint] = (),
-) -> list[str]:
-    """Returns the warnings that it gave. `checkpoints` are verified before the commit."""
+) -> WrittenFolder:
+    """`checkpoints` are verified before the commit."""
     source = contents.source
     in_place = source.is_at(destination.folder)
     ignored, opened = source.ignored.collect(in_place) if source.ignored else ({}, [])
@@ -101,11 +109,12 @@ def write_folder(
     weight_bytes = sum(shard.nbytes for shard in shards.values())
     new = _describe_model(contents, stored, config, destination.folder, in_place)
     warnings = []
-    if stored.obstacle:
+    if obstacle := stored.obstacles.transformers:
+        servers = stored.obstacles.servers
+        others = f"though {' and '.join(servers)}" if servers else "only Loadstone"
         warnings.append(
-            f"transformers cannot open {destination.folder}, only Loadstone can: "
-            f"{stored.obstacle}. For a dense folder that it can open, load or convert with "
-            "dequantize=True."
+            f"transformers cannot open {destination.folder}, {others} can: {obstacle}. For a dense "
+            "folder that it can open, load or convert with dequantize=True."
         )
     absent = {} if in_place else dict(contents.files.absent)
 
@@ -137,7 +146,7 @@ def write_folder(
     warnings += changes.warnings
     for message in warnings:
         warn(message)
-    return warnings
+    return WrittenFolder(warnings, stored.obstacles.by_engine(contents.model))
 
 
 def _to_checkpoint(

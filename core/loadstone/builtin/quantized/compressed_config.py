@@ -29,6 +29,8 @@ _NUMBERS = {
     MXFP4: {("float", 4)},
 }
 _FP4_GROUPS = {NVFP4: ("tensor_group", 16), MXFP4: ("group", 32)}
+# Loadstone adds this group, which has no weights, to make serving engines refuse a folder.
+_ENGINE_REFUSAL = "not_for_vllm_or_sglang"
 _NO_SCHEME = "no scheme for its weights in config_groups"
 
 
@@ -106,7 +108,8 @@ class Config:
         self._patterns: dict[re.Pattern[str], Scheme] = {}
         self._all: list[Scheme] = []
         for name, group in groups.items():
-            self._add_group(name, group, config.get("format"))
+            if name != _ENGINE_REFUSAL:
+                self._add_group(name, group, config.get("format"))
 
     def schemes_for(self, module: str) -> list[Scheme]:
         """The schemes whose targets name a module, in the library's order of priority."""
@@ -144,7 +147,8 @@ class Config:
         if not isinstance(group, dict):
             raise self._unsupported(_NO_SCHEME)
         activations = bool(group.get("input_activations") or group.get("output_activations"))
-        self.activations |= activations
+        # Loadstone declares them for the engines' FP8 kernels. Its model did not round them.
+        self.activations |= activations and not self.is_ours
         if group.get("weights") is None and activations:
             self.cache = True  # Such a group is for attention's queries, keys and values.
             return
