@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from compressed_tensors.quantization import disable_quantization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -90,7 +91,10 @@ def test_square_blocks_are_saved_as_blocks_that_transformers_reads(llama, tmp_pa
     model = loadstone.load(llama, device="cpu")
     assert_same_state(reloaded(model, tmp_path / "out"), model)
     assert load_file(tmp_path / "out" / "model.safetensors")[f"{UP}_scale"].shape == (3, 2)
-    assert torch.equal(outputs(reference(tmp_path / "out")), outputs(reference(twin)))
+    theirs = reference(tmp_path / "out")
+    outputs(theirs)  # The first call unpacks the weights.
+    theirs.apply(disable_quantization)  # It would round the activations, as engines do.
+    assert torch.equal(outputs(theirs), outputs(reference(twin)))
 
 
 @pytest.mark.parametrize(
