@@ -159,6 +159,7 @@ PAGES = {
     "docs/quantized-checkpoints.md": _quantized_checkpoints,
     "docs/quickstart.md": _smol,
     "docs/saving.md": _saving,
+    "docs/serving.md": _lora,
     "docs/sources.md": dict,
     "docs/supported-models.md": dict,
     "docs/tensor-parallel.md": _smol,

@@ -20,7 +20,6 @@ from tests.gguf_plugin.tokenizer_carriers import (
     DIGITS,
     ROWS,
     TEMPLATE,
-    assert_same_chat,
     assert_same_ids,
     carrier,
     wrapped,

@@ -99,7 +99,8 @@ def _checked(scales: Bytes) -> Bytes:
 
 def _negated(halves: Bytes) -> Bytes:
     """K-quants subtract their minimum, and the encoding adds it, so ``m`` changes its sign."""
-    return (halves.view("<u2") ^ np.uint16(0x8000)).view(np.uint8)
+    flipped: Bytes = (halves.view("<u2") ^ np.uint16(0x8000)).view(np.uint8)
+    return flipped
 
 
 def _with_outer(block: Members, scales: Bytes, minimums: Bytes) -> Members:
