@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
 from torch import nn
 
-from loadstone.base.errors import OptionError
+from loadstone.base.errors import LoadstoneWarning, OptionError
 from loadstone.distributed.rank_group import rank_group
 from loadstone.execution.modes import weight_mode
 from loadstone.model.holding import ranks_of
@@ -19,7 +20,7 @@ from loadstone.saving.deferred_checks import run_deferred_checks
 from loadstone.saving.full_tensors import gather_full_tensors
 from loadstone.saving.output_file import OutputPath, choose_output
 from loadstone.saving.plain_model import dense_view, is_fsdp_module, unwrap_model
-from loadstone.saving.source_record import get_source_record
+from loadstone.saving.source_record import SourceRecord, get_source_record
 from loadstone.saving.state_dict import local_shards, tensors_of_model
 from loadstone.saving.writer import MAX_SHARD_BYTES, FolderContents, OutputFolder, write_folder
 
@@ -74,5 +75,21 @@ def save(
         if isinstance(destination, OutputFolder):
             write_folder(destination, FolderContents(tensors, view, None, source, files), progress)
         else:
+            _warn_if_resized(model, source, destination)
             tokenizer = partial(tokenizer_from, files, "this model's source", view, False)
             destination.write(destination.describe(tensors, view, files, tokenizer), progress)
+
+
+def _warn_if_resized(model: nn.Module, source: SourceRecord, destination: OutputPath) -> None:
+    """A folder's tokenizer can be replaced after the save, and that within a file cannot."""
+    config = source.built_configs[-1].to_dict() if source.built_configs else source.config or {}
+    loaded = config.get("vocab_size")
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    if loaded and size and size != loaded:
+        warnings.warn(
+            f"The vocabulary was resized from {loaded:,} to {size:,} tokens, and "
+            f"{destination.path} gets the tokenizer as it was at the load. To keep added tokens, "
+            "save the model and your tokenizer to a folder, and convert that folder.",
+            LoadstoneWarning,
+            stacklevel=3,
+        )

@@ -16,7 +16,7 @@ from gguf.gguf_writer import WriterState
 
 from loadstone import Export, OptionError, OutputFile, PackedRows, encoding_of
 from loadstone_gguf.writing.block_choice import BlockWriter
-from loadstone_gguf.writing.layout import find_family, must_be_float32, stored_tensors
+from loadstone_gguf.writing.layout import check_shapes, find_family, must_be_float32, stored_tensors
 from loadstone_gguf.writing.limits import check_config
 from loadstone_gguf.writing.settings import WRITTEN_FIELDS, add_settings
 from loadstone_gguf.writing.vocabulary import add_vocabulary
@@ -41,8 +41,10 @@ def describe_file(export: Export) -> OutputFile:
         )
     writer = GGUFWriter(None, family.architecture)
     writer.add_type("model")
-    writer.add_name(export.name)
+    # A file's name may hold bytes that are not UTF-8.
+    writer.add_name(export.name.encode(errors="replace").decode())
     tensors = stored_tensors(export.tensors, family, model.config)
+    check_shapes(export.tensors, model)
     tensors |= add_settings(writer, model)
 
     parts: list[bytes | torch.Tensor | PackedRows] = []

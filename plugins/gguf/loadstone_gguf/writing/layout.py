@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,7 @@ _BIASES = {"llama": r"blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down))\.bias",
 _QKV_BIAS = r"blk\.\d+\.attn_[qkv]+\.bias"
 # llama.cpp never ties the head of the first architectures, and always that of the second.
 _OWN_HEAD, _TIED_HEAD = ("qwen2moe", "phi2"), ("gemma", "gemma2")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def find_family(model: Any) -> Family:
@@ -31,6 +33,25 @@ def find_family(model: Any) -> Family:
             f"{known}. Write a folder instead."
         )
     return family
+
+
+def check_shapes(tensors: Mapping[str, torch.Tensor], model: Any) -> None:
+    """llama.cpp builds the model from the config, which an edit may have left out of date."""
+    config = copy.deepcopy(model.config)
+    # The file takes its vocabulary's size and its ties from the tensors.
+    config.vocab_size, config.pad_token_id = len(tensors[_EMBEDDING]), None
+    config.tie_word_embeddings = _HEAD not in tensors
+    with torch.device("meta"):
+        expected = {name: list(p.shape) for name, p in type(model)(config).named_parameters()}
+    # A bias that the config does not tell of is applied, or is refused with the names.
+    found = {n: list(t.shape) for n, t in tensors.items() if n in expected or t.ndim > 1}
+    for name in expected | found:
+        if found.get(name) != expected.get(name):
+            raise OptionError(
+                f"{name} is {found.get(name, 'missing or shared with another layer')}, where the "
+                f"config has {expected.get(name, 'no such tensor')}, so llama.cpp could not load "
+                "the file. Make model.config describe the model, with all layers alike."
+            )
 
 
 def stored_tensors(

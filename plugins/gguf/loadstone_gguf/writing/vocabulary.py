@@ -9,7 +9,7 @@ from typing import Any
 
 from gguf import GGUFValueType, GGUFWriter
 
-from loadstone import CheckpointError, Export, LoadstoneWarning, parse_json
+from loadstone import CheckpointError, Export, File, LoadstoneWarning, parse_json
 from loadstone_gguf.tokenizer import NO_MERGES, Key
 from loadstone_gguf.writing.sentencepiece_model import MODEL_FILE, read_sentencepiece
 from loadstone_gguf.writing.special_tokens import add_special_tokens, mark_stripping
@@ -37,9 +37,7 @@ def add_vocabulary(writer: GGUFWriter, export: Export, rows: int) -> None:
     spec = _read_spec(tokenizer)
     kind = find_kind(spec)
     if isinstance(kind, ByteLevel) and (file := export.files.get(_TOKENIZER_FILE)):
-        # A class of transformers 5 may put in its own rule, where the model was trained with this.
-        stated = parse_json(file.read_prefix(file.size), file.name)["pre_tokenizer"]
-        kind = find_kind({**spec, "pre_tokenizer": stated})
+        kind = find_kind(_with_stated_rules(spec, file))
     tokens, types = list_tokens(spec, rows, export.files)
     if isinstance(kind, ByteLevel):
         writer.add_tokenizer_model("gpt2")
@@ -85,6 +83,14 @@ def _read_spec(tokenizer: Any) -> Spec:
                 "tokenizer.json beside them, or pass the original model as config=."
             )
     return spec
+
+
+def _with_stated_rules(spec: Spec, file: File) -> Spec:
+    """A class of transformers 5 may put in its own rules, but the model was trained with these."""
+    stated = parse_json(file.read_prefix(file.size), file.name)
+    steps = {key: stated.get(key) for key in ("normalizer", "pre_tokenizer")}
+    model = {**spec["model"], "ignore_merges": stated["model"].get("ignore_merges")}
+    return {**spec, **steps, "model": model}
 
 
 def _add_array(writer: GGUFWriter, key: str, items: Sequence[Any], kind: GGUFValueType) -> None:
