@@ -107,6 +107,12 @@ def _saving():
     return _smol()
 
 
+def _serving():
+    tiny_checkpoint(SMOL)
+    _adapter("my-adapter", reference(SMOL))
+    return {}
+
+
 def _torch_files():
     model = tiny_model()
     for folder in ("folder", "org/model"):
@@ -128,6 +134,7 @@ def _gguf():
     model, tokenizer = writing.original(), tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(["the sky, the sea"], vocab_size=260, show_progress=False)
     keys = writing.vocabulary_of(tokenizer, "gpt-2", model.config.vocab_size)
+    keys["tokenizer.ggml.eos_token_id"] = 0
     Path("org/model-GGUF").mkdir(parents=True)
     writing.write(Path("model-Q4_0.gguf"), model, Type.Q4_0, keys)
     writing.write(Path("org/model-GGUF/model-Q8_0.gguf"), model, Type.Q8_0, keys)
@@ -159,7 +166,7 @@ PAGES = {
     "docs/quantized-checkpoints.md": _quantized_checkpoints,
     "docs/quickstart.md": _smol,
     "docs/saving.md": _saving,
-    "docs/serving.md": _lora,
+    "docs/serving.md": _serving,
     "docs/sources.md": dict,
     "docs/supported-models.md": dict,
     "docs/tensor-parallel.md": _smol,
