@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from loadstone.lowbit.packed import Packed
 from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.manager import PluginManager
 from loadstone.plugins.output import Export, OutputFile, OutputFormat, PackedRows
+from loadstone.saving import recovery
 from loadstone.saving.file_sinks import CanonicalSink, FileSink
 from loadstone.saving.file_transaction import file_transaction
 from loadstone.saving.transaction import check_space
@@ -107,7 +109,11 @@ class OutputPath:
                         file.seek(_size(part), os.SEEK_CUR)
             with progress_bar("Saving", sum(t.source.nbytes for t in transfers), progress) as step:
                 execute(transfers, staging_bytes, step)
-            check_read(checkpoints, thorough=True)
+            # Hashing the source takes a processor and flushing takes the disk, so both run at once.
+            with ThreadPoolExecutor(1) as disk:
+                flush = disk.submit(recovery.sync, staged)
+                check_read(checkpoints, thorough=True)
+            flush.result()
             with blame_plugin(self.format.plugin, f"finishing {self.path}"):
                 return contents.finish()
 

@@ -113,6 +113,8 @@ class BlockWriter:
     def _repeated(self, numbers: torch.Tensor, unit: int) -> torch.Tensor:
         """From a number for each group to one for every `unit` columns."""
         count = min(self._own.group_size or self._columns, self._columns) // unit
+        if count == 1:
+            return numbers
         return numbers.repeat_interleave(count, 1)[:, : self._columns // unit]
 
     def _codes(self, typed: Stored) -> torch.Tensor:
@@ -130,11 +132,13 @@ class BlockWriter:
     def _to_half(self, numbers: torch.Tensor) -> torch.Tensor:
         """float16 holds every bfloat16 from 2**-17 to 65,280."""
         halves, exact = numbers.half(), numbers.float()
-        changes, largest = (halves.float() - exact).abs_(), float(exact.abs().max())
-        if not changes.isfinite().all():
+        largest, rounded, change = max(map(abs, map(float, exact.aminmax()))), 0, 0.0
+        if not largest <= torch.finfo(torch.float16).max:
             raise ValueError(f"it has a scale of {largest:g}, which overflows GGUF's float16")
+        if not torch.equal(back := halves.float(), exact):
+            changes = back.sub_(exact).abs_()
+            rounded, change = int(changes.count_nonzero()), float(changes.max())
         with self._lock:
-            self.rounded += int(changes.count_nonzero())
-            self._change = max(self._change, float(changes.max()))
-            self._largest = max(self._largest, largest)
+            self.rounded += rounded
+            self._change, self._largest = max(self._change, change), max(self._largest, largest)
         return halves
