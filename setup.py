@@ -25,6 +25,7 @@ setup(
         extension("loadstone.lowbit._symmetric", "symmetric.c"),
         extension("loadstone.builtin.cpu._matmul", "matmul.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._matmul512", "matmul512.c", "-fopenmp"),
+        extension("loadstone.builtin.cpu._integer", "integer.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._grouped", "grouped.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._grouped512", "grouped512.c", "-fopenmp"),
     ]

@@ -2,8 +2,8 @@
  *
  * Every loop here takes whole vectors, so it reads and writes past the values that it needs.
  */
-#define MARGIN 64 /* The bytes that may be read before and after some rows. */
-#define SPARE 16  /* The floats that may be written after those of some rows. */
+#define MARGIN 256 /* The bytes that may be read before and after some rows. */
+#define SPARE 16   /* The floats that may be written after those of some rows. */
 
 enum { INT8 = FLOAT16 + 1, UINT8, BIT_FIELDS, E4M3, E5M2, E8M0 };
 

@@ -95,11 +95,8 @@ static PyObject *linear(PyObject *self, PyObject *args) {
                           &p.tokens, &p.columns, &p.rows, &outputs, &threads, next, next + 1,
                           next + 2, next + 3, next + 4, next + 5, next + 6, next + 7))
         return NULL;
-    if (PyBytes_Size(description) != sizeof p.weight)
-        return PyErr_Format(PyExc_RuntimeError, "Loadstone's native code must be built again.");
-    Weight *w = memcpy(&p.weight, PyBytes_AsString(description), sizeof p.weight);
-    for (Field *field = w->fields; field < w->fields + FIELDS; field++)
-        if (field->count) field->data = ADDRESS(*next++);
+    Weight *w = &p.weight;
+    if (!(next = open_weight(w, description, addresses))) return NULL;
     p.inputs = ADDRESS(inputs), p.outputs = ADDRESS(outputs), p.order = ADDRESS(next[0]);
     p.blocks = units(w->fields[CODES].count, BLOCK(w->kind));
     /* All threads or one: a team of another size would make OpenMP rebuild the one torch uses. */

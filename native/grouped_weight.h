@@ -19,6 +19,18 @@ typedef struct {
     float table[16];
 } Weight;
 
+/* Returns the first address that is not a field's, or NULL with an exception. */
+static Address *open_weight(Weight *w, PyObject *description, Address *addresses) {
+    if (PyBytes_Size(description) != sizeof *w) {
+        PyErr_SetString(PyExc_RuntimeError, "Loadstone's native code must be built again.");
+        return NULL;
+    }
+    memcpy(w, PyBytes_AsString(description), sizeof *w);
+    for (Field *field = w->fields; field < w->fields + FIELDS; field++)
+        if (field->count) field->data = ADDRESS(*addresses++);
+    return addresses;
+}
+
 /* Some rows, and the memory in which one thread holds them. */
 typedef struct {
     const char *codes;

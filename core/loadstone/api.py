@@ -64,6 +64,8 @@ def load(request: LoadRequest) -> Any:
         quantize: a scheme such as ``"int4"``, ``"int8"`` or ``"nf4"``, or a `Quantization`.
         dequantize: True gives a quantized checkpoint as a dense model, instead of packed. Globs
             make only those modules dense.
+        round_activations: whether a low-bit layer may round its inputs to int8 for a quicker
+            kernel, in eval mode with gradients off. By default it may if the dtype has 16 bits.
         strategy: how a plugin splits the model over ranks: a name, its options, or a list.
         lora: a peft adapter's id or path, a `Lora`, a peft config for a new adapter, or a list.
         merge_lora: None merges where nothing is lost; True merges or refuses; False attaches, and

@@ -110,6 +110,7 @@ class LoadRequest:
     dtype: str | torch.dtype = "auto"
     quantize: str | Quantization | None = None
     dequantize: bool | Sequence[str] = False
+    round_activations: bool | None = None
     strategy: object = None
     lora: LoraOption | Sequence[LoraOption] | None = None
     merge_lora: bool | None = None
@@ -167,6 +168,7 @@ class LoadRequest:
             ("local_files_only", bool, "True or False"),
             ("trust_remote_code", bool, "True or False"),
             ("merge_lora", bool | None, "True, False or None"),
+            ("round_activations", bool | None, "True, False or None"),
             ("progress", bool | None, "True, False or None"),
             ("revision", str | None, "a branch, a tag or a commit"),
             ("subfolder", str | os.PathLike | None, "a path"),

@@ -53,6 +53,11 @@ MODEL_FLAGS: Flags = {
 DEVICE_FLAGS: Flags = {
     "device": (str, "Where to load the model; by default the best device present."),
     "attn_implementation": (str, "Such as sdpa or eager."),
+    "round_activations": (bool, "Let kernels round inputs to int8; by default with 16-bit dtypes."),
+}
+_SPELLINGS = {
+    "layout": ["--layout", "--from-layout"],
+    "round_activations": ["--round-activations/--no-round-activations"],
 }
 # The flags that set a field of `Quantization`.
 _DETAILS = {
@@ -83,7 +88,7 @@ def with_options(*groups: Flags) -> Callable[[Callable[..., None]], Callable[...
 
 
 def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
-    flags = ["--" + name.replace("_", "-"), *["--from-layout"] * (name == "layout")]
+    flags = _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
     option = typer.Option(*flags, help=text, show_default=False)
     return inspect.Parameter(
         name,

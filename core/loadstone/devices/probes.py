@@ -7,6 +7,7 @@ report is true, and a forward pass has nothing to look up.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Hashable
 
 import numpy as np
@@ -164,10 +165,11 @@ def _compare_with_reference(backend: Backend, packing: Packing) -> str | None:
         return "a packed weight reads back changed"
     supported = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
     dtypes = [packing.compute_dtype] if packing.compute_dtype else supported
+    kernels = [packing.linear, *([packing.inference_linear] if packing.inference_dtype else [])]
     for dtype in dtypes:
-        for batch in _BATCHES:
+        for batch, kernel in itertools.product(_BATCHES, kernels):
             inputs = _random_matrix(batch, packing.columns)
-            outputs = packing.linear(stored, inputs.to(device, dtype, copy=True))
+            outputs = kernel(stored, inputs.to(device, dtype, copy=True))
             if outputs is None:
                 continue
             expected = inputs @ weight.T

@@ -116,6 +116,11 @@ class Packing(ABC):
         return None
 
     @property
+    def inference_dtype(self) -> torch.dtype | None:
+        """What `inference_linear` rounds its inputs to; None if it is only `linear`."""
+        return None
+
+    @property
     def portable(self) -> bool:
         """Whether copies and pickles keep this packing, rather than take their torch device's."""
         return False
@@ -146,6 +151,10 @@ class Packing(ABC):
         Raise if the kernel cannot run: the core tries it on a small matrix first, and warns.
         """
         return None
+
+    def inference_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
+        """A quicker `linear` that may round its inputs. Training never calls it."""
+        return self.linear(stored, inputs)
 
     def transposed_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
         """``inputs @ weight`` for 2-D inputs, as a backward pass needs; None to dequantize."""

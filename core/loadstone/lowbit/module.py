@@ -35,16 +35,23 @@ _MOVED = WeakIdKeyDictionary()
 
 @dataclass(frozen=True)
 class Held:
-    """How a module holds one packed weight."""
+    """How a module holds one packed weight. `round_activations` is the option of `load`."""
 
     packing: Packing
     dtype: torch.dtype
     transposed: bool
     stack: tuple[int, ...]
+    round_activations: bool | None = None
     keys: tuple[str, ...] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", tuple(self.packing.specs()))
+
+    @property
+    def may_round(self) -> bool:
+        """Rounding to int8 adds about as much error as 16-bit activations have anyway."""
+        asked = self.round_activations
+        return self.dtype.itemsize == 2 if asked is None else asked
 
 
 class LowBit(nn.Module):
@@ -184,18 +191,24 @@ class _PlainLinear(LowBit):
             outputs: torch.Tensor = self._dense_class.forward(self, input)
             return outputs
         packed = self.packed("weight")
-        outputs = packed.linear(input.reshape(-1, input.shape[-1]))
+        # Trainers compare passes with gradients and without, so both must use one kernel.
+        infers = not (self.training or torch.is_grad_enabled())
+        may_round = infers and self._held["weight"].may_round
+        outputs = packed.linear(input.reshape(-1, input.shape[-1]), may_round)
         outputs = outputs.view(*input.shape[:-1], packed.packing.rows)
         bias = self._parameters.get("bias")
         return outputs if bias is None else (outputs + bias).to(outputs.dtype)
 
 
+def is_plain_linear(kind: type[nn.Module]) -> bool:
+    """These `forward` methods multiply by the weight, add the bias, and do nothing else."""
+    return kind.forward in (nn.Linear.forward, Conv1D.forward, _PlainLinear.forward)
+
+
 @functools.cache
 def _low_bit_class(dense: type[nn.Module]) -> type[LowBit]:
-    # These two `forward` methods multiply by the weight, add the bias, and do nothing else.
-    is_plain = dense.forward in (nn.Linear.forward, Conv1D.forward)
     other = _PlainEmbedding if dense.forward is nn.Embedding.forward else LowBit
-    mixin = _PlainLinear if is_plain else other
+    mixin = _PlainLinear if is_plain_linear(dense) else other
     return type(f"LowBit{dense.__name__}", (mixin, dense), {"_dense_class": dense})
 
 

@@ -129,7 +129,7 @@ class Packed:
         packing = self.packing
         return self.repacked(packing.encoding.canonical(packing.rows, packing.columns))
 
-    def linear(self, inputs: torch.Tensor) -> torch.Tensor:
+    def linear(self, inputs: torch.Tensor, may_round: bool = False) -> torch.Tensor:
         """``inputs @ weight.T`` for one matrix and 2-D inputs, in their dtype."""
         if not inputs.is_floating_point():
             raise RuntimeError(
@@ -146,7 +146,8 @@ class Packed:
                 f"The inputs are on {inputs.device}, but this low-bit weight is on the meta device "
                 "and has no values. Load the model with its weights."
             )
-        outputs = self.packing.linear(self.stored, inputs) if inputs.shape[0] else None
+        kernel = self.packing.inference_linear if may_round else self.packing.linear
+        outputs = kernel(self.stored, inputs) if inputs.shape[0] else None
         if outputs is not None:
             return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype)
         outputs = inputs.new_empty(len(inputs), self.packing.rows)

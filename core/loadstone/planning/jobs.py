@@ -14,7 +14,7 @@ from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.views import Crop
 from loadstone.lowbit.encoding import Encoding, Packing
-from loadstone.lowbit.module import Held
+from loadstone.lowbit.module import Held, is_plain_linear
 from loadstone.lowbit.packed import stored_bytes
 from loadstone.lowbit.stack import StackEncoding, pack_matrices
 from loadstone.model.linear import is_embedding
@@ -98,6 +98,12 @@ def _packing(
     return encoding.canonical(rows, columns)
 
 
+def _inference_dtype(match: Match, held: Held | None) -> str | None:
+    is_linear = any(is_plain_linear(type(slot.module)) for slot in match.slots)
+    dtype = held.packing.inference_dtype if held and held.may_round and is_linear else None
+    return None if dtype is None else dtype_name(dtype)
+
+
 def make_job(
     inputs: LoadInputs,
     mmap_policy: MmapPolicy,
@@ -119,7 +125,9 @@ def make_job(
         *stack, rows = (size for each, size in enumerate(spec.shape) if each != dim)
         transposed = dim == len(param.shape) - 2
         packing = _packing(inputs, match, spec, encoding.starting_at(start), rows, columns)
-        held = Held(packing, param.dtype, transposed, tuple(stack))
+        held = Held(
+            packing, param.dtype, transposed, tuple(stack), inputs.request.round_activations
+        )
         if spec.gathered:
             packing = source.encoding.starting_at(start).canonical(source.shape[-2], columns)
         memory = stored_bytes(packing, source.shape[:-2])
@@ -144,6 +152,7 @@ def make_job(
         encoding=encoding.name if encoding else None,
         kernel=(packing.kernel or "dequantize") if packing else None,
         compute_dtype=dtype_name(packing.compute_dtype or param.dtype) if packing else None,
+        inference_dtype=_inference_dtype(match, held),
         dense_reason=choice.reason if isinstance(choice, Dense) else None,
         mapped=unchanged and mmap_policy.claim(stored_as_held(source, packing)),
         read_bytes=whole.cost(read).needed,

@@ -39,6 +39,7 @@ class PlanEntry:
         encoding: the low-bit encoding, or None if dense.
         kernel: what computes with a low-bit weight; ``"dequantize"`` if no kernel takes it.
         compute_dtype: the dtype in which that computes.
+        inference_dtype: what a quicker kernel rounds its inputs to, if one serves inference.
         dense_reason: why a weight stays dense although quantization was asked for.
         mapped: whether it is mapped from its file rather than copied.
         read_bytes: the checkpoint bytes that it needs.
@@ -60,6 +61,7 @@ class PlanEntry:
     encoding: str | None = None
     kernel: str | None = None
     compute_dtype: str | None = None
+    inference_dtype: str | None = None
     dense_reason: str | None = None
     mapped: bool = False
     read_bytes: int = 0
@@ -234,6 +236,8 @@ def _heading(plan: Plan) -> list[tuple[str, str]]:
         ("Model", f"{plan.model_class} in {plan.dtype} on {plan.device}"),
     ]
     kernels = {f"{e.kernel} in {e.compute_dtype}" for e in plan.entries if e.kernel}
+    rounded = {entry.inference_dtype for entry in plan.entries} - {None}
+    kernels |= {f"with {dtype} inputs for inference" for dtype in rounded}
     if kernels:
         lines.append(("Kernels", ", ".join(sorted(kernels))))
     if plan.world_size > 1:

@@ -10,17 +10,16 @@ import torch
 
 from loadstone import Encoding, GroupedEncoding, Packing
 from loadstone.builtin.cpu.act_order import sort_columns, sorted_length
-from loadstone.builtin.cpu.description import UNIT, describe, has_kernel, parse
+from loadstone.builtin.cpu.described import described_operator
+from loadstone.builtin.cpu.description import UNIT, describe, has_kernel
 from loadstone.builtin.cpu.extensions import (
     DTYPE_CODES,
-    NOT_BUILT,
     Fields,
-    InPlace,
     Specs,
-    define_operator,
     import_extension,
     is_turned_off,
 )
+from loadstone.builtin.cpu.integer import WithIntegerKernel
 
 
 @functools.cache
@@ -41,17 +40,16 @@ def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
 
 
 @dataclass(frozen=True)
-class Grouped(InPlace):
+class Grouped(WithIntegerKernel):
     encoding: GroupedEncoding
     _description: str = field(init=False, compare=False, repr=False)
-    _other_keys: tuple[str, ...] = field(init=False, compare=False, repr=False)
 
     kernel = "loadstone.grouped_linear"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         description = describe(self.encoding, self.columns, self._canonical.columns)
         object.__setattr__(self, "_description", description)
-        object.__setattr__(self, "_other_keys", tuple(self.specs())[1:])
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
         return _OPERATOR(
@@ -105,39 +103,4 @@ def _pick_columns(codes: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return codes.gather(1, index.to(codes.device).expand(len(codes), -1))
 
 
-def _linear(
-    inputs: torch.Tensor, packed: torch.Tensor, others: list[torch.Tensor], description: str
-) -> torch.Tensor:
-    module, weight = _module(), parse(description)
-    if module is None:
-        raise RuntimeError(NOT_BUILT)
-    (tokens, columns), rows = inputs.shape, packed.shape[0]
-    tensors = [each.contiguous() for each in (packed, *others)]
-    addresses = [each.data_ptr() for each in tensors]
-    sizes = [*[rows * size for size in weight.row_bytes], *weight.table_bytes]
-    # The kernel trusts its arguments. A sharding wrapper may have freed a parameter's memory.
-    if (
-        columns != weight.columns
-        or [each.nbytes for each in tensors] != sizes
-        or (sizes[0] and not all(addresses))
-    ):
-        raise RuntimeError(
-            f"Tensors {[list(each.shape) for each in tensors]} do not hold a weight in "
-            f"{weight.name} with {columns} inputs."
-        )
-    outputs = inputs.new_empty((tokens, rows))
-    if not (tokens and rows and columns):
-        return outputs.zero_()
-    inputs = inputs.contiguous()
-    module.linear(
-        weight.struct,
-        *(inputs.data_ptr(), DTYPE_CODES[inputs.dtype], tokens, columns, rows),
-        *(outputs.data_ptr(), torch.get_num_threads(), *addresses),
-    )
-    return outputs
-
-
-_OPERATOR = define_operator(
-    "grouped_linear(Tensor inputs, Tensor packed, Tensor[] others, str description) -> Tensor",
-    _linear,
-)
+_OPERATOR = described_operator("grouped_linear", _module)

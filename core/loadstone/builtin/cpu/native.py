@@ -16,11 +16,11 @@ from loadstone import Encoding, Packing, SymmetricInt
 from loadstone.builtin.cpu.extensions import (
     DTYPE_CODES,
     NOT_BUILT,
-    InPlace,
     define_operator,
     import_extension,
     is_turned_off,
 )
+from loadstone.builtin.cpu.integer import WithIntegerKernel
 
 Fields = Mapping[str, torch.Tensor]
 
@@ -48,7 +48,7 @@ def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
 
 
 @dataclass(frozen=True)
-class Native(InPlace):
+class Native(WithIntegerKernel):
     encoding: SymmetricInt
 
     kernel = "loadstone.symmetric_linear"
