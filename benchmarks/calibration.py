@@ -92,7 +92,8 @@ def main() -> None:
         del save
         figures["size_mib"] = loadstone.plan(output).weight_bytes >> 20
         for text in options.texts:
-            figures[text.name] = round(loadstone.compare(folder, output, text=text).kl, 4)
+            found = loadstone.compare(folder, output, text=text, round_activations=False)
+            figures[text.name] = round(found.kl, 4)
     print(json.dumps(figures))
 
 

@@ -35,7 +35,9 @@ def main() -> None:
     print("| Scheme | Model dtype | MiB | Mean KL |\n|---|---|---|---|")
     for scheme in options.schemes:
         for dtype in options.dtypes:
-            model = loadstone.load(options.model, quantize=scheme, dtype=dtype, progress=False)
+            model = loadstone.load(
+                options.model, quantize=scheme, dtype=dtype, round_activations=False, progress=False
+            )
             gap = reference - _log_probabilities(model, windows)
             mib, divergence = loadstone.report(model).weight_bytes >> 20, reference.exp() * gap
             print(f"| {scheme} | {dtype} | {mib} | {divergence.sum(-1).mean():.4f} |")
