@@ -1,18 +1,13 @@
-"""The CUDA packings, with no GPU: against the documented layout, and under fake tensors."""
+"""The int4 packing that serves without Triton: against the documented layout, and on fakes."""
 
 import functools
-import importlib.util
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from loadstone_cuda import devices, int4, int8
+from loadstone_cuda import devices, int4
 
 import loadstone
-from loadstone import Backend, LoadstoneWarning, SymmetricInt
+from loadstone import Backend, SymmetricInt
 from loadstone.lowbit.packed import Packed
 from tests.cuda import tinygemm
 from tests.devices.machines import offering, on_fakes, packed_in_blocks, traced
@@ -20,6 +15,11 @@ from tests.models import outputs, reference, saved
 from tests.rounding import assert_close, dequantized, rounded
 
 pack = functools.partial(devices.pack, (8, 0), False)
+
+
+@pytest.fixture(autouse=True)
+def without_triton(monkeypatch):
+    monkeypatch.setattr(devices, "has_triton", lambda: False)
 
 
 @pytest.fixture
@@ -52,9 +52,8 @@ def test_int4_lies_as_the_kernel_reads_it(emulated, shape, group):
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("kind", [(4, 64), (8, None)])
-def test_any_scale_reads_back_exactly(emulated, kind, scale_dtype):
-    weight, packing = random(21, 200), pack(SymmetricInt(*kind, scale_dtype), 21, 200)
+def test_any_scale_reads_back_exactly(emulated, scale_dtype):
+    weight, packing = random(21, 200), pack(SymmetricInt(4, 64, scale_dtype), 21, 200)
     read = packing.read(packed_in_blocks(packing, weight, 8), 8, 21)
     torch.testing.assert_close(read, packing.encoding.encode(weight[8:]), rtol=0, atol=0)
 
@@ -69,18 +68,11 @@ def test_a_model_computes_on_int4_and_keeps_the_cpus_state(tmp_path, emulated, f
     torch.testing.assert_close(model.state_dict(), on_cpu.state_dict(), rtol=0, atol=0)
 
 
-def test_a_kernel_that_cannot_run_is_replaced_with_a_warning(llama, emulated):
-    with pytest.warns(LoadstoneWarning, match="loadstone_cuda.int8_matmul failed its check"):
-        model = loadstone.load(llama, quantize="int8", **emulated)
-    expected = dequantized(reference(llama), loadstone.report(model))
-    torch.testing.assert_close(outputs(model), outputs(expected))
-
-
 @pytest.mark.parametrize(
     ("capability", "rocm", "kind", "expected"),
     [
         ((9, 0), False, (4, 128), int4.Int4),
-        ((8, 6), False, (8, None), int8.Int8),
+        ((8, 6), False, (8, None), None),
         ((7, 5), False, (4, 32), None),
         ((7, 5), False, (8, None), None),
         ((9, 4), True, (4, 32), None),
@@ -100,9 +92,8 @@ def test_int4_takes_no_more_rows_than_a_launch_grid_holds():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("kind", [(4, 32), (8, None)])
-def test_operator_calls_under_fake_tensors(kind, dtype):
-    packing = pack(SymmetricInt(*kind), 100, 576)
+def test_operator_calls_under_fake_tensors(dtype):
+    packing = pack(SymmetricInt(4, 32), 100, 576)
     with on_fakes(packing) as (stored, calls):
         packing.write(stored, 0, packing.read(stored, 0, 100))
         for batch, on_kernel in ((257, False), (256, True), (1, True)):
@@ -111,41 +102,9 @@ def test_operator_calls_under_fake_tensors(kind, dtype):
             )
             assert (result.shape, result.dtype) == ((batch, 100), dtype)
             assert (packing.kernel in calls) == on_kernel
-        assert calls[packing.kernel][0].dtype == (packing.compute_dtype or dtype)
+        assert calls[packing.kernel][0].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("kind", [(4, 32), (8, None)])
-def test_a_product_compiles_whole(kind):
-    packing = pack(SymmetricInt(*kind), 100, 512)
+def test_a_product_compiles_whole():
+    packing = pack(SymmetricInt(4, 32), 100, 512)
     assert packing.kernel.partition(".")[2] in traced(packing, random(3, 512).bfloat16())
-
-
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
-def test_the_triton_kernel():
-    # Triton decides whether to interpret as it is imported, so that needs a process of its own.
-    command = [sys.executable, "-m", "tests.cuda.interpreted"]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    root = Path(__file__).parents[2]
-    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
-@pytest.mark.parametrize("batch", [1, 64])
-@pytest.mark.parametrize(("dtype", "itemsize"), [("bf16", 2), ("fp16", 2), ("fp32", 4)])
-def test_the_triton_kernel_compiles_for_ampere(tmp_path, monkeypatch, dtype, itemsize, batch):
-    import triton
-    from loadstone_cuda.int8_kernel import _kernel, choose_tile
-    from triton.backends.compiler import GPUTarget
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kinds = [f"*{dtype}", "*i8", "*fp32", f"*{dtype}", *["i32"] * 3, *["constexpr"] * 3]
-    source = triton.compiler.ASTSource(
-        _kernel,
-        dict(zip(_kernel.arg_names, kinds, strict=True)),
-        dict(zip(_kernel.arg_names[-3:], choose_tile(batch, itemsize), strict=True)),
-        {(index,): [["tt.divisibility", 16]] for index in (0, 1, 2, 3, 5, 6)},
-    )
-    binary = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": 4, "num_stages": 3})
-    assert binary.metadata.shared <= 64 << 10
-    assert ("mma.sync" in binary.asm["ptx"]) == (itemsize == 2)

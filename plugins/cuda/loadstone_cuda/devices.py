@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import re
 
@@ -10,9 +11,10 @@ import psutil
 import torch
 
 from loadstone import Backend, Encoding, OptionError, Packing, SymmetricInt, format_bytes
-from loadstone_cuda import VISIBILITY
+from loadstone_cuda import VISIBILITY, int4
 
-# PyTorch's int4 kernel needs bfloat16 tensor cores, and Triton supports nothing older.
+_TURING = (7, 5)
+# PyTorch's int4 kernel needs bfloat16 tensor cores, and Triton uses none on older cards.
 _AMPERE = (8, 0)
 # Jetson Thor has both capabilities, because CUDA 13 renumbered it.
 _THOR = {(10, 1), (11, 0)}
@@ -109,14 +111,20 @@ def _get_free_memory(device: torch.device, integrated: bool) -> int:
 def pack(
     capability: tuple[int, int], rocm: bool, encoding: Encoding, rows: int, columns: int
 ) -> Packing | None:
-    if not isinstance(encoding, SymmetricInt) or capability < _AMPERE:
-        return None
-    # Registering their operators takes time, which a load onto another device should not pay.
-    from loadstone_cuda import int4, int8
+    if capability >= _TURING and has_triton():
+        # Registering the operators takes time, which a load onto another device should not pay.
+        from loadstone_cuda import grouped
 
-    if encoding.bits == 8:
-        return int8.Int8(encoding, rows, columns) if encoding.group_size is None else None
+        if packing := grouped.pack(encoding, rows, columns, tensor_cores=capability >= _AMPERE):
+            return packing
     # On ROCm the same operator has another layout.
-    if rocm or encoding.group_size not in int4.GROUP_SIZES or rows > int4.MAX_ROWS:
+    if rocm or capability < _AMPERE or not isinstance(encoding, SymmetricInt):
+        return None
+    if encoding.bits != 4 or encoding.group_size not in int4.GROUP_SIZES or rows > int4.MAX_ROWS:
         return None
     return encoding.with_bfloat16_scales(int4.Int4, rows, columns)
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
