@@ -16,14 +16,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
 from loadstone.base.errors import LoadstoneError
 from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.grouped import GroupedEncoding
+from loadstone.lowbit.operators import Handle
 from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.serialization import encoding_to_json
 from loadstone.lowbit.stack import StackEncoding, pack_matrices
@@ -43,9 +46,19 @@ class Held:
     stack: tuple[int, ...]
     round_activations: bool | None = None
     keys: tuple[str, ...] = dataclasses.field(init=False)
+    handle: Handle = dataclasses.field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "keys", tuple(self.packing.specs()))
+        handle = Handle.of(self.packing, self.stack)
+        vars(self).update(keys=handle.keys, handle=handle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A handle means nothing in another process."""
+        return {key: value for key, value in vars(self).items() if key != "handle"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @property
     def may_round(self) -> bool:
@@ -88,7 +101,26 @@ class LowBit(nn.Module):
         held = self.__dict__["_held"].get(name)
         if held is None:
             return super().__getattr__(name)
-        return LowBitWeight.of(self.packed(name), held.dtype, held.transposed)
+        # Experts have no `forward` of ours, so their weight carries the choice of kernel.
+        may_round = bool(held.stack) and self._may_round(name)
+        if is_dynamo_compiling():
+            return self._traced(name, held.transposed, may_round)
+        return LowBitWeight.of(self.packed(name), held.dtype, held.transposed, may_round)
+
+    def _may_round(self, name: str) -> bool:
+        """Trainers compare passes with gradients and without, so both must use one kernel."""
+        return not (self.training or torch.is_grad_enabled()) and self._held[name].may_round
+
+    def _traced(self, name: str, transposed: bool, may_round: bool) -> torch.Tensor:
+        # This imports the compiler, which would slow the start of every other program.
+        from loadstone.lowbit.traced import traced_weight
+
+        held = self._held[name]
+        parts = [self._parameters[f"{name}_{key}"] for key in held.keys]
+        weight: torch.Tensor = traced_weight(
+            parts, held.handle.name, held.dtype, transposed, may_round
+        )
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._held:
@@ -170,9 +202,11 @@ def _digest(encoding: Encoding) -> int | None:
 
 
 class _PlainEmbedding(LowBit):
-    """Looks rows up directly, which ``torch.compile`` can follow."""
+    """Looks rows up directly."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if is_dynamo_compiling():
+            return F.embedding(input, self._traced("weight", False, False))
         rows = self.packed("weight").pick_rows(input.flatten(), self._held["weight"].dtype)
         return rows.view(*input.shape, rows.shape[1])
 
@@ -181,20 +215,24 @@ class _PlainLinear(LowBit):
     """Calls the kernel directly, when the class adds nothing to ``x @ w + b``."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if (
+        needs_torch = (
             input.requires_grad
             or torch._C._is_any_autocast_enabled()
             # A batched or dual input carries a derivative without showing `requires_grad`.
             or torch._C._are_functorch_transforms_active()
             or forward_ad._current_level >= 0
-        ):
+        )
+        if is_dynamo_compiling():
+            weight = self._traced("weight", False, not needs_torch and self._may_round("weight"))
+            flat = F.linear(
+                input.reshape(-1, input.shape[-1]), weight, self._parameters.get("bias")
+            )
+            return flat.view(*input.shape[:-1], flat.shape[1])
+        if needs_torch:
             outputs: torch.Tensor = self._dense_class.forward(self, input)
             return outputs
         packed = self.packed("weight")
-        # Trainers compare passes with gradients and without, so both must use one kernel.
-        infers = not (self.training or torch.is_grad_enabled())
-        may_round = infers and self._held["weight"].may_round
-        outputs = packed.linear(input.reshape(-1, input.shape[-1]), may_round)
+        outputs = packed.linear(input.reshape(-1, input.shape[-1]), self._may_round("weight"))
         outputs = outputs.view(*input.shape[:-1], packed.packing.rows)
         bias = self._parameters.get("bias")
         return outputs if bias is None else (outputs + bias).to(outputs.dtype)

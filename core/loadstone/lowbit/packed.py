@@ -155,6 +155,21 @@ class Packed:
             outputs[:, span] = inputs @ rows.T
         return outputs
 
+    def matmul(self, inputs: torch.Tensor, transposed: bool, may_round: bool) -> torch.Tensor:
+        """``inputs @ weight.T`` if `transposed`, and otherwise ``inputs @ weight``."""
+        return self.linear(inputs, may_round) if transposed else self.transposed_linear(inputs)
+
+    def grouped_matmul(
+        self, inputs: torch.Tensor, ends: torch.Tensor, transposed: bool, may_round: bool
+    ) -> torch.Tensor:
+        """`matmul` for inputs that are sorted by matrix. `ends` has the end of each one's rows."""
+        outputs = inputs.new_zeros(len(inputs), self.shape[-2 if transposed else -1])
+        for index, (start, stop) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            if start < stop:
+                matrix = self.matrix((index,))
+                outputs[start:stop] = matrix.matmul(inputs[start:stop], transposed, may_round)
+        return outputs
+
     def transposed_linear(self, inputs: torch.Tensor) -> torch.Tensor:
         """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
         if (product := self.packing.transposed_linear(self.stored, inputs)) is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -33,21 +32,31 @@ class LowBitWeight(ReadOnlyTensor):
     )
     _packed: Packed
     _transposed: bool
+    _may_round: bool
 
     @classmethod
-    def of(cls, packed: Packed, dtype: torch.dtype, transposed: bool) -> LowBitWeight:
+    def of(
+        cls, packed: Packed, dtype: torch.dtype, transposed: bool, may_round: bool = False
+    ) -> LowBitWeight:
         shape = swap_last_two(packed.shape) if transposed else packed.shape
         weight = cls._shell(shape, dtype, packed.device)
-        weight._packed, weight._transposed = packed, transposed
+        weight._packed, weight._transposed, weight._may_round = packed, transposed, may_round
         return weight
+
+    def _with(self, packed: Packed) -> LowBitWeight:
+        return LowBitWeight.of(packed, self.dtype, self._transposed, self._may_round)
+
+    @property
+    def _rounds(self) -> bool:
+        """Gradients may have been turned on since the weight was taken from its module."""
+        return self._may_round and not torch.is_grad_enabled()
 
     def _values(self) -> torch.Tensor:
         dense = self._packed.dequantize(self.dtype)
         return dense.mT.contiguous() if self._transposed else dense
 
     def _matmul(self, inputs: torch.Tensor, index: tuple[int, ...] = ()) -> torch.Tensor:
-        packed = self._packed.matrix(index)
-        return packed.linear(inputs) if self._transposed else packed.transposed_linear(inputs)
+        return self._packed.matrix(index).matmul(inputs, self._transposed, self._rounds)
 
     def __repr__(self) -> str:  # type: ignore[override]
         encoding = self._packed.packing.encoding.name
@@ -103,14 +112,15 @@ def _run_dequantized(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _alias(weight: LowBitWeight) -> torch.Tensor:
-    return LowBitWeight.of(weight._packed, weight.dtype, weight._transposed)
+    return weight._with(weight._packed)
 
 
 def _permute(weight: LowBitWeight, dims: Sequence[int]) -> torch.Tensor | None:
     order, unmoved = tuple(dim % weight.ndim for dim in dims), tuple(range(weight.ndim))
     if order not in (unmoved, swap_last_two(unmoved)):
         return None
-    return LowBitWeight.of(weight._packed, weight.dtype, weight._transposed == (order == unmoved))
+    transposed = weight._transposed == (order == unmoved)
+    return LowBitWeight.of(weight._packed, weight.dtype, transposed, weight._may_round)
 
 
 def _transpose(weight: LowBitWeight, first: int = 0, second: int = 1) -> torch.Tensor | None:
@@ -123,13 +133,13 @@ def _cast(weight: LowBitWeight, **options: Any) -> torch.Tensor | None:
     """The weight stays packed only under the cast that autocast makes before a matmul."""
     if options != {"dtype": torch.get_autocast_dtype(weight.device.type)}:
         return None
-    return LowBitWeight.of(weight._packed, options["dtype"], weight._transposed)
+    return LowBitWeight.of(weight._packed, options["dtype"], weight._transposed, weight._may_round)
 
 
 def _select(weight: LowBitWeight, dim: int, index: int) -> torch.Tensor | None:
     if weight.ndim != 3 or dim % 3:
         return None
-    return LowBitWeight.of(weight._packed.matrix((index,)), weight.dtype, weight._transposed)
+    return weight._with(weight._packed.matrix((index,)))
 
 
 def _index(weight: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
@@ -138,7 +148,7 @@ def _index(weight: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torc
         return None
     if index is None or index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
         return None
-    return LowBitWeight.of(weight._packed.pick_matrices(index), weight.dtype, weight._transposed)
+    return weight._with(weight._packed.pick_matrices(index))
 
 
 def _embedding(weight: torch.Tensor, index: torch.Tensor, *_: Any) -> torch.Tensor | None:
@@ -179,11 +189,7 @@ def _grouped_mm(
         return None
     if offs is None or (inputs.ndim, weight.ndim) != (2, 3) or any(x is not None for x in rest):
         return None
-    outputs = inputs.new_zeros(len(inputs), weight.shape[2])
-    for index, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
-        if start < stop:
-            outputs[start:stop] = weight._matmul(inputs[start:stop], (index,))
-    return outputs
+    return weight._packed.grouped_matmul(inputs, offs, weight._transposed, weight._rounds)
 
 
 _RULES: dict[str, Callable[..., torch.Tensor | None]] = {

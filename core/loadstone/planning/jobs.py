@@ -100,7 +100,9 @@ def _packing(
 
 def _inference_dtype(match: Match, held: Held | None) -> str | None:
     is_linear = any(is_plain_linear(type(slot.module)) for slot in match.slots)
-    dtype = held.packing.inference_dtype if held and held.may_round and is_linear else None
+    if held is None or not held.may_round or not (is_linear or held.stack):
+        return None
+    dtype = held.packing.inference_dtype
     return None if dtype is None else dtype_name(dtype)
 
 

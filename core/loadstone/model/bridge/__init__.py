@@ -110,6 +110,7 @@ class _Quantizer(HfQuantizer):
     """What ``Trainer``, ``generate`` and ``save_pretrained`` ask of a quantized model."""
 
     is_trainable = True
+    is_compileable = True
 
     def is_serializable(self) -> bool:
         return True
