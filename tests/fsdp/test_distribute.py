@@ -17,6 +17,7 @@ from loadstone import LoadstoneError, ModelChange, OptionError, hookimpl
 from loadstone.base.request import make_request
 from loadstone.sources.relay import RelayingPlugins
 from tests.fsdp.training import Custom, assert_same, batch, sharded, train, units, whole
+from tests.lowbit import test_native
 from tests.models import assert_identical, outputs, reference, saved, tiny
 from tests.ranks.workers import Ranks
 
@@ -83,6 +84,17 @@ def test_a_low_bit_peft_model_is_sharded_with_the_values_that_it_had(ranks, llam
     adapter = peft.get_peft_model_state_dict(loadstone.load(llama, lora=config, seed=0))
     peft.set_peft_model_state_dict(expected, adapter)
     assert_same(ranks(2).run(run), train(expected))
+
+
+@test_native.pytestmark
+@pytest.mark.parametrize(("dtype", "option"), [("bf16", False), ("fp32", True), ("bf16", None)])
+def test_a_low_bit_model_keeps_its_choice_of_kernel(ranks, llama, dtype, option):
+    def run():
+        model = loadstone.load(llama, quantize="int4", dtype=dtype, round_activations=option)
+        before = outputs(model)
+        return torch.equal(outputs(loadstone.distribute(model, "ddp")), before)
+
+    assert all(ranks(2).run(run))
 
 
 def test_a_meta_model_is_sharded_as_it_is_filled(ranks, tmp_path):

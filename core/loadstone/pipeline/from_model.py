@@ -25,7 +25,7 @@ from loadstone.lazy.node import Callback, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy
 from loadstone.lora.meta_attachment import refuse_merging
-from loadstone.lowbit.module import make_dense
+from loadstone.lowbit.module import LowBit, make_dense
 from loadstone.model.config import choose_dtype
 from loadstone.model.slots import slots_of, tied_slots
 from loadstone.pipeline.context import LoadContext
@@ -38,7 +38,8 @@ from loadstone.saving.state_dict import local_shards, tensors_of_model
 @contextmanager
 def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
     """Every rank takes the main rank's values. A failure leaves the model as it was."""
-    request, plugins, group = context.request, context.plugins, context.group
+    plugins, group = context.plugins, context.group
+    request = dataclasses.replace(context.request, round_activations=_rounding_of(model))
     check_can_be_filled(model, request, "distribute")
     empty = {slots[0].name for slots in tied_slots(model) if slots[0].get().is_meta}
     if empty and group.is_main:
@@ -86,6 +87,13 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
         )
     if hasattr(model, "peft_config") and not isinstance(model, PreTrainedModel):
         refuse_merging(model)
+
+
+def _rounding_of(model: nn.Module) -> bool | None:
+    """The `round_activations` that it was loaded with. If its parts differ, the most exact."""
+    low_bit = (module for module in model.modules() if isinstance(module, LowBit))
+    asked = {held.round_activations for module in low_bit for held in module._held.values()}
+    return next((each for each in (False, None, True) if each in asked), None)
 
 
 def _find_differences(
