@@ -142,3 +142,20 @@ def test_a_full_device_is_not_taken_for_a_faulty_kernel():
     with pytest.raises(ResourceError, match="0 bytes free"):
         packing_on(kernels.Int8, allocate=full)
     assert packing_on(kernels.Int8).kernel
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.1])
+def test_the_product_of_the_backward_pass_is_checked_too(factor):
+    class WithBackward(type(SymmetricInt(4, 32).canonical(1, 1))):
+        kernel = "toy.linear"
+
+        def transposed_linear(self, stored, inputs):
+            weight = self.encoding.decode(self.read(stored, 0, self.rows))
+            return inputs.float() @ weight * factor
+
+    backend = probes.with_checked_kernels(Backend("toy", CPU, pack=WithBackward))
+    if factor == 1:
+        assert isinstance(backend.pack(SymmetricInt(4, 32), 8, 64), WithBackward)
+        return
+    with pytest.warns(LoadstoneWarning, match="toy.linear failed.*off by"):
+        assert backend.pack(SymmetricInt(4, 32), 8, 64) is None

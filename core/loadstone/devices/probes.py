@@ -165,14 +165,16 @@ def _compare_with_reference(backend: Backend, packing: Packing) -> str | None:
         return "a packed weight reads back changed"
     supported = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
     dtypes = [packing.compute_dtype] if packing.compute_dtype else supported
-    kernels = [packing.linear, *([packing.inference_linear] if packing.inference_dtype else [])]
+    products = [(packing.linear, weight.T), (packing.transposed_linear, weight)]
+    if packing.inference_dtype:
+        products.append((packing.inference_linear, weight.T))
     for dtype in dtypes:
-        for batch, kernel in itertools.product(_BATCHES, kernels):
-            inputs = _random_matrix(batch, packing.columns)
+        for batch, (kernel, matrix) in itertools.product(_BATCHES, products):
+            inputs = _random_matrix(batch, len(matrix))
             outputs = kernel(stored, inputs.to(device, dtype, copy=True))
             if outputs is None:
                 continue
-            expected = inputs @ weight.T
+            expected = inputs @ matrix
             if outputs.shape != expected.shape:
                 return f"it gave the shape {list(outputs.shape)}, not {list(expected.shape)}"
             error = (outputs.cpu().float() - expected).abs().max() / expected.square().mean().sqrt()
