@@ -48,7 +48,8 @@ bench-gpu: $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python -m benchmarks.gpu $(ARGS)
 
 # The tests run only tiny models in llama.cpp, which compiles much sooner without optimisation.
-$(VENV)/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0
+# Without GGML_NATIVE, it rounds alike on every x86 processor.
+$(VENV)/.dev: export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0
 
 $(VENV)/.dev $(VENV)-bench/.bench: pyproject.toml setup.py constraints.txt $(wildcard native/*) \
 		$(PLUGINS:%=%pyproject.toml)

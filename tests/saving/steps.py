@@ -31,8 +31,8 @@ def at_each_step(action):
 
     def before(kind, function, counts=lambda *_, **__: True):
         def stepping(*args, **kwargs):
-            with lock:
-                if counts(*args, **kwargs):
+            if counts(*args, **kwargs):  # An action may wait for a thread that opens other files.
+                with lock:
                     action(kind)
             return function(*args, **kwargs)
 
