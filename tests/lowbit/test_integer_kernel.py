@@ -189,3 +189,9 @@ def test_training_never_rounds_its_activations(source):
     model = loadstone.load(source, quantize="int4", dtype="bf16", lora=peft.LoraConfig())
     assert kernels_of(model) == INTEGER
     assert kernels_of(model, grad=True) == kernels_of(model.train()) == FLOAT
+
+
+def test_weights_that_fsdp_shards_keep_their_kernels(source):
+    plan = loadstone.plan(source, quantize="int4", dtype="bf16", strategy="fsdp", world_size=2)
+    entry = plan["model.layers.0.mlp.up_proj.weight"]
+    assert (entry.kernel, entry.inference_dtype) == ("loadstone.symmetric_linear", "int8")

@@ -89,13 +89,11 @@ def _packing(
     inputs: LoadInputs, match: Match, spec: ShardSpec, encoding: Encoding, rows: int, columns: int
 ) -> Packing:
     """A kernel's own layout may interleave rows, which ranks cannot join nor embeddings pick."""
-    if not spec.gathered:
-        packing = pack_matrices(
-            encoding, rows, columns, lambda each: inputs.backend.packing(each, rows, columns)
-        )
-        if packing.is_canonical or not any(is_embedding(slot.module) for slot in match.slots):
-            return packing
-    return encoding.canonical(rows, columns)
+    packing = pack_matrices(
+        encoding, rows, columns, lambda each: inputs.backend.packing(each, rows, columns)
+    )
+    needs_rows = spec.gathered or any(is_embedding(slot.module) for slot in match.slots)
+    return encoding.canonical(rows, columns) if needs_rows and not packing.is_canonical else packing
 
 
 def _inference_dtype(match: Match, held: Held | None) -> str | None:
