@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
 from torch import nn
 
-from loadstone.base.errors import LoadstoneWarning, OptionError
+from loadstone.base.errors import OptionError, warn
 from loadstone.distributed.rank_group import rank_group
 from loadstone.execution.modes import weight_mode
 from loadstone.model.holding import ranks_of
@@ -86,10 +85,8 @@ def _warn_if_resized(model: nn.Module, source: SourceRecord, destination: Output
     loaded = config.get("vocab_size")
     size = getattr(getattr(model, "config", None), "vocab_size", None)
     if loaded and size and size != loaded:
-        warnings.warn(
+        warn(
             f"The vocabulary was resized from {loaded:,} to {size:,} tokens, and "
             f"{destination.path} gets the tokenizer as it was at the load. To keep added tokens, "
-            "save the model and your tokenizer to a folder, and convert that folder.",
-            LoadstoneWarning,
-            stacklevel=3,
+            "save the model and your tokenizer to a folder, and convert that folder."
         )
