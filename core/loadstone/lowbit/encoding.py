@@ -160,6 +160,23 @@ class Packing(ABC):
         """``inputs @ weight`` for 2-D inputs, as a backward pass needs; None to dequantize."""
         return None
 
+    def grouped_linear(
+        self,
+        stored: Fields,
+        inputs: torch.Tensor,
+        ends: torch.Tensor,
+        transposed: bool,
+        may_round: bool,
+    ) -> torch.Tensor | None:
+        """The products of a stack of matrices, such as experts; None to have them run one by one.
+
+        Each stored tensor has one more dim, in front, for the matrices. The rows of the 2-D
+        `inputs` are sorted by matrix, and the integers `ends` say where each matrix's rows end.
+        Rows past the last end give zeros. The product is ``inputs @ weight.T`` if `transposed`,
+        and otherwise ``inputs @ weight``. `may_round` allows what `inference_linear` does.
+        """
+        return None
+
     def exported(self, stored: Fields) -> Fields:
         """A canonical packing's tensors as ``state_dict`` shows them."""
         return stored

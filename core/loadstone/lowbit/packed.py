@@ -129,23 +129,24 @@ class Packed:
         packing = self.packing
         return self.repacked(packing.encoding.canonical(packing.rows, packing.columns))
 
-    def linear(self, inputs: torch.Tensor, may_round: bool = False) -> torch.Tensor:
-        """``inputs @ weight.T`` for one matrix and 2-D inputs, in their dtype."""
+    def _check_inputs(self, inputs: torch.Tensor, width: int) -> None:
         if not inputs.is_floating_point():
             raise RuntimeError(
                 f"A low-bit layer needs floating inputs, not {inputs.dtype}. Its parameters are "
                 "packed integers: take the dtype from its weight."
             )
-        if inputs.shape[1] != self.packing.columns:
-            raise RuntimeError(
-                f"A layer with {self.packing.columns} inputs was given {inputs.shape[1]}."
-            )
+        if inputs.shape[1] != width:
+            raise RuntimeError(f"A layer with {width} inputs was given {inputs.shape[1]}.")
         if next(iter(self.stored.values())).is_meta and not inputs.is_meta:
             # An operator would run its meta form, and return uninitialised memory.
             raise RuntimeError(
                 f"The inputs are on {inputs.device}, but this low-bit weight is on the meta device "
                 "and has no values. Load the model with its weights."
             )
+
+    def linear(self, inputs: torch.Tensor, may_round: bool = False) -> torch.Tensor:
+        """``inputs @ weight.T`` for one matrix and 2-D inputs, in their dtype."""
+        self._check_inputs(inputs, self.packing.columns)
         kernel = self.packing.inference_linear if may_round else self.packing.linear
         outputs = kernel(self.stored, inputs) if inputs.shape[0] else None
         if outputs is not None:
@@ -163,6 +164,13 @@ class Packed:
         self, inputs: torch.Tensor, ends: torch.Tensor, transposed: bool, may_round: bool
     ) -> torch.Tensor:
         """`matmul` for inputs that are sorted by matrix. `ends` has the end of each one's rows."""
+        self._check_inputs(inputs, self.shape[-1 if transposed else -2])
+        if ends.shape != self.stack:
+            raise RuntimeError(f"{self.stack[0]} matrices were given {ends.numel()} offsets.")
+        if len(inputs):
+            outputs = self.packing.grouped_linear(self.stored, inputs, ends, transposed, may_round)
+            if outputs is not None:
+                return outputs.to(inputs.dtype)
         outputs = inputs.new_zeros(len(inputs), self.shape[-2 if transposed else -1])
         for index, (start, stop) in enumerate(itertools.pairwise([0, *ends.tolist()])):
             if start < stop:
