@@ -23,6 +23,7 @@ def extension(name: str, source: str, *flags: str) -> Extension:
 setup(
     ext_modules=[
         extension("loadstone.lowbit._symmetric", "symmetric.c"),
+        extension("loadstone.builtin.cpu._dense", "dense.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._matmul", "matmul.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._matmul512", "matmul512.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._integer", "integer.c", "-fopenmp"),

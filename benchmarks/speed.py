@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -58,12 +60,21 @@ def _llama_cpp(program: str, path: Path) -> Speeds:
     return prompt, decoding
 
 
+def _command(folder: Path) -> float:
+    """The speed of decoding that ``loadstone run`` prints."""
+    flags = ["--quantize", "int4", "--temperature", "0", "--max-new-tokens", str(NEW_TOKENS + 1)]
+    command = [sys.executable, "-m", "loadstone", "run", str(folder), "--no-chat", *flags]
+    run = subprocess.run([*command, "--prompt", "Once"], check=True, capture_output=True, text=True)
+    return float(re.findall(r"([\d.]+)\s+tokens/s", run.stderr)[-1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_bench", help="llama-bench, built for this processor")
     parser.add_argument("--model", default=model.DEFAULT)
     parser.add_argument("--runs", type=int, default=3)
     options, runs = parser.parse_args(), defaultdict(list)
+    command_runs = []
     folder = model.folder_of(options.model)
     models = {
         "integer kernel": loadstone.load(folder, quantize="int4"),
@@ -77,9 +88,11 @@ def main() -> None:
             for name, loaded in models.items():
                 runs[name].append(_loadstone(loaded))
             runs["llama.cpp"].append(_llama_cpp(options.llama_bench, path))
+            command_runs.append(_command(folder))
     for name, each in runs.items():
         prompt, decoding = map(statistics.median, zip(*each, strict=True))
         print(f"{name}: {prompt:.1f} tokens/s for the prompt, {decoding:.1f} when decoding")
+    print(f"loadstone run: {statistics.median(command_runs):.1f} tokens/s when decoding")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SHIPPED = (".py", ".pyi", ".typed", ".template")
-EXTENSIONS = {"_symmetric", "_matmul", "_matmul512", "_grouped", "_grouped512", "_integer"}
+EXTENSIONS = {"_symmetric", "_dense", "_matmul", "_matmul512", "_grouped", "_grouped512", "_integer"}
 
 CORE_ALONE = """
 import sys, loadstone

@@ -29,6 +29,9 @@ class Backend:
         pack: given an encoding and a weight's rows and columns, the packing of a kernel that
             takes it; or None, and the weight stays canonical and computes by dequantizing.
             The core tries each kind of kernel on a small matrix before it relies on it.
+        head_linear: given a dense weight and inputs with any leading dims, ``inputs @ weight.T``;
+            or None, and torch computes it. It serves the head of a low-bit model in inference.
+            Pickled models refer to it, so it must be a function of a module.
         free_memory: the bytes that this rank may still take on the device; None if unknown.
         allocate: uninitialised memory for a weight; by default ``torch.empty`` on the device, or
             huge pages on the CPU.
@@ -53,6 +56,7 @@ class Backend:
     dtypes: Sequence[torch.dtype] | None = None
     group_size: int | None = None
     pack: Callable[[Encoding, int, int], Packing | None] = lambda encoding, rows, columns: None
+    head_linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None] | None = None
     free_memory: Callable[[], int | None] = lambda: None
     allocate: Callable[[Sequence[int], torch.dtype], torch.Tensor] | None = None
     upload: Callable[[torch.Tensor], torch.Tensor] = lambda block: block

@@ -153,8 +153,12 @@ class Packing(ABC):
         return None
 
     def inference_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
-        """A quicker `linear` that may round its inputs. Training never calls it."""
-        return self.linear(stored, inputs)
+        """A quicker `linear` that may round its inputs; None to use that. Training never calls it.
+
+        The inputs have any number of leading dims, and the outputs have their dtype. Reshaping
+        would be a large part of the time that decoding spends outside the kernel.
+        """
+        return None
 
     def transposed_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
         """``inputs @ weight`` for 2-D inputs, as a backward pass needs; None to dequantize."""

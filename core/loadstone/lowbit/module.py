@@ -215,27 +215,30 @@ class _PlainLinear(LowBit):
     """Calls the kernel directly, when the class adds nothing to ``x @ w + b``."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        needs_torch = (
-            input.requires_grad
-            or torch._C._is_any_autocast_enabled()
-            # A batched or dual input carries a derivative without showing `requires_grad`.
-            or torch._C._are_functorch_transforms_active()
-            or forward_ad._current_level >= 0
-        )
         if is_dynamo_compiling():
-            weight = self._traced("weight", False, not needs_torch and self._may_round("weight"))
+            may_round = not needs_torch(input) and self._may_round("weight")
+            weight = self._traced("weight", False, may_round)
             flat = F.linear(
                 input.reshape(-1, input.shape[-1]), weight, self._parameters.get("bias")
             )
             return flat.view(*input.shape[:-1], flat.shape[1])
-        if needs_torch:
+        if needs_torch(input):
             outputs: torch.Tensor = self._dense_class.forward(self, input)
             return outputs
-        packed = self.packed("weight")
-        outputs = packed.linear(input.reshape(-1, input.shape[-1]), self._may_round("weight"))
-        outputs = outputs.view(*input.shape[:-1], packed.packing.rows)
+        outputs = self.packed("weight").linear(input, self._may_round("weight"))
         bias = self._parameters.get("bias")
         return outputs if bias is None else (outputs + bias).to(outputs.dtype)
+
+
+def needs_torch(inputs: torch.Tensor) -> bool:
+    """Whether a product with these inputs has a derivative or a cast that a kernel would skip."""
+    return (
+        inputs.requires_grad
+        or torch._C._is_any_autocast_enabled()
+        # A batched or dual input carries a derivative without showing `requires_grad`.
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_plain_linear(kind: type[nn.Module]) -> bool:

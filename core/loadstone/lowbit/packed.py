@@ -135,8 +135,8 @@ class Packed:
                 f"A low-bit layer needs floating inputs, not {inputs.dtype}. Its parameters are "
                 "packed integers: take the dtype from its weight."
             )
-        if inputs.shape[1] != width:
-            raise RuntimeError(f"A layer with {width} inputs was given {inputs.shape[1]}.")
+        if inputs.shape[-1] != width:
+            raise RuntimeError(f"A layer with {width} inputs was given {inputs.shape[-1]}.")
         if next(iter(self.stored.values())).is_meta and not inputs.is_meta:
             # An operator would run its meta form, and return uninitialised memory.
             raise RuntimeError(
@@ -145,10 +145,16 @@ class Packed:
             )
 
     def linear(self, inputs: torch.Tensor, may_round: bool = False) -> torch.Tensor:
-        """``inputs @ weight.T`` for one matrix and 2-D inputs, in their dtype."""
-        self._check_inputs(inputs, self.packing.columns)
-        kernel = self.packing.inference_linear if may_round else self.packing.linear
-        outputs = kernel(self.stored, inputs) if inputs.shape[0] else None
+        """``inputs @ weight.T`` for one matrix, in the dtype of the inputs."""
+        packing = self.packing
+        self._check_inputs(inputs, packing.columns)
+        if may_round and (outputs := packing.inference_linear(self.stored, inputs)) is not None:
+            return outputs
+        if inputs.ndim != 2:
+            leading = inputs.shape[:-1]
+            flat = self.linear(inputs.reshape(leading.numel(), packing.columns))
+            return flat.view(*leading, packing.rows)
+        outputs = packing.linear(self.stored, inputs) if inputs.shape[0] else None
         if outputs is not None:
             return outputs if outputs.dtype == inputs.dtype else outputs.to(inputs.dtype)
         outputs = inputs.new_empty(len(inputs), self.packing.rows)

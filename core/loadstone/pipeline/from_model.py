@@ -25,6 +25,7 @@ from loadstone.lazy.node import Callback, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy
 from loadstone.lora.meta_attachment import refuse_merging
+from loadstone.lowbit.head import take_kernels_away
 from loadstone.lowbit.module import LowBit, make_dense
 from loadstone.model.config import choose_dtype
 from loadstone.model.slots import slots_of, tied_slots
@@ -63,6 +64,7 @@ def from_model(context: LoadContext, model: nn.Module) -> Iterator[LoadInputs]:
         tensors = {names[0]: lazy(node) for names, node in tensors_of_model(model, own).items()}
         stack.enter_context(_restored_on_failure(model))
         make_dense(model)
+        take_kernels_away(model)
         checkpoint = Checkpoint(tensors, name=str(request.source))
         note = (
             f"{join_names(differing, 3)} differed from rank {group.main_rank}'s, and took its "

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 import torch
+from transformers import PreTrainedModel
 
 from loadstone.base.errors import ResourceError
 from loadstone.base.request import matches_glob
@@ -20,6 +21,7 @@ from loadstone.execution.progress import progress_bar
 from loadstone.execution.readahead import ReadAhead
 from loadstone.execution.sinks import DenseSink, PackedSink
 from loadstone.lora.save.hooks import remember_base
+from loadstone.lowbit.head import give_kernel
 from loadstone.lowbit.module import make_low_bit
 from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
@@ -68,6 +70,10 @@ class ToModel:
             _prepare_slot(job, inputs.request.freeze)
         packed = [slot for job in plan.jobs if job.packing for slot in job.match.slots]
         bridge.mark_quantized(inputs.model, {slot.module for slot in packed})
+        kernel, model = inputs.backend.head_linear, inputs.model
+        rounds = any(job.entry.inference_dtype for job in plan.jobs)
+        if kernel is not None and rounds and isinstance(model, PreTrainedModel):
+            give_kernel(model.get_output_embeddings(), kernel)
         group.barrier()  # A change may wait for the other ranks without noticing a failure.
         self._apply(claim for claim in plan.changes if claim.answer.stage != "loaded")
         planned = (slot for job in plan.jobs for tied in _slots(job) for slot in tied)

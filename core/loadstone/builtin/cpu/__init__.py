@@ -24,7 +24,9 @@ def _find_devices() -> list[str]:
 def _make_backend(index: int) -> Backend:
     import torch
 
-    return Backend("cpu", torch.device("cpu"), pack=_pack)
+    from loadstone.builtin.cpu import dense
+
+    return Backend("cpu", torch.device("cpu"), pack=_pack, head_linear=dense.linear)
 
 
 def _pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:

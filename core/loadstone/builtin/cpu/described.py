@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from types import ModuleType
 
@@ -31,10 +32,10 @@ def _linear(
     module, weight = find_module(), parse(description)
     if module is None:
         raise RuntimeError(NOT_BUILT)
-    (tokens, columns), rows = inputs.shape, packed.shape[0]
+    (*leading, columns), rows = inputs.shape, packed.shape[0]
     tensors = [each.contiguous() for each in (packed, *others)]
     addresses = [each.data_ptr() for each in tensors]
-    sizes = [*[rows * size for size in weight.row_bytes], *weight.table_bytes]
+    sizes = _sizes(description, rows)
     # The kernel trusts its arguments. A sharding wrapper may have freed a parameter's memory.
     if (
         columns != weight.columns
@@ -45,7 +46,7 @@ def _linear(
             f"Tensors {[list(each.shape) for each in tensors]} do not hold a weight in "
             f"{weight.name} with {columns} inputs."
         )
-    outputs = inputs.new_empty((tokens, rows))
+    outputs, tokens = inputs.new_empty(*leading, rows), math.prod(leading)
     if not (tokens and rows and columns):
         return outputs.zero_()
     inputs = inputs.contiguous()
@@ -55,3 +56,9 @@ def _linear(
         *(outputs.data_ptr(), torch.get_num_threads(), *addresses),
     )
     return outputs
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(description: str, rows: int) -> list[int]:
+    weight = parse(description)
+    return [*[rows * size for size in weight.row_bytes], *weight.table_bytes]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from loadstone import Packing
 
@@ -19,6 +20,7 @@ Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 NOT_BUILT = "Loadstone's native code is not built here. Load the model again."
 
+_PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
 _LIBRARY = torch.library.Library("loadstone", "FRAGMENT")
 
 
@@ -41,21 +43,40 @@ def define_operator(
 ) -> Callable[..., torch.Tensor]:
     """A matrix product whose first arguments are the inputs and the rows of codes.
 
-    As an operator, a kernel is seen by torch.compile, tracing and the profiler. The `custom_op`
-    decorator would add several layers of Python to every call.
+    As an operator, a kernel is seen by torch.compile, tracing and the profiler. While none of them
+    looks, it is called directly: the dispatcher would add a few percent to each token.
     """
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, linear, "CPU")
     _LIBRARY.impl(name, _linear_on_meta, "Meta")
     operator: Callable[..., torch.Tensor] = getattr(torch.ops.loadstone, name).default
-    return operator
+
+    def call(inputs: torch.Tensor, packed: torch.Tensor, *others: object) -> torch.Tensor:
+        return (linear if is_plain_call(inputs, packed) else operator)(inputs, packed, *others)
+
+    return call
+
+
+def is_plain_call(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether these are ordinary tensors on the CPU, and nothing records the operators on them."""
+    return (
+        not is_dynamo_compiling()
+        and type(inputs) is torch.Tensor
+        and type(weight) in _PLAIN_TYPES
+        and inputs.is_cpu
+        and weight.is_cpu
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+        and not torch.autograd._profiler_enabled()
+    )
 
 
 def _linear_on_meta(inputs: torch.Tensor, packed: torch.Tensor, *_: object) -> torch.Tensor:
     # One argument on the meta device is enough for a call to come here.
     if not inputs.is_meta:
         raise RuntimeError("This low-bit weight is on the meta device, and its inputs are not.")
-    return inputs.new_empty((inputs.shape[0], packed.shape[0]))
+    return inputs.new_empty((*inputs.shape[:-1], packed.shape[0]))
 
 
 @dataclass(frozen=True)

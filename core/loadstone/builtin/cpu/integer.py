@@ -51,7 +51,7 @@ class WithIntegerKernel(InPlace):
 
     def inference_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
         if self._for_integers is None or inputs.dtype not in DTYPE_CODES:
-            return self.linear(stored, inputs)
+            return None
         others = [stored[key] for key in self._other_keys]
         return _OPERATOR(inputs, stored["packed"], others, self._for_integers)
 

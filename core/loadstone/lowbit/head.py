@@ -1,0 +1,45 @@
+"""The dense head of a low-bit model, which is the largest weight that each token reads.
+
+Pickled models name `Head` and its attribute `_kernel`. They must keep those names, and stay here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from loadstone.lowbit.module import needs_torch
+
+Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
+
+
+class Head(nn.Linear):
+    """An ordinary linear layer that gives its product to a backend's kernel in inference."""
+
+    _kernel: Kernel
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        is_inference = not (self.training or torch.is_grad_enabled() or needs_torch(input))
+        is_plain = type(weight) is nn.Parameter and self.bias is None
+        if is_inference and is_plain and not is_dynamo_compiling():
+            outputs = self._kernel(weight, input)
+            if outputs is not None:
+                return outputs
+        return super().forward(input)
+
+
+def give_kernel(head: nn.Module | None, kernel: Kernel) -> None:
+    if type(head) is nn.Linear:
+        head.__class__ = Head
+        vars(head)["_kernel"] = kernel
+
+
+def take_kernels_away(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is Head:
+            module.__class__ = nn.Linear  # type: ignore[assignment]
+            del vars(module)["_kernel"]
