@@ -42,7 +42,7 @@ def test_each_output_is_the_exact_sum_rounded_once(dtype, rows, leading):
     weight = torch.randint(-99, 99, (rows, 96), generator=generator).to(dtype) / 64
     inputs = torch.randint(-99, 99, (*leading, 192), generator=generator).to(dtype)[..., ::2]
     expected = (inputs.double() @ weight.double().T).to(dtype)
-    assert torch.equal(dense.linear(beside_a_guard_page(weight, at_end=True), inputs), expected)
+    assert torch.equal(dense.linear(beside_a_guard_page(weight, "end"), inputs), expected)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_only_inference_with_a_low_bit_model_uses_it(folder):
 def test_the_head_follows_its_weight_and_survives_copies(folder):
     model = load(folder)
     model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
-    outputs = model(TOKEN, output_hidden_states=True)
-    expected = outputs.hidden_states[-1].float() @ model.lm_head.weight.float().T
-    torch.testing.assert_close(outputs.logits, expected.bfloat16())
+    logits, hidden = model(TOKEN).logits, model.model(TOKEN).last_hidden_state
+    expected = hidden.float() @ model.lm_head.weight.float().T
+    torch.testing.assert_close(logits, expected.bfloat16())
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert uses_the_kernel(twin)
-        assert torch.equal(twin(TOKEN).logits, outputs.logits)
+        assert torch.equal(twin(TOKEN).logits, logits)

@@ -6,6 +6,7 @@ involves one of ours runs with ``--no-index``, or names the core's wheel by its 
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SHIPPED = (".py", ".pyi", ".typed", ".template")
-EXTENSIONS = {"_symmetric", "_dense", "_matmul", "_matmul512", "_grouped", "_grouped512", "_integer"}
+EXTENSIONS = set(re.findall(r'"loadstone[\w.]*\.(_\w+)"', (ROOT / "setup.py").read_text()))
 
 CORE_ALONE = """
 import sys, loadstone
