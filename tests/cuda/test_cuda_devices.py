@@ -44,7 +44,7 @@ def test_one_visible_gpu_or_the_current_one(monkeypatch):
 
 
 def test_each_card_gets_the_kernels_that_it_has(monkeypatch):
-    monkeypatch.setattr("loadstone_cuda.devices.has_triton", lambda: False)
+    monkeypatch.setattr("loadstone.triton_kernels.packing.has_triton", lambda: False)
     pretend(monkeypatch, "cuda", [card(capability=(7, 5)), card(capability=(8, 9))])
     backends = [cuda(device=index, headers_only=True) for index in (0, 1)]
     kernels = [backend.packing(SymmetricInt(4, 32), 64, 64).kernel for backend in backends]
@@ -123,8 +123,8 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(llama, monkeypat
 
 
 def test_a_plan_for_cuda_needs_no_gpu(llama, monkeypatch):
-    monkeypatch.setattr("loadstone_cuda.devices.has_triton", lambda: True)
+    monkeypatch.setattr("loadstone.triton_kernels.packing.has_triton", lambda: True)
     with pytest.warns(LoadstoneWarning, match="assumes a recent cuda device"):
         plan = loadstone.plan(llama, device="cuda", quantize="int4")
-    assert plan["model.layers.0.mlp.up_proj.weight"].kernel == "loadstone_cuda.grouped_linear"
+    assert plan["model.layers.0.mlp.up_proj.weight"].kernel == "loadstone.triton_linear"
     assert plan.mapped_bytes == 0

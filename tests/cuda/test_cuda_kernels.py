@@ -19,7 +19,7 @@ pack = functools.partial(devices.pack, (8, 0), False)
 
 @pytest.fixture(autouse=True)
 def without_triton(monkeypatch):
-    monkeypatch.setattr(devices, "has_triton", lambda: False)
+    monkeypatch.setattr("loadstone.triton_kernels.packing.has_triton", lambda: False)
 
 
 @pytest.fixture

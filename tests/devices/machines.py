@@ -13,7 +13,7 @@ BROADCASTABLE = {torch.uint8, torch.int8, torch.int32, torch.int64}
 
 def card(name="Toy GPU", capability=(8, 0), **others):
     facts = {"total_memory": 16 << 30, "has_fp16": True, "has_fp64": False, "is_integrated": 0}
-    facts |= others
+    facts |= {"has_subgroup_matrix_multiply_accumulate": True, **others}
     return types.SimpleNamespace(name=name, major=capability[0], minor=capability[1], **facts)
 
 

@@ -9,6 +9,8 @@ import loadstone
 from loadstone import Backend, LoadstoneWarning, ResourceError, SymmetricInt
 from loadstone.builtin.cpu import kernels
 from loadstone.devices import probes
+from loadstone.lowbit.packed import Packed
+from loadstone.testing.packings import check_stack
 from tests.devices.machines import BROADCASTABLE, offering, selected
 from tests.models import outputs, reference
 from tests.rounding import dequantized
@@ -159,3 +161,34 @@ def test_the_product_of_the_backward_pass_is_checked_too(factor):
         return
     with pytest.warns(LoadstoneWarning, match="toy.linear failed.*off by"):
         assert backend.pack(SymmetricInt(4, 32), 8, 64) is None
+
+
+@pytest.mark.parametrize("fault", [None, "one matrix", "unused rows", "backward"])
+def test_the_kernel_for_stacks_is_checked_for_stacks_alone_and_by_the_suite(fault):
+    calls = []
+
+    class Stacked(type(SymmetricInt(4, 32).canonical(1, 1))):
+        kernel = "toy.linear"
+
+        def grouped_linear(self, stored, inputs, ends, transposed, may_round):
+            calls.append(transposed)
+            owners = torch.bucketize(torch.arange(len(inputs)), ends, right=True)
+            used = (owners < len(ends)) | (fault == "unused rows")
+            owners.clamp_(max=0 if fault == "one matrix" else len(ends) - 1)
+            weights = Packed(self, stored, ends.shape).dequantize(torch.float32)[owners]
+            outputs = inputs.float()[:, None] @ (weights.mT if transposed else weights)
+            sign = -1 if fault == "backward" and not transposed else 1
+            return sign * outputs[:, 0] * used[:, None]
+
+    backend = probes.with_checked_kernels(Backend("toy", CPU, pack=Stacked))
+    weight = SymmetricInt(4, 32), 8, 64
+    assert backend.packing(*weight).kernel and not calls
+    arguments = Stacked(*weight), lambda shape, dtype: torch.empty(shape, dtype=dtype)
+    if fault is None:
+        assert backend.packing(*weight, stacked=True).kernel and calls
+        check_stack(*arguments, [torch.float32])
+        return
+    with pytest.warns(LoadstoneWarning, match="toy.linear failed.*off by"):
+        assert backend.packing(*weight, stacked=True).kernel is None
+    with pytest.raises(AssertionError, match="grouped_linear of Stacked"):
+        check_stack(*arguments, [torch.float32])

@@ -85,3 +85,19 @@ def test_a_plan_for_xpu_needs_no_gpu(llama):
     with pytest.warns(LoadstoneWarning, match="assumes a recent xpu device"):
         plan = loadstone.plan(llama, device="xpu", quantize="int8")
     assert (plan.device, plan.mapped_bytes) == ("xpu", 0)
+
+
+@pytest.mark.parametrize("matrix_units", [True, False])
+def test_triton_takes_experts_and_the_encodings_that_onednn_lacks(monkeypatch, matrix_units):
+    pretend(monkeypatch, "xpu", [card(has_subgroup_matrix_multiply_accumulate=matrix_units)])
+    backend = devices.make_backend(0, loadstone.LoadRequest("a model"))
+    int8, nf4 = loadstone.SymmetricInt(8), loadstone.GroupedEncoding.nf4()
+    monkeypatch.setattr("loadstone.triton_kernels.packing.has_triton", lambda: True)
+    assert backend.packing(int8, 64, 64).kernel == "aten._weight_int8pack_mm"
+    for packing in (backend.packing(nf4, 64, 64), backend.packing(int8, 64, 64, stacked=True)):
+        assert (packing.kernel, packing.tensor_cores) == ("loadstone.triton_linear", matrix_units)
+    for name in ("linear", "transposed_linear", "grouped_linear"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"loadstone::triton_{name}", "XPU")
+    monkeypatch.setattr("loadstone.triton_kernels.packing.has_triton", lambda: False)
+    assert backend.packing(nf4, 64, 64).kernel is None
+    assert backend.packing(int8, 64, 64, stacked=True).kernel == "aten._weight_int8pack_mm"

@@ -28,7 +28,7 @@ def rounded_copy(inputs: LoadInputs, jobs: Sequence[Job], weights: Sequence[Weig
 
     def pack(weight: Weight) -> Packed:
         encoding = rounded_encoding(weight.job)
-        packing = backend.packing(encoding, weight.rows, weight.columns)
+        packing = backend.packing(encoding, weight.rows, weight.columns, bool(weight.stack))
         # An embedding picks rows, and a backend that offloads places its weights itself.
         if backend.offloads or not (packing.is_canonical or weight.job.param.input_dim is not None):
             packing = encoding.canonical(weight.rows, weight.columns)

@@ -29,6 +29,7 @@ class Backend:
         pack: given an encoding and a weight's rows and columns, the packing of a kernel that
             takes it; or None, and the weight stays canonical and computes by dequantizing.
             The core tries each kind of kernel on a small matrix before it relies on it.
+        pack_stack: the same for each matrix of a stack, such as experts; by default `pack`.
         head_linear: given a dense weight and inputs with any leading dims, ``inputs @ weight.T``;
             or None, and torch computes it. It serves the head of a low-bit model in inference.
             Pickled models refer to it, so it must be a function of a module.
@@ -56,6 +57,7 @@ class Backend:
     dtypes: Sequence[torch.dtype] | None = None
     group_size: int | None = None
     pack: Callable[[Encoding, int, int], Packing | None] = lambda encoding, rows, columns: None
+    pack_stack: Callable[[Encoding, int, int], Packing | None] | None = None
     head_linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None] | None = None
     free_memory: Callable[[], int | None] = lambda: None
     allocate: Callable[[Sequence[int], torch.dtype], torch.Tensor] | None = None
@@ -66,9 +68,12 @@ class Backend:
     whole_tensors: bool = False
     offloads: bool = False
 
-    def packing(self, encoding: Encoding, rows: int, columns: int) -> Packing:
-        """How a low-bit weight is held on this device."""
-        return self.pack(encoding, rows, columns) or encoding.canonical(rows, columns)
+    def packing(
+        self, encoding: Encoding, rows: int, columns: int, stacked: bool = False
+    ) -> Packing:
+        """How a low-bit matrix is held on this device, alone or in a stack."""
+        pack = self.pack_stack if stacked and self.pack_stack else self.pack
+        return pack(encoding, rows, columns) or encoding.canonical(rows, columns)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,16 +22,23 @@ from loadstone.devices.backend import Backend
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 from loadstone.lowbit.grouped import GroupedEncoding
 from loadstone.lowbit.grouped_packing import GroupedPacking
+from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.lowbit.scales import BYTE_FLOATS
 from loadstone.lowbit.symmetric import SymmetricInt
 
 _ROWS, _COLUMNS = 128, 512
 # Kernels often take one path for a single row, and another for a batch that fills no whole tile.
 _BATCHES = (1, 19)
+# The tokens of each matrix of a stack: fewer than one each, and many. One more belongs to none.
+_DIVISIONS = ((1, 0, 1), (19, 0, 5))
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The largest error, as a share of the outputs' root mean square. Rounding to bfloat16 costs up to
 # 0.02, and dropping one of the columns costs over 0.1.
 _TOLERANCE = 0.05
+
+_Pack = Callable[[Encoding, int, int], Packing | None]
+#: What a kernel was given, what it returned, and what it should have.
+_Products = Iterator[tuple[torch.dtype, torch.Tensor | None, torch.Tensor]]
 
 _kernel_error_cache: dict[Hashable, str | None] = {}
 _encodes_alike_cache: dict[Hashable, bool] = {}
@@ -41,14 +49,17 @@ def with_checked_kernels(backend: Backend) -> Backend:
     """The same backend, but leaving a weight canonical, with a warning, if its kernel is wrong."""
     warned = set()
 
-    def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
-        packing = backend.pack(encoding, rows, columns)
+    def pack(stacked: bool, encoding: Encoding, rows: int, columns: int) -> Packing | None:
+        choose = backend.pack_stack if stacked and backend.pack_stack else backend.pack
+        packing = choose(encoding, rows, columns)
         if packing is None or packing.kernel is None:
             return packing
-        key = backend.name, backend.device, _kernel_key(packing)
+        # A kernel may have to be compiled, so only a model with a stack pays for that of stacks.
+        grouped = stacked and packing.has_grouped_linear
+        key = backend.name, backend.device, _kernel_key(packing), grouped
         with _lock:
             if key not in _kernel_error_cache:
-                _kernel_error_cache[key] = _find_kernel_error(backend, packing)
+                _kernel_error_cache[key] = _find_kernel_error(backend, choose, packing, grouped)
         if (error := _kernel_error_cache[key]) is None:
             return packing
         if key not in warned:
@@ -60,7 +71,7 @@ def with_checked_kernels(backend: Backend) -> Backend:
             )
         return None
 
-    return dataclasses.replace(backend, pack=pack)
+    return dataclasses.replace(backend, pack=partial(pack, False), pack_stack=partial(pack, True))
 
 
 def _kernel_key(packing: Packing) -> Hashable:
@@ -128,20 +139,25 @@ def _random_grouped_fields(packing: Packing) -> Fields:
     return fields
 
 
-def _small_packing(backend: Backend, packing: Packing) -> Packing:
+def _small_packing(pack: _Pack, packing: Packing) -> Packing:
     """A packing of the same kind for a small matrix, if the backend has one."""
     probe = _probe_encoding(packing.encoding)
     for encoding, columns in ((probe, _probe_columns(probe)), (packing.encoding, packing.columns)):
-        small = backend.pack(encoding, _ROWS, columns)
+        small = pack(encoding, _ROWS, columns)
         if small is not None and _kernel_key(small) == _kernel_key(packing):
             return small
     return packing
 
 
-def _find_kernel_error(backend: Backend, packing: Packing) -> str | None:
+def _find_kernel_error(
+    backend: Backend, pack: _Pack, packing: Packing, grouped: bool
+) -> str | None:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return _compare_with_reference(backend, _small_packing(backend, packing))
+            small = _small_packing(pack, packing)
+            if (fault := _compare_with_reference(backend, small)) or not grouped:
+                return fault
+            return _first_error(_grouped_products(backend, small))
     except torch.OutOfMemoryError as error:
         raise ResourceError(f"{backend.device} has no memory left: {error}") from error
     except Exception as error:
@@ -149,37 +165,71 @@ def _find_kernel_error(backend: Backend, packing: Packing) -> str | None:
         return f"{type(error).__name__}: {summary}"
 
 
+def _empty(backend: Backend, packing: Packing, stack: tuple[int, ...] = ()) -> Packed:
+    if backend.allocate is None:
+        return Packed.empty(packing, backend.device, stack)
+    specs = stored_specs(packing, stack).items()
+    return Packed(packing, {key: backend.allocate(*spec) for key, spec in specs}, stack)
+
+
+def _input_dtypes(backend: Backend, packing: Packing) -> list[torch.dtype]:
+    supported = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
+    return [packing.compute_dtype] if packing.compute_dtype else supported
+
+
 def _compare_with_reference(backend: Backend, packing: Packing) -> str | None:
-    encoding, device = packing.encoding, backend.device
+    encoding, stored = packing.encoding, _empty(backend, packing).stored
     fields = _random_fields(encoding, packing.rows, packing.columns)
-    stored = {
-        key: torch.empty(shape, dtype=dtype, device=device)
-        if backend.allocate is None
-        else backend.allocate(shape, dtype)
-        for key, (shape, dtype) in packing.specs().items()
-    }
-    packing.write(stored, 0, {key: field.to(device) for key, field in fields.items()})
+    packing.write(stored, 0, {key: field.to(backend.device) for key, field in fields.items()})
     weight = encoding.decode(fields)
     read = packing.read(stored, 0, packing.rows)
     if not torch.equal(encoding.decode({key: part.cpu() for key, part in read.items()}), weight):
         return "a packed weight reads back changed"
-    supported = [dtype for dtype in _DTYPES if backend.dtypes is None or dtype in backend.dtypes]
-    dtypes = [packing.compute_dtype] if packing.compute_dtype else supported
-    products = [(packing.linear, weight.T), (packing.transposed_linear, weight)]
+    return _first_error(_products(backend, packing, stored, weight))
+
+
+def _products(
+    backend: Backend, packing: Packing, stored: Fields, weight: torch.Tensor
+) -> _Products:
+    kernels = [(packing.linear, weight.T), (packing.transposed_linear, weight)]
     if packing.inference_dtype:
-        products.append((packing.inference_linear, weight.T))
-    for dtype in dtypes:
-        for batch, (kernel, matrix) in itertools.product(_BATCHES, products):
-            inputs = _random_matrix(batch, len(matrix))
-            outputs = kernel(stored, inputs.to(device, dtype, copy=True))
-            if outputs is None:
-                continue
-            expected = inputs @ matrix
-            if outputs.shape != expected.shape:
-                return f"it gave the shape {list(outputs.shape)}, not {list(expected.shape)}"
-            error = (outputs.cpu().float() - expected).abs().max() / expected.square().mean().sqrt()
-            if not error <= _TOLERANCE:
-                return f"in {dtype_name(dtype)} it is off by {error:.0%} of a typical output"
+        kernels.append((packing.inference_linear, weight.T))
+    cases = itertools.product(_input_dtypes(backend, packing), _BATCHES, kernels)
+    for dtype, batch, (kernel, matrix) in cases:
+        inputs = _random_matrix(batch, len(matrix))
+        yield dtype, kernel(stored, inputs.to(backend.device, dtype, copy=True)), inputs @ matrix
+
+
+def _grouped_products(backend: Backend, packing: Packing) -> _Products:
+    count, rows, device = len(_DIVISIONS[0]), packing.rows, backend.device
+    packed = _empty(backend, packing, (count,))
+    fields = _random_fields(packing.encoding, count * rows, packing.columns)
+    for index in range(count):
+        own = {key: part[index * rows :][:rows].to(device) for key, part in fields.items()}
+        packing.write(packed.matrix((index,)).stored, 0, own)
+    weights = packing.encoding.decode(fields).unflatten(0, (count, rows))
+    ways = [(True, False), (False, False), *[(True, True)] * bool(packing.inference_dtype)]
+    for counts, (transposed, may_round) in itertools.product(_DIVISIONS, ways):
+        matrices = weights.mT if transposed else weights
+        inputs = _random_matrix(sum(counts) + 1, matrices.shape[1])
+        products = map(torch.mm, inputs[:-1].split(counts), matrices)
+        expected = Packing.pad(torch.cat(list(products)), len(inputs), matrices.shape[2])
+        ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=device)
+        for dtype in _input_dtypes(backend, packing):
+            given = inputs.to(device, dtype, copy=True)
+            outputs = packing.grouped_linear(packed.stored, given, ends, transposed, may_round)
+            yield dtype, outputs, expected
+
+
+def _first_error(products: _Products) -> str | None:
+    for dtype, outputs, expected in products:
+        if outputs is None:
+            continue
+        if outputs.shape != expected.shape:
+            return f"it gave the shape {list(outputs.shape)}, not {list(expected.shape)}"
+        error = (outputs.cpu().float() - expected).abs().max() / expected.square().mean().sqrt()
+        if not error <= _TOLERANCE:
+            return f"in {dtype_name(dtype)} it is off by {error:.0%} of a typical output"
     return None
 
 

@@ -181,6 +181,11 @@ class Packing(ABC):
         """
         return None
 
+    @property
+    def has_grouped_linear(self) -> bool:
+        """Whether its class overrides `grouped_linear`."""
+        return type(self).grouped_linear is not Packing.grouped_linear
+
     def exported(self, stored: Fields) -> Fields:
         """A canonical packing's tensors as ``state_dict`` shows them."""
         return stored

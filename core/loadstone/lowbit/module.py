@@ -266,7 +266,7 @@ def _repack_for_device(packed: Packed, device: torch.device) -> Packed:
     from loadstone.plugins.manager import installed_packing
 
     def pack(encoding: Encoding) -> Packing:
-        return installed_packing(encoding.canonical(rows, columns), device)
+        return installed_packing(encoding.canonical(rows, columns), device, bool(packed.stack))
 
     rows, columns = packed.shape[-2:]
     return packed.repacked(pack_matrices(packed.packing.encoding, rows, columns, pack), device)

@@ -82,7 +82,11 @@ def _picked_matmul(
     picks: torch.Tensor,
 ) -> torch.Tensor:
     """Each matrix of the 3-D `inputs` times the matrix of the stack that `picks` names for it."""
-    packed, outputs = _packed(parts, name), _empty_product(inputs, parts, name, transposed)
+    packed = _packed(parts, name)
+    if not picks.is_cpu and packed.packing.has_grouped_linear:
+        # Copying the matrices spares the host a wait for their numbers.
+        return packed.pick_matrices(picks).batched_matmul(inputs, transposed, may_round)
+    outputs = _empty_product(inputs, parts, name, transposed)
     for at, index in enumerate(picks.tolist()):
         outputs[at] = packed.matrix((index,)).matmul(inputs[at], transposed, may_round)
     return outputs
@@ -123,13 +127,18 @@ def _define(
 
 
 _PRODUCT = "Tensor inputs, Tensor[] parts, str name, bool transposed, bool may_round"
+_GROUPED, _PICKED = f"{_PRODUCT}, Tensor ends", f"{_PRODUCT}, Tensor picks"
 _VALUES = "Tensor[] parts, str name, ScalarType dtype"
 
 kernel_matmul = _define(f"kernel_matmul({_PRODUCT})", _matmul, _empty_product, capturable=True)
 matmul = _define(f"matmul({_PRODUCT})", _matmul, _empty_product)
-grouped_matmul = _define(
-    f"grouped_matmul({_PRODUCT}, Tensor ends)", _grouped_matmul, _empty_product
+grouped_matmul = _define(f"grouped_matmul({_GROUPED})", _grouped_matmul, _empty_product)
+kernel_grouped_matmul = _define(
+    f"kernel_grouped_matmul({_GROUPED})", _grouped_matmul, _empty_product, capturable=True
 )
-picked_matmul = _define(f"picked_matmul({_PRODUCT}, Tensor picks)", _picked_matmul, _empty_product)
+picked_matmul = _define(f"picked_matmul({_PICKED})", _picked_matmul, _empty_product)
+kernel_picked_matmul = _define(
+    f"kernel_picked_matmul({_PICKED})", _picked_matmul, _empty_product, capturable=True
+)
 pick_rows = _define(f"pick_rows(Tensor index, {_VALUES})", _pick_rows, _empty_rows)
 dequantize = _define(f"dequantize({_VALUES})", _dequantize, _empty_weight)

@@ -184,6 +184,21 @@ class Packed:
                 outputs[start:stop] = matrix.matmul(inputs[start:stop], transposed, may_round)
         return outputs
 
+    def batched_matmul(
+        self, inputs: torch.Tensor, transposed: bool, may_round: bool
+    ) -> torch.Tensor:
+        """`matmul` of each matrix of the 3-D `inputs` with the same matrix of the stack."""
+        count, tokens, _ = inputs.shape
+        if self.packing.has_grouped_linear and count and tokens:
+            last = count * tokens
+            ends = torch.arange(tokens, last + 1, tokens, dtype=torch.int32, device=inputs.device)
+            outputs = self.grouped_matmul(inputs.flatten(0, 1), ends, transposed, may_round)
+            return outputs.reshape(count, tokens, -1)
+        outputs = inputs.new_empty(count, tokens, self.shape[-2 if transposed else -1])
+        for index in range(count):
+            outputs[index] = self.matrix((index,)).matmul(inputs[index], transposed, may_round)
+        return outputs
+
     def transposed_linear(self, inputs: torch.Tensor) -> torch.Tensor:
         """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
         if (product := self.packing.transposed_linear(self.stored, inputs)) is not None:

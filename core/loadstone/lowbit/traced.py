@@ -60,6 +60,14 @@ class TracedWeight(ReadOnlyTensor):
     def _operands(self) -> tuple[Parts, str, bool, bool]:
         return self._parts, self._form.name, self._form.transposed, self._form.may_round
 
+    def _has_grouped_kernel(self) -> bool:
+        return Handle.for_graph(self._form.name).packing.has_grouped_linear
+
+    def _grouped_matmul(self, inputs: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        has_kernel = self._has_grouped_kernel()
+        operator = operators.kernel_grouped_matmul if has_kernel else operators.grouped_matmul
+        return operator(inputs, *self._operands(), ends)
+
     def _values(self) -> torch.Tensor:
         dense = operators.dequantize(self._parts, self._form.name, self.dtype)
         if self._picks is not None:
@@ -162,6 +170,8 @@ def _bmm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
         return None
     if not isinstance(right, TracedWeight):
         return torch.bmm(right.mT, left.mT).mT.contiguous()
+    if right._picks is not None and not right._picks.is_cpu and right._has_grouped_kernel():
+        return operators.kernel_picked_matmul(left, *right._operands(), right._picks)
     picks = torch.arange(right.shape[0], device="cpu") if right._picks is None else right._picks
     return operators.picked_matmul(left, *right._operands(), picks)
 
@@ -173,7 +183,7 @@ def _grouped_mm(
         return None
     if offs is None or inputs.ndim != 2 or any(each is not None for each in rest):
         return None
-    return operators.grouped_matmul(inputs, *weight._operands(), offs)
+    return weight._grouped_matmul(inputs, offs)
 
 
 def _grouped_mm_backward(
@@ -183,7 +193,7 @@ def _grouped_mm_backward(
     if not _is_whole_stack(weight):
         return None
     flipped = weight._with(transposed=not weight._form.transposed)
-    product = operators.grouped_matmul(gradient, *flipped._operands(), offs)
+    product = flipped._grouped_matmul(gradient, offs)
     return product, inputs.new_zeros(()).expand(weight.shape)
 
 

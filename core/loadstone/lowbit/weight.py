@@ -55,8 +55,8 @@ class LowBitWeight(ReadOnlyTensor):
         dense = self._packed.dequantize(self.dtype)
         return dense.mT.contiguous() if self._transposed else dense
 
-    def _matmul(self, inputs: torch.Tensor, index: tuple[int, ...] = ()) -> torch.Tensor:
-        return self._packed.matrix(index).matmul(inputs, self._transposed, self._rounds)
+    def _matmul(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._packed.matmul(inputs, self._transposed, self._rounds)
 
     def __repr__(self) -> str:  # type: ignore[override]
         encoding = self._packed.packing.encoding.name
@@ -177,7 +177,7 @@ def _bmm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     if not len(left) or len(left) != len(right):
         return None
     if isinstance(right, LowBitWeight):
-        return torch.stack([right._matmul(rows, (index,)) for index, rows in enumerate(left)])
+        return right._packed.batched_matmul(left, right._transposed, right._rounds)
     return torch.bmm(right.mT, left.mT).mT.contiguous()
 
 

@@ -89,8 +89,9 @@ def _packing(
     inputs: LoadInputs, match: Match, spec: ShardSpec, encoding: Encoding, rows: int, columns: int
 ) -> Packing:
     """A kernel's own layout may interleave rows, which ranks cannot join nor embeddings pick."""
+    stacked = len(spec.shape) > 2
     packing = pack_matrices(
-        encoding, rows, columns, lambda each: inputs.backend.packing(each, rows, columns)
+        encoding, rows, columns, lambda each: inputs.backend.packing(each, rows, columns, stacked)
     )
     needs_rows = spec.gathered or any(is_embedding(slot.module) for slot in match.slots)
     return encoding.canonical(rows, columns) if needs_rows and not packing.is_canonical else packing

@@ -300,10 +300,10 @@ def _installed_plugins() -> PluginManager:
     return PluginManager()
 
 
-def installed_packing(old: Packing, device: torch.device) -> Packing:
+def installed_packing(old: Packing, device: torch.device, stacked: bool = False) -> Packing:
     """How the installed backend for `device` holds a weight; canonical if there is none."""
     try:
         backend = _installed_plugins().select_device(LoadRequest("a model", device=device))
-        return backend.packing(old.encoding, old.rows, old.columns)
+        return backend.packing(old.encoding, old.rows, old.columns, stacked)
     except OptionError:
         return old.encoding.canonical(old.rows, old.columns)

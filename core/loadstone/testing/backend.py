@@ -29,7 +29,7 @@ from loadstone.testing.comparisons import (
     with_weights_of,
 )
 from loadstone.testing.models import tiny_model
-from loadstone.testing.packings import check_packing
+from loadstone.testing.packings import check_packing, check_stack
 from loadstone.testing.suite import Options, Suite
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -152,6 +152,15 @@ class BackendSuite(Suite):
         for packing in packings:
             allocate = partial(_allocate, _backend)
             check_packing(packing, allocate, _dtypes(_backend), sent=not _backend.offloads)
+
+    @pytest.mark.parametrize("bits", [4, 8], ids=["int4", "int8"])
+    def test_stacks_multiply_in_one_call(self, _backend: Backend, bits: int) -> None:
+        encoding = SymmetricInt(bits, (_backend.group_size or 32) if bits == 4 else None)
+        packings = [_backend.packing(encoding, *shape, stacked=True) for shape in _SHAPES]
+        if not any(packing.has_grouped_linear for packing in packings):
+            pytest.skip(f"{_backend.name} has no grouped_linear for {encoding.name} here.")
+        for packing in packings:
+            check_stack(packing, partial(_allocate, _backend), _dtypes(_backend))
 
 
 def _dtypes(backend: Backend) -> list[torch.dtype]:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from loadstone.lowbit.encoding import Packing
+from loadstone.lowbit.packed import stored_specs
 from loadstone.testing.comparisons import HALF, require, require_close, require_equal
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 # Kernels take different paths for one row, a few and many.
 _BATCHES = (1, 5, 70)
+# The rows of each matrix of a stack. One more row belongs to none.
+_DIVISIONS = ((0, 2, 0, 1), (70, 0, 1, 5))
 
 
 def random_matrix(rows: int, columns: int) -> torch.Tensor:
@@ -59,4 +63,35 @@ def check_packing(
             if outputs is not None:
                 kernel = f"The kernel of {what}, on {batch} rows of {dtype}"
                 require_close(outputs, inputs @ weight.T, HALF, kernel)
+            inputs = random_matrix(batch, packing.rows)
+            outputs = packing.transposed_linear(stored, inputs.to(device, dtype, copy=True))
+            if outputs is not None:
+                kernel = f"transposed_linear of {what}, on {batch} rows of {dtype}"
+                require_close(outputs, inputs @ weight, HALF, kernel)
     return stored
+
+
+def check_stack(packing: Packing, allocate: Allocate, dtypes: Sequence[torch.dtype]) -> None:
+    """Run `grouped_linear` in both directions, on a stack of different matrices."""
+    count, rows = len(_DIVISIONS[0]), packing.rows
+    stored = {key: allocate(*spec) for key, spec in stored_specs(packing, (count,)).items()}
+    device = next(iter(stored.values())).device
+    fields = packing.encoding.encode(random_matrix(count * rows, packing.columns) / 16)
+    for index in range(count):
+        own = {key: part[index * rows :][:rows].to(device) for key, part in fields.items()}
+        packing.write({key: part[index] for key, part in stored.items()}, 0, own)
+    weights = packing.encoding.decode(fields).unflatten(0, (count, rows))
+    dtypes = [packing.compute_dtype] if packing.compute_dtype else dtypes
+    ways = (True, False), (True, True), (False, False)
+    for dtype, counts, (transposed, may_round) in itertools.product(dtypes, _DIVISIONS, ways):
+        matrices = weights.mT if transposed else weights
+        inputs = random_matrix(sum(counts) + 1, matrices.shape[1])
+        ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=device)
+        given = inputs.to(device, dtype, copy=True)
+        outputs = packing.grouped_linear(stored, given, ends, transposed, may_round)
+        if outputs is None:
+            continue
+        what = f"grouped_linear of {type(packing).__name__}, on {counts} rows of {dtype}"
+        expected = torch.cat(list(map(torch.mm, inputs[:-1].split(counts), matrices)))
+        require_close(outputs[:-1], expected, HALF, what)
+        require(not outputs[-1].any(), f"{what}: a row past the last end must give zeros.")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 import re
 
 import psutil
 import torch
 
+import loadstone
 from loadstone import Backend, Encoding, OptionError, Packing, SymmetricInt, format_bytes
 from loadstone_cuda import VISIBILITY, int4
 
@@ -111,11 +111,9 @@ def _get_free_memory(device: torch.device, integrated: bool) -> int:
 def pack(
     capability: tuple[int, int], rocm: bool, encoding: Encoding, rows: int, columns: int
 ) -> Packing | None:
-    if capability >= _TURING and has_triton():
-        # Registering the operators takes time, which a load onto another device should not pay.
-        from loadstone_cuda import grouped
-
-        if packing := grouped.pack(encoding, rows, columns, tensor_cores=capability >= _AMPERE):
+    if capability >= _TURING:
+        tensor_cores = capability >= _AMPERE
+        if packing := loadstone.triton_packing(encoding, rows, columns, tensor_cores=tensor_cores):
             return packing
     # On ROCm the same operator has another layout.
     if rocm or capability < _AMPERE or not isinstance(encoding, SymmetricInt):
@@ -123,8 +121,3 @@ def pack(
     if encoding.bits != 4 or encoding.group_size not in int4.GROUP_SIZES or rows > int4.MAX_ROWS:
         return None
     return encoding.with_bfloat16_scales(int4.Int4, rows, columns)
-
-
-@functools.cache
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None

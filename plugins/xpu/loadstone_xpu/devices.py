@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from loadstone import Backend, LoadRequest, OptionError, format_bytes
-from loadstone_xpu import VISIBILITY
-from loadstone_xpu.kernels import pack
+import loadstone
+from loadstone import Backend, Encoding, LoadRequest, OptionError, Packing, format_bytes
+from loadstone_xpu import VISIBILITY, kernels
 
 _PCI = Path("/sys/bus/pci/devices")
 _INTEL, _DISPLAY_CLASS = "0x8086", "0x03"
@@ -62,12 +62,14 @@ def make_backend(index: int, request: LoadRequest) -> Backend:
             "The XPU builds for Linux have it."
         )
     optional = {torch.float16: gpu.has_fp16, torch.float64: gpu.has_fp64}
+    matrix_units = bool(gpu.has_subgroup_matrix_multiply_accumulate)
     return Backend(
         "xpu",
         device,
         collective="xccl" if has_xccl else "gloo",
         dtypes=(torch.float32, torch.bfloat16, *(dtype for dtype, has in optional.items() if has)),
-        pack=pack,
+        pack=functools.partial(pack, matrix_units),
+        pack_stack=functools.partial(pack_stack, matrix_units),
         free_memory=functools.partial(_get_free_memory, device, gpu.total_memory),
         synchronize=functools.partial(torch.xpu.synchronize, device),
         activate=functools.partial(torch.xpu.set_device, device),
@@ -76,7 +78,25 @@ def make_backend(index: int, request: LoadRequest) -> Backend:
 
 
 def make_planned_backend() -> Backend:
-    return Backend("xpu", torch.device("xpu"), collective="xccl", pack=pack)
+    return Backend(
+        "xpu",
+        torch.device("xpu"),
+        collective="xccl",
+        pack=functools.partial(pack, True),
+        pack_stack=functools.partial(pack_stack, True),
+    )
+
+
+def pack(matrix_units: bool, encoding: Encoding, rows: int, columns: int) -> Packing | None:
+    """Intel tunes oneDNN for these GPUs, so Triton takes only the encodings that it lacks."""
+    weight = encoding, rows, columns
+    return kernels.pack(*weight) or loadstone.triton_packing(*weight, tensor_cores=matrix_units)
+
+
+def pack_stack(matrix_units: bool, encoding: Encoding, rows: int, columns: int) -> Packing | None:
+    """Triton multiplies all experts in one launch, where oneDNN needs a loop and a host sync."""
+    weight = encoding, rows, columns
+    return loadstone.triton_packing(*weight, tensor_cores=matrix_units) or kernels.pack(*weight)
 
 
 def _get_free_memory(device: torch.device, total: int) -> int:

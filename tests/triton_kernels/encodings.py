@@ -43,3 +43,11 @@ def random_weight(packing):
     packed = Packed.empty(packing, "cpu")
     packing.write(packed.stored, 0, fields)
     return packed, packing.encoding.decode(fields)
+
+
+def random_stack(packing, matrices):
+    """The same for a stack of different matrices."""
+    tall = packing.encoding.canonical(matrices * packing.rows, packing.columns)
+    packed, weight = random_weight(tall)
+    stored = {key: part.unflatten(0, (matrices, -1)) for key, part in packed.stored.items()}
+    return Packed(packing, stored, (matrices,)), weight.unflatten(0, (matrices, -1))

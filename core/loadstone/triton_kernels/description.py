@@ -14,7 +14,10 @@ from typing import NamedTuple
 
 import torch
 
-from loadstone import Encoding, GroupedEncoding, Scales, SymmetricInt
+from loadstone.lowbit.encoding import Encoding
+from loadstone.lowbit.grouped import GroupedEncoding
+from loadstone.lowbit.scales import Scales
+from loadstone.lowbit.symmetric import SymmetricInt
 
 #: The keys of the canonical packing's tensors, in the order in which the kernels take them.
 KEYS = ("packed", "scale", "outer_scale", "minimum", "outer_minimum", "zero_point")
@@ -114,11 +117,15 @@ def describe(encoding: GroupedEncoding, columns: int) -> str:
 
 
 def bind(description: str, stored: Sequence[torch.Tensor]) -> tuple[Weight, Format]:
-    """A kernel's arguments for the stored tensors, which are in the order of `KEYS`."""
+    """A kernel's arguments for the stored tensors, which are in the order of `KEYS`.
+
+    A stack becomes one weight with the rows of all its matrices.
+    """
     shared, dtypes, constants = _parse(description, stored[0].device)
     typed = zip(dtypes.items(), stored, strict=True)
     tensors = {key: part.contiguous().view(dtype) for (key, dtype), part in typed}
-    return Weight._make((*stored[0].shape, *shared, *map(tensors.get, KEYS))), constants
+    *rows, words = stored[0].shape
+    return Weight._make((math.prod(rows), words, *shared, *map(tensors.get, KEYS))), constants
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""The Triton kernels for the canonical packing, and the matrix products that launch them."""
+"""The Triton kernels for one matrix, and the products that launch them."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from loadstone_cuda.description import TILE_COLUMNS, Format, Weight
-from loadstone_cuda.tiles import decode_tile
+from loadstone.triton_kernels.description import TILE_COLUMNS, Format, Weight
+from loadstone.triton_kernels.tiles import decode_tile
 
 #: The fused kernels decode the weight again for each tile of tokens. With more tokens than this,
 #: it is dequantized once instead.

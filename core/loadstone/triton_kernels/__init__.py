@@ -1,0 +1,1 @@
+"""Triton kernels for the canonical packing, which the backends of GPUs share."""
