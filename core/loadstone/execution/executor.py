@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 from loadstone.devices.backend import Backend
 from loadstone.devices.upload import UploadStreams
 from loadstone.execution.readahead import ReadAhead, Span
-from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink
+from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink, is_quantized_on
 from loadstone.files.file import File
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
@@ -129,7 +129,7 @@ def _run_uploads(
 ) -> None:
     # Half of a thread's share is pinned, and half is for blocks that are put together on the CPU.
     threads, budget = _divide_staging(staging_bytes // 2, threads)
-    with UploadStreams(backend, budget) as streams, Workers(threads, advance) as workers:
+    with UploadStreams(backend, budget, threads) as streams, Workers(threads, advance) as workers:
         routed = [
             Transfer(each.source, _UploadSink(each.sink, streams))
             if isinstance(each.sink, MemorySink) and each.sink.tensors[0].device == backend.device
@@ -193,7 +193,9 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
         elements = min(_PLAIN_READ_ELEMENTS, ceiling)
         if isinstance(transfer.sink, _UploadSink):
             # The file is read straight into the ring, and a device prefers few large operations.
-            elements = ceiling = transfer.sink.streams.buffer_bytes // source.dtype.itemsize
+            streams = transfer.sink.streams
+            quantized = is_quantized_on(streams.backend, source)
+            elements = ceiling = streams.block_elements(source.dtype, quantized)
     elif isinstance(source, Encoded) and not source.is_pending:
         # Stored codes take a byte each at most, so as many more of them fit in the cache.
         elements = min(_PLAIN_READ_ELEMENTS, ceiling)

@@ -11,14 +11,16 @@ import torch
 
 from loadstone.base.errors import CheckpointError
 from loadstone.base.units import dtype_name
+from loadstone.devices.backend import Backend
 from loadstone.devices.probes import encodes_alike
-from loadstone.devices.upload import UploadStream
+from loadstone.devices.upload import UploadStream, can_convert
 from loadstone.execution.block_reader import read_block
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.stored import bytes_of
 from loadstone.lowbit.encoding import Fields
+from loadstone.lowbit.finite import deferring_checks
 from loadstone.lowbit.packed import Packed
 
 # Elements converted at a time. The working copies of such a block stay in the processor's cache;
@@ -59,6 +61,13 @@ class MemorySink(Sink):
     @abstractmethod
     def move_through(self, uploader: UploadStream, source: Node, region: Region) -> None:
         """`move`, with the copy and the conversion queued on an upload stream."""
+
+
+def is_quantized_on(backend: Backend, source: Node) -> bool:
+    """Whether `source` has yet to be encoded, and the device does that as the CPU does."""
+    if not isinstance(source, Encoded) or not source.is_pending:
+        return False
+    return can_convert(backend, source.dtype) and encodes_alike(source.encoding, backend.device)
 
 
 def checked_copy(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
@@ -112,7 +121,7 @@ class DenseSink(MemorySink):
         target = self.tensor[region.slices]
         if target.dtype == source.dtype and target.is_contiguous():
             uploader.read_into(target, source, region)
-        elif uploader.can_convert(source.dtype, target.dtype):
+        elif can_convert(uploader.backend, source.dtype, target.dtype):
             checked_copy(self.name, target, uploader.read(source, region))
         else:
             values = torch.empty(region.shape, dtype=target.dtype, device="cpu")
@@ -188,12 +197,11 @@ class PackedSink(FieldSink, MemorySink):
 
     def move_through(self, uploader: UploadStream, source: Node, region: Region) -> None:
         assert isinstance(source, Encoded)
-        if not source.is_pending or (
-            uploader.can_convert(source.dtype) and encodes_alike(source.encoding, uploader.device)
-        ):
+        if not source.is_pending or is_quantized_on(uploader.backend, source):
             parts = [uploader.read(node, part) for node, part in source.parts(region)]
             # A device has no cache to fit, so each matrix of the region is one block.
-            self._encode(source, region, parts, region.numel * self.row_unit, self.write)
+            with deferring_checks(uploader.peaks.setdefault(self.name, {})):
+                self._encode(source, region, parts, region.numel * self.row_unit, self.write)
             return
 
         # The device would round differently, so the CPU quantizes and the fields are uploaded.

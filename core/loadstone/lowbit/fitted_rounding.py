@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from loadstone.lowbit.encoding import Fields, Packing
+from loadstone.lowbit.finite import check_finite
 from loadstone.lowbit.scale_search import Groups, Line, inverse, least, sum_in_place
 from loadstone.lowbit.scales import FLOATS, Scales
 
@@ -78,8 +79,7 @@ def _round(encoding: IntegerGroups, rows: torch.Tensor, importance: torch.Tensor
 
     values = by_group(rows)
     peaks = _for_each_group(values.abs().amax(0).view(-1, span).amax(1), span)
-    if not math.isfinite(peaks.max()):
-        raise ValueError("it holds NaN or infinity")
+    check_finite(peaks)
     # The search sees each block with a peak of one, so that no square overflows or vanishes.
     shrink = inverse(peaks)
     shrunk = values * shrink
@@ -186,7 +186,6 @@ class _Storage:
 def _stored(numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The nearest values that `dtype` holds."""
     nearest = numbers.to(dtype).float()
-    if not math.isfinite(nearest.abs().max()):
-        raise ValueError(f"its values are too large for scales of {dtype}")
+    check_finite(nearest, f"its values are too large for scales of {dtype}")
     # The sign of a zero would depend on the order of a device's reductions.
     return nearest.masked_fill_(nearest == 0, 0)

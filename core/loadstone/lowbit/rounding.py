@@ -11,7 +11,8 @@ import math
 import torch
 
 from loadstone.lowbit.encoding import Fields
-from loadstone.lowbit.scales import FLOATS, Scales, Table
+from loadstone.lowbit.finite import check_finite
+from loadstone.lowbit.scales import FLOATS, Scales, Table, look_up
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -39,14 +40,9 @@ NF4 = (
 )
 
 
-def _check_finite(numbers: torch.Tensor) -> None:
-    if not math.isfinite(numbers.float().abs().max()):
-        raise ValueError("it holds NaN or infinity")
-
-
 def _divide(numbers: torch.Tensor, constant: float) -> torch.Tensor:
     """A device may multiply by the reciprocal of a Python number, which rounds differently."""
-    return numbers / numbers.new_tensor(constant)
+    return numbers / numbers.new_full((), constant)
 
 
 def _divisor(scales: torch.Tensor) -> torch.Tensor:
@@ -63,7 +59,7 @@ def to_integers(values: torch.Tensor, bits: int, zero_point: int | str, kind: Sc
     else:
         # The value of largest magnitude takes the lowest code, so that all codes are used.
         scales = _divide(torch.where(high > -low, high, low), -zero_point).to(kind.dtype)
-    _check_finite(scales)
+    check_finite(scales)
     # The sign of a zero scale would depend on the order of a device's reductions.
     fields = {"scales": scales.masked_fill_(scales == 0, 0)}
     values.div_(divisor := _divisor(scales)).round_()
@@ -82,7 +78,7 @@ def to_codebook(
     """`peak` is the largest magnitude in the whole weight, if `kind` has an outer scale."""
     largest = max(map(abs, codebook)) if isinstance(codebook, tuple) else torch.finfo(codebook).max
     peaks = torch.maximum(values.amax(-1), -values.amin(-1)).abs_()
-    _check_finite(peaks)
+    check_finite(peaks)
     fields = _choose_scales(peaks, largest, kind, peak)
     divisor = _divisor(kind.decode(fields["scales"], fields.get("outer_scales"), values.shape[1]))
     if codebook == E2M1:
@@ -107,21 +103,23 @@ def _choose_scales(
         return {"scales": (exponents - int(math.log2(largest))).clamp_(0, 252).to(torch.uint8)}
     if kind.dtype not in FP8 or kind.outer is None or not kind.divides or peak is None:
         raise ValueError(f"there is no rule for rounding to {kind}")
-    _check_finite(peak)
+    check_finite(peak)
     limit = torch.finfo(kind.dtype).max
-    outer = peaks.new_tensor(limit * largest) / peak.float().expand(len(peaks), 1)
+    outer = peaks.new_full((), limit * largest) / peak.float().expand(len(peaks), 1)
     outer = outer.nan_to_num(posinf=1.0).to(kind.outer)
     scales = (_divide(peaks, largest) * outer).clamp_(max=limit).to(kind.dtype)
     return {"scales": scales.view(torch.uint8), "outer_scales": outer}
 
 
 def _nearest(values: torch.Tensor, codebook: tuple[float, ...]) -> torch.Tensor:
-    table, order = values.new_tensor(codebook).sort(stable=True)
+    table, order = torch.tensor(codebook, dtype=values.dtype, device="cpu").sort(stable=True)
     ranks = torch.zeros_like(values, dtype=torch.uint8)
     # torch.bucketize searches for each value alone, and is several times slower for so few.
     for midpoint in ((table[:-1] + table[1:]) / 2).tolist():
         ranks += (values > midpoint).view(torch.uint8)
-    return ranks if list(codebook) == sorted(codebook) else order.to(torch.uint8)[ranks.int()]
+    if list(codebook) == sorted(codebook):
+        return ranks
+    return look_up(tuple(order.tolist()), ranks).to(torch.uint8)
 
 
 def _nearest_e2m1(values: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -11,8 +10,7 @@ import torch.nn.functional as F
 
 from loadstone.lowbit import native
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
-
-_NOT_FINITE = "it holds NaN or infinity"
+from loadstone.lowbit.finite import NOT_FINITE, check_finite
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class SymmetricInt(Encoding):
         codes = rows.new_empty(rows.shape, dtype=torch.int8)
         scales = rows.new_empty((len(rows), self.groups(columns)), dtype=self.scale_dtype)
         if not native.quantize(rows, self.bits, self.group_size, codes, scales, packed=False):
-            raise ValueError(_NOT_FINITE)
+            raise ValueError(NOT_FINITE)
         return {"codes": codes[:, :columns], "scales": scales}
 
     def encode_canonical(self, rows: torch.Tensor, stored: Fields) -> None:
@@ -79,7 +77,7 @@ class SymmetricInt(Encoding):
         if not fused:
             super().encode_canonical(rows, stored)
         elif not native.quantize(rows, self.bits, self.group_size, codes, scales, packed=True):
-            raise ValueError(_NOT_FINITE)
+            raise ValueError(NOT_FINITE)
 
     def _can_use_native(self, rows: torch.Tensor) -> bool:
         is_aligned = (self.group_size or 0) % native.COLUMN_UNIT == 0
@@ -94,11 +92,10 @@ class SymmetricInt(Encoding):
             # The value of largest magnitude takes the code -8, so that all 16 codes are used.
             scales = torch.where(high > -low, high, low).mul_(-1 / limit)
         else:
-            scales = torch.maximum(high, -low).div_(high.new_tensor(limit - 1))
+            scales = torch.maximum(high, -low).div_(high.new_full((), limit - 1))
         scales = scales.to(self.scale_dtype)
         divisor = scales.float()
-        if not math.isfinite(divisor.abs().max()):
-            raise ValueError(_NOT_FINITE)
+        check_finite(divisor)
         zero = divisor == 0
         # The sign of a zero scale would depend on the order of a device's reductions.
         scales.masked_fill_(zero, 0)
