@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
+GPU_TESTS := tests/devices/test_hardware.py tests/devices/test_hardware_kernels.py \
+	tests/conformance/test_backends.py
+GPU_WORKERS ?= 4
 
-.PHONY: demo test test-gpu lint packaging sweep sweep-convert sweep-lora sweep-tp bench bench-ranks bench-gpu
+.PHONY: demo test gpu test-gpu lint packaging sweep sweep-convert sweep-lora sweep-tp bench bench-ranks bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 --prompt "Why is the sky blue?"
@@ -13,8 +16,18 @@ demo: $(VENV)/.dev
 test: $(VENV)/.dev
 	LOADSTONE_DEVICE=cpu OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
+# The two time limits add up to less than ten minutes. The workers compile kernels in parallel.
+# The benchmark runs even if a test fails, because time on a GPU may be hard to get again.
+gpu: $(VENV)/.dev
+	status=0; export HF_HUB_OFFLINE=1; \
+	OMP_WAIT_POLICY=PASSIVE timeout --signal=INT --kill-after=10 270 \
+		$(BIN)/python -m pytest -q -rfEs -n $(GPU_WORKERS) $(GPU_TESTS) || status=1; \
+	$(BIN)/python -m benchmarks.gpu --shape smollm2-1.7b --seconds 290 \
+		--device $${LOADSTONE_TEST_DEVICE:-auto} $(ARGS) || status=1; \
+	exit $$status
+
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest -rs tests/devices/test_hardware.py tests/conformance/test_backends.py $(ARGS)
+	$(BIN)/python -m pytest -rs $(GPU_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,19 +1,20 @@
-"""Times loading onto the accelerator that is here, against whichever peers are installed.
+"""Times loading, decoding and a QLoRA step on the accelerator that is here, beside installed peers.
 
-It works offline, on a generated model with the shape of Llama 3.1 8B. Each run is a fresh process
-with a warm page cache, and is timed from an initialised device to the end of the first forward.
+It works offline, on a generated model. Each run is a fresh process with a warm page cache, and the
+contenders take turns. A load is timed from an initialised device to the end of the first forward.
 """
 
 import argparse
 import importlib.util
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,89 +23,50 @@ import transformers
 from safetensors.torch import save_file
 
 import loadstone
+from benchmarks.gpu_trial import SCENARIOS, Figures, name_of
 
-SHAPE: dict[str, Any] = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+    },
+    "smollm2-1.7b": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+    },
 }
 SHARD_BYTES = 5_000_000_000
-PROMPT_TOKENS, DECODED_TOKENS = 8, 32
-#: How many times faster than the fastest peer Loadstone aims to be.
-GOALS = {"bf16": 1, "int4": 5}
-
-#: Does its imports, which are not timed, and returns the work.
-Contender = Callable[[Path, str, torch.device], Callable[[], Any]]
-
-
-def _loadstone(quantize: str | None) -> Contender:
-    def prepare(folder: Path, name: str, device: torch.device) -> Callable[[], Any]:
-        load = loadstone.load
-        return lambda: load(folder, device=name, quantize=quantize, progress=False)
-
-    return prepare
-
-
-def _transformers(quantization: Callable[[torch.device], Any] = lambda device: None) -> Contender:
-    def prepare(folder: Path, name: str, device: torch.device) -> Callable[[], Any]:
-        options = {"device_map": {"": device}, "quantization_config": quantization(device)}
-        return lambda: transformers.LlamaForCausalLM.from_pretrained(folder, **options)
-
-    return prepare
-
-
-def _torchao(device: torch.device) -> Any:
-    from torchao.quantization import Int4WeightOnlyConfig
-
-    packing = "plain_int32" if device.type == "xpu" else "tile_packed_to_4d"
-    scheme = Int4WeightOnlyConfig(group_size=32, int4_packing_format=packing)
-    return transformers.TorchAoConfig(scheme)
-
-
-def _bitsandbytes(device: torch.device) -> Any:
-    importlib.import_module("bitsandbytes")
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
-    )
-
-
-def _fastsafetensors(folder: Path, name: str, device: torch.device) -> Callable[[], Any]:
-    fast, accelerate = map(importlib.import_module, ("fastsafetensors", "accelerate"))
-
-    def work() -> Any:
-        loader = fast.SafeTensorsFileLoader(fast.SingleGroup(), str(device), nogds=True)
-        loader.add_filenames({0: sorted(map(str, folder.glob("*.safetensors")))})
-        files = loader.copy_files_to_device()
-        with accelerate.init_empty_weights():
-            model: Any = transformers.LlamaForCausalLM(
-                transformers.LlamaConfig.from_pretrained(folder)
-            )
-        model.load_state_dict(
-            {key: files.get_tensor(key) for key in loader.get_keys()}, assign=True
-        )
-        model.owners = loader, files  # The tensors are views of their memory.
-        return model.to(device).eval()
-
-    return work
-
-
-#: Each contender comes with the package that it needs.
-SCENARIOS: dict[str, dict[str, tuple[str, Contender]]] = {
-    "bf16": {
-        "loadstone": ("loadstone", _loadstone(None)),
-        "transformers": ("accelerate", _transformers()),
-        "fastsafetensors": ("fastsafetensors", _fastsafetensors),
-    },
-    "int4": {
-        "loadstone": ("loadstone", _loadstone("int4")),
-        "transformers + torchao": ("torchao", _transformers(_torchao)),
-        "transformers + bitsandbytes": ("bitsandbytes", _transformers(_bitsandbytes)),
-    },
-    "int8": {"loadstone": ("loadstone", _loadstone("int8"))},
+_BITSANDBYTES = "transformers + bitsandbytes"
+#: Each goal has a scenario, a figure, a peer (None for the best), and how many times better to be.
+GOALS = {
+    "int4 load": ("int4", "seconds", _BITSANDBYTES, 5),
+    "int4 decoding": ("int4", "tokens_per_second", _BITSANDBYTES, 1.5),
+    "QLoRA step": ("qlora", "seconds", _BITSANDBYTES, 1),
+    "QLoRA memory": ("qlora", "peak", _BITSANDBYTES, 1),
+    "bf16 load": ("bf16", "seconds", None, 1),
 }
+
+
+@dataclass
+class Entry:
+    """One contender in one scenario. `problem` says why it is not run, or not run again."""
+
+    scenario: str
+    contender: str
+    problem: str | None = None
+    runs: list[Figures] = field(default_factory=list)
+
+    def median(self, figure: str) -> float | None:
+        values = [getattr(each, figure) for each in self.runs]
+        return None if not values or None in values else float(statistics.median(values))
 
 
 def generate(folder: Path, shape: dict[str, Any], device: torch.device) -> int:
@@ -113,6 +75,8 @@ def generate(folder: Path, shape: dict[str, Any], device: torch.device) -> int:
     config.save_pretrained(folder)
     with torch.device("meta"):
         empty = transformers.LlamaForCausalLM(config).state_dict()
+    if config.tie_word_embeddings:
+        del empty["lm_head.weight"]
     places, size = {}, 0
     for key, tensor in empty.items():
         places[key] = f"model-{size // SHARD_BYTES + 1:05}.safetensors"
@@ -131,77 +95,68 @@ def generate(folder: Path, shape: dict[str, Any], device: torch.device) -> int:
     return size // 2
 
 
-def name_of(backend: loadstone.Backend) -> str:
-    index = backend.device.index
-    return backend.name if index is None else f"{backend.name}:{index}"
-
-
-def trial(scenario: str, contender: str, folder: Path, backend: loadstone.Backend) -> None:
-    """One run, in this process. Prints its figures as JSON."""
-    device = backend.device
-    work = SCENARIOS[scenario][contender][1](folder, name_of(backend), device)
-    backend.activate()
-    importlib.import_module("transformers.models.llama.modeling_llama")
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 24):
-                pass
-    prompt, warm = torch.arange(PROMPT_TOKENS, device=device)[None], torch.ones(8, 8, device=device)
-    (warm @ warm).sum().item()
-    started = time.perf_counter()
-    model = work()
-    with torch.no_grad():
-        output = model(prompt, use_cache=True)
-        backend.synchronize()
-        loaded = time.perf_counter()
-        peak = backend.runtime.max_memory_allocated(device) / 2**20 if backend.runtime else None
-        for _ in range(DECODED_TOKENS):
-            output = model(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
-        backend.synchronize()
-    print(json.dumps([loaded - started, peak, DECODED_TOKENS / (time.perf_counter() - loaded)]))
-
-
-def compare(scenario: str, folder: Path, device: str, runs: int) -> None:
-    contenders = SCENARIOS[scenario]
-    figures: dict[str, list[list[Any]]] = {name: [] for name in contenders}
-    absent = {
-        name: f"{package} is not installed"
-        for name, (package, _) in contenders.items()
-        if importlib.util.find_spec(package) is None
-    }
-    for name in [*contenders] * runs:
-        if name in absent:
-            continue
-        arguments = ["--device", device, "--trial", scenario, name, str(folder)]
-        result = subprocess.run(
-            [sys.executable, "-m", "benchmarks.gpu", *arguments],
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
-            capture_output=True,
-            text=True,
-            check=False,
+def entries_of(scenarios: list[str]) -> list[Entry]:
+    return [
+        Entry(
+            scenario, name, None if importlib.util.find_spec(needs) else f"{needs} is not installed"
         )
+        for scenario in scenarios
+        for name, (needs, _) in SCENARIOS[scenario].items()
+    ]
+
+
+def measure(entries: list[Entry], folder: Path, device: str, runs: int, deadline: float) -> None:
+    """Run the entries in turns, until each has had its runs or the deadline has passed."""
+    for entry in entries * runs:
+        if entry.problem:
+            continue
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+        arguments = entry.scenario, entry.contender, str(folder), device
+        try:
+            result = subprocess.run(
+                [sys.executable, "-m", "benchmarks.gpu_trial", *arguments],
+                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                capture_output=True,
+                text=True,
+                check=False,
+                timeout=None if math.isinf(left) else left,
+            )
+        except subprocess.TimeoutExpired:
+            return
         if result.returncode == 0:
-            figures[name].append(json.loads(result.stdout.splitlines()[-1]))
-        elif name == "loadstone":
-            sys.exit(f"Loadstone failed in {scenario}:\n{result.stderr}")
+            entry.runs.append(Figures(*json.loads(result.stdout.splitlines()[-1])))
         else:
-            print(result.stderr, file=sys.stderr)
-            absent[name] = "failed"
-    seconds = {}
-    for name, each in figures.items():
-        if name in absent:
-            print(f"| {scenario} | {name} | {absent[name]} | | |")
+            print(f"{entry.contender} failed in {entry.scenario}:", result.stderr, file=sys.stderr)
+            entry.problem = "failed"
+
+
+def print_figures(entries: list[Entry]) -> None:
+    print("| Scenario | Contender | Runs | Seconds | Peak in torch's allocator, MiB | Tokens/s |")
+    print("|---|---|---|---|---|---|")
+    for entry in entries:
+        runs = entry.problem or len(entry.runs) or "out of time"
+        medians = map(entry.median, Figures._fields)
+        cells = " | ".join("" if each is None else f"{each:,.3f}" for each in medians)
+        print(f"| {entry.scenario} | {entry.contender} | {runs} | {cells} |")
+
+
+def print_goals(entries: list[Entry]) -> None:
+    print("\n| Work | Beside | Times better | Goal |\n|---|---|---|---|")
+    for work, (scenario, figure, peer, goal) in GOALS.items():
+        found = {
+            each.contender: each.median(figure) for each in entries if each.scenario == scenario
+        }
+        if not found:
             continue
-        columns = list(zip(*each, strict=True))
-        seconds[name] = statistics.median(columns[0])
-        cells = (
-            "" if None in column else f"{statistics.median(column):,.2f}" for column in columns
-        )
-        print(f"| {scenario} | {name} | {' | '.join(cells)} |", flush=True)
-    ours = seconds.pop("loadstone")
-    if seconds and scenario in GOALS:
-        ratio = f"{min(seconds.values()) / ours:.2f}x (the goal is {GOALS[scenario]}x)"
-        print(f"| {scenario} | fastest peer / loadstone | {ratio} | | |", flush=True)
+        ours = found.pop("loadstone")
+        ratios = [
+            ours / theirs if figure == "tokens_per_second" else theirs / ours
+            for name, theirs in found.items()
+            if ours and theirs and peer in (None, name)
+        ]
+        result = f"{min(ratios):.2f}" if ratios else "not measured"
+        print(f"| {work} | {peer or 'the fastest peer'} | {result} | {goal} |")
 
 
 def main() -> None:
@@ -209,10 +164,12 @@ def main() -> None:
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)}; by default all")
     parser.add_argument("--device", default="auto", help="as in loadstone.load, such as cuda:1")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--config", type=json.loads, default={}, help="JSON, for another shape")
-    parser.add_argument("--scratch", help="where the model is written; it takes 16 GB")
-    parser.add_argument("--trial", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="when to stop and report")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-8b", help="of the model")
+    parser.add_argument("--config", type=json.loads, default={}, help="JSON, to change the shape")
+    parser.add_argument("--scratch", help="where the model is written; llama-8b takes 16 GB")
     options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(unknown)}")
     request = loadstone.LoadRequest("a model", device=options.device)
@@ -220,22 +177,22 @@ def main() -> None:
         backend = loadstone.PluginManager().select_device(request)
     except loadstone.OptionError as error:
         sys.exit(str(error))
-    if options.trial:
-        trial(options.trial[0], options.trial[1], Path(options.trial[2]), backend)
-    elif backend.name == "cpu" and options.device == "auto":
+    if backend.name == "cpu" and options.device == "auto":
         print("There is no accelerator to measure. `loadstone plugins` says why.")
-    else:
-        with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-            count = generate(Path(scratch), SHAPE | options.config, backend.device)
-            name = backend.name
-            if backend.runtime is not None:
-                backend.runtime.empty_cache()
-                name = backend.runtime.get_device_name(backend.device)
-            print(f"{count / 1e9:.2f}B parameters on {name}; medians of {options.runs}.\n")
-            print("| Scenario | Contender | Seconds | Peak in torch's allocator, MiB | Tokens/s |")
-            print("|---|---|---|---|---|")
-            for scenario in options.scenarios or SCENARIOS:
-                compare(scenario, Path(scratch), name_of(backend), options.runs)
+        return
+    entries = entries_of(options.scenarios or list(SCENARIOS))
+    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        count = generate(Path(scratch), SHAPES[options.shape] | options.config, backend.device)
+        name = backend.name
+        if backend.runtime is not None:
+            backend.runtime.empty_cache()
+            name = backend.runtime.get_device_name(backend.device)
+        print(f"{count / 1e9:.2f}B parameters on {name}. Figures are medians.\n", flush=True)
+        measure(entries, Path(scratch), name_of(backend), options.runs, deadline)
+    print_figures(entries)
+    print_goals(entries)
+    if any(entry.contender == "loadstone" and entry.problem for entry in entries):
+        sys.exit("Loadstone failed.")
 
 
 if __name__ == "__main__":

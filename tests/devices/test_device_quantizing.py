@@ -65,9 +65,11 @@ def test_codes_are_the_cpus_and_a_value_that_is_not_finite_is_named(monkeypatch,
     assert_same_state(loadstone.load(llama, **options), expected)
     # The weight takes several blocks, and those that follow must not hide the bad one.
     monkeypatch.setattr(upload, "_MAX_BUFFER_BYTES", 8192)
+    # In NVFP4 the two projections share an outer scale, so both fail.
+    named = WEIGHT.replace("up", "(gate|up)") if scheme == "nvfp4" else WEIGHT
     for value in (torch.nan, -torch.inf):
         edit_weights(llama, lambda tensors, value=value: tensors[WEIGHT][3, 33].fill_(value))
-        with pytest.raises(CheckpointError, match=f"{WEIGHT}.*NaN or infinity"):
+        with pytest.raises(CheckpointError, match=f"{named}.*NaN or infinity"):
             loadstone.load(llama, **options)
     with pytest.raises(ValueError, match="NaN or infinity"):
         SymmetricInt(4).encode(torch.full((1, 8), torch.nan))
@@ -75,10 +77,16 @@ def test_codes_are_the_cpus_and_a_value_that_is_not_finite_is_named(monkeypatch,
 
 @pytest.mark.parametrize(
     ("free", "alike", "buffers"),
-    [(1 << 30, True, 4), (1 << 20, True, 1), (None, True, 1), (1 << 30, False, 1)],
+    [
+        (1 << 30, True, 4),
+        (1 << 20, True, 2),
+        (1 << 18, True, 1),
+        (None, True, 1),
+        (1 << 30, False, 1),
+    ],
 )
 def test_blocks_grow_if_the_device_quantizes_and_has_room(monkeypatch, llama, free, alike, buffers):
-    monkeypatch.setattr(upload, "_MAX_BUFFER_BYTES", 8192)
+    monkeypatch.setattr(upload, "_MAX_BUFFER_BYTES", 4096)
     monkeypatch.setattr(sinks, "encodes_alike", lambda *_: alike)
     sizes, encode = [], SymmetricInt.encode
     monkeypatch.setattr(
@@ -86,4 +94,4 @@ def test_blocks_grow_if_the_device_quantizes_and_has_room(monkeypatch, llama, fr
     )
     options = on(streams.Runtime(monkeypatch), free_memory=lambda: free)
     loadstone.load(llama, quantize="int4", **options)
-    assert max(sizes) == buffers * 8192
+    assert max(sizes) == buffers * 4096

@@ -4,7 +4,6 @@ It takes the device that ``device="auto"`` would, and is skipped if that is the 
 ``LOADSTONE_TEST_DEVICE`` names another, and may be ``cpu`` to try the tests themselves.
 """
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,25 +13,12 @@ import torch
 from torch import nn
 
 import loadstone
-from loadstone import CheckpointError, LoadRequest, PluginManager, Quantization, ResourceError
+from loadstone import CheckpointError, Quantization, ResourceError
 from loadstone.lowbit.packed import Packed
 from tests.models import TOKENS, assert_identical, edit_weights, outputs, reference, saved
 from tests.rounding import assert_close, dequantized, rounded
 
 SCHEMES = ["int4", "int8"]
-
-
-@pytest.fixture(scope="module")
-def device():
-    asked = os.environ.get("LOADSTONE_TEST_DEVICE", "auto")
-    if asked == "auto" and PluginManager().select_device(LoadRequest("-")).name == "cpu":
-        pytest.skip("no accelerator: `loadstone plugins` says why")
-    return asked
-
-
-@pytest.fixture(scope="module")
-def backend(device):
-    return PluginManager().select_device(LoadRequest("-", device=device))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +43,9 @@ def assert_same_state(model, expected):
     ours, theirs = model.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
-        bits = (each.cpu().contiguous().view(torch.uint8) for each in (tensor, theirs[name]))
+        bits = (
+            torch.atleast_1d(t.cpu()).contiguous().view(torch.uint8) for t in (tensor, theirs[name])
+        )
         assert torch.equal(*bits), name
 
 
@@ -80,7 +68,7 @@ def test_work_that_is_queued_already_does_not_overwrite_the_weights(device, back
     assert_identical(loadstone.load_into(model, large, device=device).cpu(), reference(large))
 
 
-@pytest.mark.parametrize("scheme", [Quantization("int4", group_size=128), "int8"])
+@pytest.mark.parametrize("scheme", [Quantization("int4", group_size=128), "int8", "nf4", "nvfp4"])
 def test_quantized_values_are_the_cpus_bits(device, large, scheme):
     model = loadstone.load(large, device=device, quantize=scheme)
     assert_same_state(model, loadstone.load(large, device="cpu", quantize=scheme))

@@ -35,7 +35,8 @@ def assert_same_state(model, expected):
     ours, theirs = model.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
-        assert torch.equal(tensor.view(torch.uint8), theirs[name].view(torch.uint8)), name
+        bits = (torch.atleast_1d(each).view(torch.uint8) for each in (tensor, theirs[name]))
+        assert torch.equal(*bits), name
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -103,7 +103,7 @@ def _choose_scales(
         return {"scales": (exponents - int(math.log2(largest))).clamp_(0, 252).to(torch.uint8)}
     if kind.dtype not in FP8 or kind.outer is None or not kind.divides or peak is None:
         raise ValueError(f"there is no rule for rounding to {kind}")
-    check_finite(peak)
+    check_finite(peak, "it, or a weight that shares its outer scale, holds NaN or infinity")
     limit = torch.finfo(kind.dtype).max
     outer = peaks.new_full((), limit * largest) / peak.float().expand(len(peaks), 1)
     outer = outer.nan_to_num(posinf=1.0).to(kind.outer)
