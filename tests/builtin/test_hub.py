@@ -224,17 +224,19 @@ def test_a_failed_download_leaves_the_callers_module_as_it_was(hub, models, last
 
 def test_loads_at_once_share_one_download(hub, models):
     hub.publish(REPO, models.sharded.files)
-    both_planned = threading.Barrier(2)
+    both_planning = threading.Barrier(2)
 
     def meet(request, reply):
-        if request.method == "HEAD" and request.path.endswith(shards(models)[0]):
-            both_planned.wait(60)
+        if request.start == 0 and request.path.endswith(shards(models)[0]):
+            both_planning.wait(60)
 
     hub.api.meddle = meet
     with ThreadPoolExecutor(2) as pool:
         for model in pool.map(loadstone.load, [REPO, REPO]):
             assert_identical(model, models.sharded.model)
     assert hub.downloads() == shards(models)
+    asked = [request.path for request in hub.api.log if request.method == "HEAD"]
+    assert len(asked) == len(set(asked))
 
 
 def test_revision_is_a_branch_or_a_commit(hub, models):

@@ -81,7 +81,7 @@ class StoreRankGroup(RankGroup):
         self._activity, self._all_gathers, self._last_check = activity, 0, 0.0
         # torchrun's store outlives a process group and a restart, so the count is kept in it too.
         name = f"loadstone/{_restart_count()}/{hash(self.ranks)}"
-        with self._store_errors():
+        with self.store_errors():
             self._prefix = f"{name}/{self._world_store.add(f'{name}/rounds of {self.rank}', 1)}"
         self.store = self._prefixed(self._world_store)
         index = self.ranks.index(self.rank)
@@ -95,6 +95,10 @@ class StoreRankGroup(RankGroup):
         if len(self.ranks) == world.size() and "cpu:gloo" in dist.get_backend_config():
             self._join_probe = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
 
+    @property
+    def timeout_seconds(self) -> float:
+        return float(self._world_store.timeout.total_seconds())
+
     def _prefixed(self, store: Any) -> dist.distributed_c10d.PrefixStore:
         return dist.distributed_c10d.PrefixStore(self._prefix, store)
 
@@ -107,7 +111,7 @@ class StoreRankGroup(RankGroup):
                 store.add(f"heartbeat/{self.rank}", 1)
 
     @contextmanager
-    def _store_errors(self) -> Iterator[None]:
+    def store_errors(self) -> Iterator[None]:
         try:
             yield
         except dist.DistError as error:
@@ -118,7 +122,7 @@ class StoreRankGroup(RankGroup):
     def all_gather(self, value: Any) -> dict[int, Any]:
         self._all_gathers += 1
         keys = {rank: f"{self._all_gathers}/{rank}" for rank in self.ranks}
-        with self._store_errors():
+        with self.store_errors():
             self.store.set(keys[self.rank], json.dumps(value))
             started = time.monotonic()
             while not self.store.check(list(keys.values())):
@@ -130,7 +134,7 @@ class StoreRankGroup(RankGroup):
                         break
                     raise
                 waited = time.monotonic() - started
-                if waited > self._world_store.timeout.total_seconds():
+                if waited > self.timeout_seconds:
                     late = [str(r) for r, key in keys.items() if not self.store.check([key])]
                     self._fail(
                         f"Rank {join_names(late)} kept the others waiting for {waited:.0f} s while "
@@ -164,7 +168,7 @@ class StoreRankGroup(RankGroup):
         if now - self._last_check < _POLL_SECONDS:
             return
         self._last_check = now
-        with self._store_errors():
+        with self.store_errors():
             if self.store.check(["failure"]):
                 raise RankError(self.store.get("failure").decode())
             self._check_join_probe()

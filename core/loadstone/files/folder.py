@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from loadstone.base.errors import CheckpointError
 from loadstone.files.file import File
 from loadstone.files.jsonfile import read_json
+
+
+class _SharedAnswers(Protocol):
+    @property
+    def is_open(self) -> bool: ...
+
+    def ask_once(self, question: str, ask: Callable[[], bytes], is_local: bool) -> bytes: ...
 
 
 class Folder(ABC):
@@ -23,6 +30,7 @@ class Folder(ABC):
     priority = 0
     #: The files that the source singled out, as a file name or a glob does; None for a folder.
     selected: Sequence[str] | None = None
+    _shared_answers: _SharedAnswers | None = None
 
     @property
     def revision(self) -> str | None:
@@ -43,6 +51,22 @@ class Folder(ABC):
 
     def fetch(self, names: Sequence[str]) -> None:  # noqa: B027
         """Make these files ready to be read in full. Called once a plan has passed its checks."""
+
+    @property
+    def shares_answers(self) -> bool:
+        """Whether several ranks are opening this folder now, so that `ask_once` has an effect."""
+        return self._shared_answers is not None and self._shared_answers.is_open
+
+    def ask_once(self, question: str, ask: Callable[[], bytes], is_local: bool = False) -> bytes:
+        """Return ``ask()``. While ranks open a source together, only the main rank calls it, and
+        the others get its answer or its `CheckpointError`.
+
+        `question` must identify the answer among those of all folders. A rank that has the answer
+        at hand passes `is_local`, and then does not wait for the main rank.
+        """
+        if self._shared_answers is None:
+            return ask()
+        return self._shared_answers.ask_once(question, ask, is_local)
 
     def explain_absence(self) -> str:
         """A sentence to add when a file is missing, if the listing may be incomplete."""

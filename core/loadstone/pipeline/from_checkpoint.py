@@ -12,6 +12,7 @@ from loadstone.base.errors import CheckpointError, join_names
 from loadstone.base.request import LoadRequest, Lora
 from loadstone.checkpoint import Checkpoint
 from loadstone.distributed.rpc import main_rank_rpc
+from loadstone.distributed.shared_answers import shared_answers
 from loadstone.execution.readahead import ReadAhead, head_start
 from loadstone.files.file import File
 from loadstone.lora.adapter import Adapter
@@ -39,11 +40,12 @@ def from_checkpoint(
         yield local_inputs(request, context.plugins, prebuilt)
         return
 
-    relaying, inputs, failure = RelayingPlugins(context.plugins), None, None
-    try:
-        inputs = local_inputs(request, relaying, prebuilt)
-    except CheckpointError as error:
-        failure = error
+    with shared_answers(group) as answers:
+        relaying, inputs, failure = RelayingPlugins(context.plugins, answers), None, None
+        try:
+            inputs = local_inputs(request, relaying, prebuilt)
+        except CheckpointError as error:
+            failure = answers.failure = error
     folder = inputs and inputs.checkpoint.folder
     own = {
         "asked": [request.source, request.revision],
@@ -57,7 +59,7 @@ def from_checkpoint(
     if failure is not None and not can_relay:
         raise failure
 
-    # A branch may move between two ranks' looks at it. All then take the main rank's commit.
+    # Ranks that each looked at a branch may have found different commits. All take the main rank's.
     moved = main["opened"] and own["asked"] == main["asked"] and own["commit"] != main["commit"]
     if inputs is not None and moved and inputs.request.source == request.source:
         pinned = dataclasses.replace(request, revision=main["commit"])

@@ -12,6 +12,7 @@ from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint, FileFormat
 from loadstone.distributed.rpc import RpcCall, decode_json, encode_json
+from loadstone.distributed.shared_answers import SharedAnswers
 from loadstone.files.file import File
 from loadstone.files.folder import Folder
 from loadstone.plugins.claims import Claim
@@ -23,16 +24,17 @@ _MESSAGE_BYTES = 8 << 20
 
 class RelayingPlugins(PluginManager):
     """The plugins of one load. On the main rank they remember the folders that were opened, and on
-    another rank they can return the main rank's folders in place of local ones.
+    another rank they can return the main rank's folders in place of local ones. Folders get the
+    load's shared `answers`.
 
     Attributes:
         ask: calls the main rank. It is set on a rank that could not open the source itself.
         relayed: the names of the folders that it then took from the main rank.
     """
 
-    def __init__(self, plugins: PluginManager):
+    def __init__(self, plugins: PluginManager, answers: SharedAnswers | None = None):
         vars(self).update(vars(plugins))
-        self._wrapped = plugins
+        self._wrapped, self._answers = plugins, answers
         self._folders: dict[str, Folder] = {}
         self.ask: RpcCall | None = None
         self.relayed: list[str] = []
@@ -50,6 +52,7 @@ class RelayingPlugins(PluginManager):
                 return [Claim("'relay'", relayed), *readers]
         location, formats = locate(request, self._wrapped)
         if isinstance(location.answer, Folder):
+            location.answer._shared_answers = self._answers
             self._folders.setdefault(key, location.answer)
         return [location, *formats]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class Download:
         key = hashlib.sha256(f"{repo.snapshot.commit}/{name}".encode()).hexdigest()
         self._marker = repo.locks / f"{key}.unchecked"
         self._lock_path = repo.locks / f"{key}.lock"
+        self._turn_path = repo.locks / f"{key}.download.lock"
 
     def is_done(self) -> bool:
         return self._path.is_file() and not self._marker.exists()
@@ -61,9 +63,17 @@ class Download:
         return self.is_done()
 
     def run(self, info: FileInfo, quiet: bool) -> None:
-        """The cache's lock makes other processes wait for the download rather than repeat it."""
         if self.verify():
             return
+        # huggingface_hub takes its own lock only after each process has asked about the file.
+        with ExitStack() as stack:
+            with self._repo.translate_errors():
+                self._turn_path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self._turn_path))
+            if not self.verify():
+                self._fetch(info, quiet)
+
+    def _fetch(self, info: FileInfo, quiet: bool) -> None:
         repo = self._repo
         bar = _make_progress_bar(quiet or repo.request.progress is False, repo.stop)
         fetch = functools.partial(
@@ -80,6 +90,7 @@ class Download:
             with repo.translate_errors():
                 self._write_marker(info.sha256 or info.git_id or "")
             repo.retry(fetch)
+            repo.has_access = True
             if self.verify():
                 return
         raise CheckpointError(

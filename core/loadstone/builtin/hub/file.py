@@ -88,16 +88,42 @@ class HubFile(File):
             return local.size
         if self._info.size is not None:
             return self._info.size
+        size = self._request_size()
+        return self._download_whole().size if size is None else size
+
+    def _request_size(self) -> int | None:
         url, token = self._url, self._repo.token
         head = functools.partial(get_hf_file_metadata, url, token=token, timeout=TIMEOUT_SECONDS)
         size = self._repo.retry(head).size
-        return self._download_whole().size if size is None else size
+        self._repo.has_access = True
+        return size
 
     def download(self) -> None:
         self._download.run(self._info, quiet=self._name.endswith(_SMALL_FILES))
         self.has_arrived = True
 
     def read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        repo = self._repo
+        if not repo.opened_as.shares_answers or self._name.endswith(_SMALL_FILES):
+            self._read_into(ranges)
+            return
+
+        def read() -> bytes:
+            self._read_into(ranges)
+            return b"".join(buffer for _, buffer in ranges)
+
+        is_local = self._open_cached() is not None
+        spans = [(offset, len(buffer)) for offset, buffer in ranges]
+        question = f"hub {self.name} {repo.snapshot.commit} {spans}"
+        data = memoryview(repo.opened_as.ask_once(question, read, is_local))
+        for _, buffer in ranges:
+            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+        # A rank with no network or no token must fail now, while the main rank can still take over.
+        with repo.access_lock:
+            if not is_local and not repo.has_access:
+                self._request_size()
+
+    def _read_into(self, ranges: Sequence[tuple[int, memoryview]]) -> None:
         if local := self._open_cached():
             local.read_into(ranges)
             return
@@ -114,6 +140,7 @@ class HubFile(File):
         if local := self._open_cached():
             return local.read(start, stop - start)
         data = self._repo.retry(lambda: self._request_range(start, stop), on=UnreachableError)
+        self._repo.has_access = True
         return self._download_whole().read(start, stop - start) if data is None else data
 
     def _request_range(self, start: int, stop: int) -> bytes | None:

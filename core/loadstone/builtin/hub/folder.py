@@ -24,7 +24,8 @@ class HubFolder(Folder):
     priority = -10
 
     def __init__(self, repo_id: str, request: LoadRequest, path_in_repo: str = ""):
-        self._repo = Repo(repo_id, request, posixpath.join(repo_id, path_in_repo).rstrip("/"))
+        source = posixpath.join(repo_id, path_in_repo).rstrip("/")
+        self._repo = Repo(repo_id, request, source, self)
         self._path = PurePosixPath(path_in_repo, Path(request.subfolder or "").as_posix())
         self._files: dict[str, HubFile] = {}
         self.name = str(repo_id / self._path)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub import HfApi, ModelInfo, constants, is_offline_mode
 from huggingface_hub.file_download import repo_folder_name
 
-from loadstone import CheckpointError, LoadRequest, LoadstoneError, LoadstoneWarning, OptionError
+from loadstone import (
+    CheckpointError,
+    Folder,
+    LoadRequest,
+    LoadstoneError,
+    LoadstoneWarning,
+    OptionError,
+)
 from loadstone.builtin.hub.errors import BusyError, UnreachableError, add_path_hint, translate_error
 
 T = TypeVar("T")
@@ -45,8 +53,12 @@ class Snapshot:
 
 
 class Repo:
-    def __init__(self, repo_id: str, request: LoadRequest, source: str):
+    def __init__(self, repo_id: str, request: LoadRequest, source: str, folder: Folder):
         self.id = repo_id
+        self.opened_as = folder
+        #: Whether the Hub is known to serve this repository's files to this process.
+        self.has_access = False
+        self.access_lock = threading.Lock()
         self._source = source
         self.request = request
         self.revision = request.revision or "main"
@@ -90,16 +102,23 @@ class Repo:
                 "forbids downloading it."
             )
             raise CheckpointError(add_path_hint(self._source, message))
-        try:
-            return self._fetch_snapshot()
-        except UnreachableError as error:
-            if not (cached := self._find_cached_snapshot()):
-                raise
+        listing = json.loads(self.opened_as.ask_once(f"hub {self.id} {self.revision}", self._list))
+        cached = self._find_cached_snapshot()
+        if "outage" in listing:
+            if cached is None:
+                raise UnreachableError(listing["outage"])
             message = f"The Hub gave no answer, so the cached copy of {self.id} is used."
-            warnings.warn(f"{message} ({error.__cause__})", LoadstoneWarning, stacklevel=1)
+            warnings.warn(f"{message} ({listing['cause']})", LoadstoneWarning, stacklevel=1)
             return cached
+        # An earlier commit stays in use offline until this one's weights have arrived.
+        if cached is None:
+            self.write_ref(listing["commit"])
+        files = {name: FileInfo(*fields) for name, fields in listing["files"].items()}
+        return Snapshot(listing["commit"], files, offline=False)
 
-    def _fetch_snapshot(self) -> Snapshot:
+    def _list(self) -> bytes:
+        """The commit and its files as JSON, or else the outage, if the cache can stand in."""
+
         def fetch_info() -> ModelInfo:
             info = HfApi().model_info(
                 self.id,
@@ -113,17 +132,20 @@ class Repo:
             return info
 
         # A failure to connect is not retried, so that an offline machine reaches its cache at once.
-        info = self.retry(fetch_info, found=False)
+        try:
+            info = self.retry(fetch_info, found=False)
+        except UnreachableError as error:
+            if self._find_cached_snapshot() is None:
+                raise
+            return json.dumps({"outage": str(error), "cause": str(error.__cause__)}).encode()
         files = {
             each.rfilename: FileInfo(each.size, each.lfs.sha256)
             if each.lfs
             else FileInfo(each.size, git_id=each.blob_id)
             for each in info.siblings or ()
         }
-        # An earlier commit stays in use offline until this one's weights have arrived.
-        if self._find_cached_snapshot() is None:
-            self.write_ref(str(info.sha))
-        return Snapshot(str(info.sha), files, offline=False)
+        fields = {name: astuple(each) for name, each in files.items()}
+        return json.dumps({"commit": info.sha, "files": fields}).encode()
 
     def write_ref(self, commit: str) -> None:
         """Point the cache's ref for the revision at `commit`. A download by commit does not."""
