@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loadstone
-from loadstone.execution import block_reader, huge_pages, readahead
+from loadstone.execution import block_reader, executor, huge_pages, readahead
 from loadstone.execution.executor import spans_of
+from loadstone.execution.sinks import DenseSink
 from loadstone.files import direct
 from loadstone.files.file import LocalFile
+from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import node_of
 from loadstone.pipeline import to_model
 from tests.folders import contents
@@ -231,3 +233,33 @@ def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
     with pytest.raises(loadstone.CheckpointError, match="changed while"):
         loadstone.load(llama, mmap=True, dtype="float16")
     assert mappings
+
+
+@pytest.fixture
+def matrix(tmp_path):
+    values = torch.randn(512, 256).half()
+    save_file({"before": torch.ones(3).half(), "matrix": values}, tmp_path / "model.safetensors")
+    return values, loadstone.open_checkpoint(tmp_path)["matrix"]
+
+
+@linux
+@pytest.mark.parametrize("mode", [True, False])
+@pytest.mark.parametrize("part", [(slice(None), slice(128, None)), (slice(7, 500), slice(3, 90))])
+def test_a_part_of_each_row_is_mapped_only_where_that_is_allowed(matrix, mappings, mode, part):
+    values, lazy = matrix
+    source = node_of(lazy[part])
+    region = Region.whole(source.shape).along(0, 5, source.shape[0])
+    assert torch.equal(block_reader.BlockReader(mode).read(source, region), values[part][5:])
+    assert bool(mappings) == mode
+
+
+def test_reads_grow_only_where_that_wastes_less(matrix):
+    _, lazy = matrix
+
+    def grown(tensor):
+        sink = DenseSink("matrix", torch.empty(tensor.shape), lambda values: values)
+        return executor._grow(executor.Transfer(node_of(tensor), sink), 1 << 15, 1 << 20)
+
+    node_of(lazy).file.request_cost = 1 << 10
+    assert grown(lazy[:, 128:]) == 1 << 15
+    assert grown(lazy.T) == lazy.numel()

@@ -18,11 +18,13 @@ from loadstone.files.file import File
 from loadstone.files.mapped import advise, map_checked
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
-from loadstone.lazy.stored import bytes_of
+from loadstone.lazy.stored import Stored, bytes_of
+from loadstone.lazy.views import Crop
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
 _LARGE_BYTES = 4 << 20  # Mapping and unmapping a smaller block costs as much as copying it.
+_MAX_GAPPED_BYTES = 16 << 20  # The gaps of a mapped block count as resident too.
 
 
 def _large_extent(source: Node, region: Region) -> tuple[File, int] | None:
@@ -70,15 +72,40 @@ class BlockReader:
             file.check_unchanged()
 
     def read(self, source: Node, region: Region) -> torch.Tensor:
-        block = self._map(source, region) if self._mode else None
+        block = None
+        if self._mode and (block := self._map(source, region)) is None:
+            block = self._map_with_gaps(source, region)
         return read_block(source, region, self._allocate_reused) if block is None else block
 
-    def _map(self, source: Node, region: Region) -> torch.Tensor | None:
-        assert sys.platform == "linux"
-        file, offset = _large_extent(source, region) or (None, 0)
-        if file is None or file.path is None or offset % source.dtype.itemsize:
+    def _map_with_gaps(self, source: Node, region: Region) -> torch.Tensor | None:
+        """Map a part of each row, as in a row-parallel shard, if a read would span the gaps."""
+        while type(source) is Crop:
+            [(source, region)] = source.parts(region)
+        if not isinstance(source, Stored) or not region.numel:
             return None
-        start, end = offset // HUGE_PAGE * HUGE_PAGE, offset + region.numel * source.dtype.itemsize
+        dims = list(zip(region.bounds, source.strides, strict=True))
+        first = sum(start * stride for (start, _), stride in dims)
+        count = sum((stop - 1) * stride for (_, stop), stride in dims) + 1 - first
+        size, cost = count * source.dtype.itemsize, source.cost(region)
+        limit = min(_MAX_GAPPED_BYTES, cost.needed + cost.waste)
+        if count <= region.numel or not _LARGE_BYTES // 2 <= size <= limit:
+            return None
+        offset = source.offset + first * source.dtype.itemsize
+        flat = self._map_range(source.file, offset, count, source.dtype)
+        return None if flat is None else flat.as_strided(region.shape, source.strides)
+
+    def _map(self, source: Node, region: Region) -> torch.Tensor | None:
+        extent = _large_extent(source, region)
+        flat = None if extent is None else self._map_range(*extent, region.numel, source.dtype)
+        return None if flat is None else flat.view(region.shape)
+
+    def _map_range(
+        self, file: File, offset: int, count: int, dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        assert sys.platform == "linux"
+        if file.path is None or offset % dtype.itemsize:
+            return None
+        start, end = offset // HUGE_PAGE * HUGE_PAGE, offset + count * dtype.itemsize
         stop = min(-(-end // HUGE_PAGE) * HUGE_PAGE, file.size)
         if not self._may_map(file.path) or (pages := map_checked(file, start, stop)) is None:
             return None
@@ -86,4 +113,4 @@ class BlockReader:
         self._mapped.add(file)
         block = pages[offset - start : end - start]
         file.crc_checker.update([(offset, block.data)], file.crc32)
-        return torch.frombuffer(block, dtype=source.dtype).view(region.shape)
+        return torch.frombuffer(block, dtype=dtype)

@@ -30,6 +30,7 @@ _UPLOAD_THREADS = 8
 _MIN_STAGING_PER_THREAD = 8 << 20
 # A contiguous read has no working copies to keep in cache, and each read costs interpreter time.
 _PLAIN_READ_ELEMENTS = 4 * BLOCK_ELEMENTS
+_WASTE = 0.25  # A read may lose this share of its bytes to requests and gaps.
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
 
@@ -199,14 +200,23 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     elif isinstance(source, Encoded) and not source.is_pending:
         # Stored codes take a byte each at most, so as many more of them fit in the cache.
         elements = min(_PLAIN_READ_ELEMENTS, ceiling)
-    # Grow the reads while requests and gaps outweigh them, as for columns or an object store.
-    while elements * 2 <= ceiling and (first := next(_regions(transfer, elements), None)):
+    for region in _regions(transfer, _grow(transfer, elements, ceiling)):
+        yield functools.partial(_move, transfer, region)
+
+
+def _grow(transfer: Transfer, elements: int, ceiling: int) -> int:
+    """Grow the reads while requests and gaps outweigh them, as for columns or an object store.
+
+    The gaps in a rank's part of each row grow with the read, which would only leave the cache.
+    """
+    source, waste = transfer.source, {elements: 0.0}
+    while first := next(_regions(transfer, elements), None):
         cost = source.cost(first)
-        if cost.waste * 4 <= cost.needed or first.shape == source.shape:
+        waste[elements] = cost.waste / max(1, cost.needed)
+        if waste[elements] <= _WASTE or first.shape == source.shape or elements * 2 > ceiling:
             break
         elements *= 2
-    for region in _regions(transfer, elements):
-        yield functools.partial(_move, transfer, region)
+    return min(size for size in waste if waste[size] <= waste[elements] * 1.05)
 
 
 def _move(transfer: Transfer, region: Region) -> int:
