@@ -63,7 +63,9 @@ def find_per_head_matrices(trace: Trace, deps: Dependencies) -> set[str]:
 
 def is_shardable(ranges: Ranges) -> bool:
     """Whether some element is needed by some features, but not by all."""
-    return bool((np.isfinite(ranges[..., 0]) & (ranges != _ALL_FEATURES).any(-1)).any())
+    starts, stops = ranges[..., 0], ranges[..., 1]
+    is_partial = (starts != _ALL_FEATURES[0]) | (stops != _ALL_FEATURES[1])
+    return bool((np.isfinite(starts) & is_partial).any())
 
 
 def unpack(packed: Packed) -> Ranges:

@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import types
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 _PERIOD = 65521  # The period is a prime, so that no width of a model is a multiple of it.
+_PLAIN_CONTAINERS = (OrderedDict, dict, set, list)
 
 
 @functools.cache
-def _noise_table() -> torch.Tensor:
+def _noise_table() -> np.ndarray:
+    """Two periods, so that a whole one starts at any index of the first."""
     generator = torch.Generator().manual_seed(0)
-    return torch.rand(_PERIOD, generator=generator, dtype=torch.float32, device="cpu") + 0.5
+    period = torch.rand(_PERIOD, generator=generator, dtype=torch.float32, device="cpu") + 0.5
+    table = np.tile(period.numpy(), 2)
+    table.flags.writeable = False
+    return table
 
 
-def noise_at(key: object, indices: torch.Tensor) -> torch.Tensor:
-    """Values between 0.5 and 1.5, each of which depends only on the key and on its own index."""
-    return _noise_table()[(indices + zlib.crc32(repr(key).encode())) % _PERIOD]
+def noise_range(key: object, start: int, count: int) -> np.ndarray:
+    """Values between 0.5 and 1.5, each of which depends only on the key and on its own index.
+
+    They may be a read-only view. A trace takes thousands, and numpy's calls cost less than torch's.
+    """
+    start = (start + zlib.crc32(repr(key).encode())) % _PERIOD
+    period = _noise_table()[start : start + _PERIOD]
+    return period[:count] if count <= _PERIOD else np.resize(period, count)
 
 
 def noise(key: object, *shape: int) -> torch.Tensor:
-    return noise_at(key, torch.arange(torch.Size(shape).numel())).view(shape)
+    return torch.from_numpy(noise_range(key, 0, math.prod(shape)).copy()).view(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +113,13 @@ def make_fake_model(
         return {name: copies.get(id(member)) for name, member in members.items()}
 
     def copy_attribute(value: Any) -> Any:
+        if type(value) in _PLAIN_CONTAINERS:  # A module has a dozen, and `copy.copy` is slow.
+            return value.copy()
         if isinstance(value, types.MethodType) and id(value.__self__) in copies:
             return types.MethodType(value.__func__, copies[id(value.__self__)])
         if eager and isinstance(value, PreTrainedConfig):
             return copy.deepcopy(value, config_memo)
-        if isinstance(value, dict | set) or type(value) is list:
+        if isinstance(value, dict | set):
             return copy.copy(value)
         return copies.get(id(value), value)
 

@@ -163,8 +163,9 @@ def _extract_per_head_arguments(
 
 def _to_features(ranges: Ranges, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Turn fractions into starts and stops. What no feature needs is kept by every rank."""
-    fractions = np.where(np.isfinite(ranges), ranges, [0, -1]).astype(np.float64)
-    features = np.rint(fractions * width).astype(np.int64)
+    if not (finite := np.isfinite(ranges)).all():
+        ranges = np.where(finite, ranges, [0, -1])
+    features = np.rint(ranges.astype(np.float64) * width).astype(np.int64)
     return features[:, 0], -features[:, 1]
 
 
@@ -226,8 +227,8 @@ def _find_sharded_dim(name: str, ranges: Ranges) -> tuple[int, Ranges]:
 def _find_units(ranges: Sequence[Ranges], width: int) -> list[int]:
     starts, stops = _to_features(np.concatenate(ranges), width)
     sizes = np.maximum(stops - starts, 1)
-    aligned = sizes[(starts % sizes == 0) & (width % sizes == 0) & (sizes < width)]
-    units = sorted(set(aligned.tolist()), reverse=True)
+    counts = np.bincount(sizes[(starts % sizes == 0) & (sizes < width)])
+    units = [size for size in np.flatnonzero(counts)[::-1].tolist() if width % size == 0]
     # Each feature of a value head is needed by one feature only, but no code can split a head.
     return [unit for unit in units if unit > 1] or units
 

@@ -20,7 +20,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from loadstone_tp.hf_model import CACHE_NAMES
 from loadstone_tp.plan import tensor_names
 from loadstone_tp.tracing.example_inputs import Example
-from loadstone_tp.tracing.fake_model import FakeWeight, WeightSpec, make_fake_model, noise, noise_at
+from loadstone_tp.tracing.fake_model import (
+    FakeWeight,
+    WeightSpec,
+    make_fake_model,
+    noise,
+    noise_range,
+)
 
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -56,7 +62,7 @@ class Matmul:
 def digest(values: torch.Tensor) -> torch.Tensor:
     """Reduce each feature to one number, which depends on every token and on their order."""
     rows = values.reshape(-1, values.shape[-1] if values.ndim else 1).float()
-    return (noise("digest", len(rows)) - 0.9) @ rows
+    return torch.from_numpy(noise_range("digest", 0, rows.shape[0]) - 0.9) @ rows
 
 
 def first_line(error: Exception) -> str:
@@ -129,6 +135,8 @@ class Interpreter(TorchDispatchMode):
         if FakeWeight in types:
             if func.is_view or name == "_unsafe_view":
                 view = func(args[0].meta, *args[1:], **kwargs)
+                if isinstance(view, torch.Tensor):
+                    return FakeWeight.wrap(view, args[0].spec)
                 return tree_map_only(torch.Tensor, lambda v: FakeWeight.wrap(v, args[0].spec), view)
             if name in _MATMULS and (result := self._run_matmul(args, _MATMULS[name])) is not None:
                 return result
@@ -159,13 +167,18 @@ class Interpreter(TorchDispatchMode):
         if inputs.shape[-1] != fake.shape[inner]:
             raise RuntimeError(f"{spec.name} gets {inputs.shape[-1]} inputs")
         in_features, out_features = (_find_slice(spec, fake.meta, dim) for dim in (inner, outer))
-        indices = torch.arange(fake.shape[outer]) + (out_features.start if out_features else 0)
+        start, count = out_features.start if out_features else 0, fake.shape[outer]
         if out_features and out_features.dim == spec.dim and spec.indices is not None:
-            indices = spec.indices[indices]
+            indices = spec.indices.numpy()[start : start + count]
+            features = noise_range(spec.name, 0, spec.full_shape[spec.dim])[indices]
+        else:
+            features = noise_range(spec.name, start, count)
         key = self._next_key(spec.name)
-        tokens = noise(key, inputs.shape[:-1].numel()) * 40
-        outputs = torch.outer(tokens, noise_at(spec.name, indices)).sin_()
-        outputs = outputs.mul_(self.output_scale(spec.name)).view(*inputs.shape[:-1], len(indices))
+        tokens = noise_range(key, 0, inputs.shape[:-1].numel()) * 40
+        outputs = torch.from_numpy((tokens[:, None] * features).reshape(*inputs.shape[:-1], count))
+        outputs.sin_()
+        if (scale := self.output_scale(spec.name)) != 1:
+            outputs.mul_(scale)
         result = outputs.mT.contiguous() if transposed else outputs
         bias = args[0] if position else args[3] if len(args) > 3 else None
         if bias is not None:

@@ -103,6 +103,8 @@ def _compare(values: torch.Tensor, expected: torch.Tensor | None, what: str) -> 
     found = digest(values)
     if expected is None or found.shape != expected.shape:
         raise _Mismatch(f"{what} would have another shape")
+    if torch.equal(found, expected):  # This is the usual case, and by far the cheaper test.
+        return
     finite = expected.isfinite()
     atol = _TOLERANCE * float(expected[finite].abs().mean()) if finite.any() else 0.0
     if not torch.allclose(found, expected, _TOLERANCE, atol, equal_nan=True):
