@@ -27,6 +27,8 @@ setup(
         extension("loadstone.builtin.cpu._matmul", "matmul.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._matmul512", "matmul512.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._integer", "integer.c", "-fopenmp"),
+        extension("loadstone.builtin.cpu._integer_vnni", "integer_vnni.c", "-fopenmp"),
+        extension("loadstone.builtin.cpu._integer512", "integer512.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._grouped", "grouped.c", "-fopenmp"),
         extension("loadstone.builtin.cpu._grouped512", "grouped512.c", "-fopenmp"),
     ]

@@ -1,9 +1,6 @@
 /* The arguments of a product with a GroupedEncoding's weight, and the order of its inputs. */
 #include "grouped_weight.h"
 
-/* In a larger function, the compiler would keep these loops' values out of the registers. */
-#define APART VECTOR __attribute__((noinline))
-
 typedef struct {
     Weight weight;
     const char *inputs;

@@ -3,6 +3,8 @@
  * One huge value would leave the rest of its run a bit or two. So a token's few *outliers* are
  * taken out first, and multiplied as floats.
  */
+#include "integer_codes.h"
+
 #include <math.h>
 
 #define RUN 32
@@ -14,12 +16,12 @@ typedef struct {
     float value;
 } Outlier;
 
-/* `offsets` cancels the 8 that int4 codes are stored with. It has a half for each pair of bytes in
- * a word, since products are summed in those halves. */
+/* Each half of a run, or the whole as the first, has the sum of its floats and the total of its
+ * bytes. A total has a half word for each pair of bytes in a word, as AVX2 sums its products. */
 typedef struct {
     __m256i values;
-    float scale, sum;
-    int32_t offsets;
+    float scale, sums[2];
+    int32_t totals[2];
 } Rounded;
 
 /* With room for the entry that ends a token's list. */
@@ -69,8 +71,8 @@ INLINE int read_token(const char *inputs, int type, Size columns, float *values,
     return isfinite(mean);
 }
 
-/* For int4, the even columns come first, as the low nibbles of a row's bytes do. */
-INLINE Rounded round_run(const float *values, int is_finite, int bits) {
+/* For nibbles, the even columns of each eight come first, as they do in a word of codes. */
+INLINE Rounded round_run(const float *values, int is_finite, const Codes *c, int pieces) {
     __m256 parts[4], sizes = _mm256_setzero_ps();
     for (int n = 0; n < 4; n++)
         sizes = _mm256_max_ps(sizes, magnitudes(parts[n] = _mm256_loadu_ps(values + 8 * n)));
@@ -80,17 +82,29 @@ INLINE Rounded round_run(const float *values, int is_finite, int bits) {
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
                                        _mm256_packs_epi32(codes[2], codes[3]));
     bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    float sum = total(parts[0] + parts[1] + parts[2] + parts[3]);
-    Rounded run = {bytes, is_finite ? largest / 127 : NAN, sum, 0};
-    if (bits == 8) return run;
+    __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    if (HAS_NIBBLES(c->form)) bytes = _mm256_shuffle_epi8(bytes, _mm256_set_m128i(order, order));
 
-    __m128i order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-    bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
-    run.values = _mm256_permute4x64_epi64(bytes, 0xD8);
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(8), run.values);
-    __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
-    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
-    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1));
-    run.offsets = _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
+    Rounded run = {bytes, is_finite ? largest / 127 * c->step : NAN};
+    __m256i totals = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+    totals = _mm256_add_epi16(totals, _mm256_shuffle_epi32(totals, 0x4E));
+    totals = _mm256_add_epi16(totals, _mm256_shuffle_epi32(totals, 0xB1));
+    __m128i first = _mm256_castsi256_si128(totals), second = _mm256_extracti128_si256(totals, 1);
+    if (pieces == 1) {
+        run.sums[0] = total(parts[0] + parts[1] + parts[2] + parts[3]);
+        run.totals[0] = _mm_cvtsi128_si32(_mm_add_epi16(first, second));
+    } else {
+        run.sums[0] = total(parts[0] + parts[1]), run.sums[1] = total(parts[2] + parts[3]);
+        run.totals[0] = _mm_cvtsi128_si32(first), run.totals[1] = _mm_cvtsi128_si32(second);
+    }
     return run;
+}
+
+/* What cancels the middle in a dot product, as one word or in its two halves. */
+INLINE int32_t whole_offset(const Codes *c, int32_t total) {
+    return -c->middle * ((int16_t)total + (total >> 16));
+}
+
+INLINE int32_t half_offsets(const Codes *c, int32_t total) {
+    return _mm_cvtsi128_si32(_mm_mullo_epi16(_mm_cvtsi32_si128(total), _mm_set1_epi16(-c->middle)));
 }

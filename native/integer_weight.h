@@ -1,5 +1,8 @@
-/* One call of the integer kernel, for which value = scale * (code - middle code) + bias. */
-#include "grouped_weight.h"
+/* One call of the integer kernel, for which value = scale * (byte - middle) * step + bias.
+ *
+ * A *piece* is the columns that one integer sum covers: a run, or half of one. Halves serve groups
+ * of 16, and codes of six bits, of which a half word can sum only eight products.
+ */
 #include "integer_inputs.h"
 
 #define SPAN_RUNS 8 /* A *span* is as many runs as a vector has scales. */
@@ -9,30 +12,55 @@ _Static_assert(SPAN <= MARGIN, "a row's last span may pass its end, where it mee
 
 typedef struct {
     Weight weight;
+    Codes codes;
     const char *inputs;
     char *outputs;
-    Size tokens, rows, columns, spans;
-    int type, bits, is_biased;
-    Groups *groups; /* For each span, the group of each of its runs. */
+    Size tokens, rows, spans;
+    Size columns, input_columns; /* Act-order may store more columns than there are inputs. */
+    int type, pieces, is_biased; /* `pieces` counts those of a run. */
+    float shift;                 /* What a bias gains, in scales, when the middle is the centre. */
+    const int32_t *order, *unit_groups; /* Act-order's tables. */
+    Groups *groups;                     /* The groups of each eight pieces. */
     void *rounded;
     Outlier *outliers;
 } Product;
 
-VECTOR void find_span_groups(const Product *p) {
+/* Runs a statement with `pieces` and `biased` as constants. */
+#define WITH_PIECES(p, ...)                                                                    \
+    switch (2 * (p)->pieces + (p)->is_biased) {                                                \
+        AS_PIECES(1, 0, __VA_ARGS__) AS_PIECES(1, 1, __VA_ARGS__)                              \
+        AS_PIECES(2, 0, __VA_ARGS__) AS_PIECES(2, 1, __VA_ARGS__)                              \
+    }
+#define AS_PIECES(count, flag, ...) \
+    case 2 * count + flag: { const int pieces = count, biased = flag; __VA_ARGS__; break; }
+
+static int count_pieces(const Product *p) {
     const Weight *w = &p->weight;
-    for (Size span = 0; span < p->spans; span++)
-        for (int run = 0; run < SPAN_RUNS; run++) {
-            Size unit = w->first_unit + (span * SPAN + run * RUN) / UNIT;
-            Size group = least(unit / w->group_units, groups_of(w) - 1);
-            if (!run) p->groups[span].first = group;
-            WORD(p->groups[span].places, run) = group - p->groups[span].first;
-        }
+    if (p->codes.bits == 6) return 2;
+    if (!p->unit_groups) return (w->group_units | w->first_unit) % 2 ? 2 : 1;
+    for (Size unit = 1; unit < p->columns / UNIT; unit += 2)
+        if (p->unit_groups[unit] != p->unit_groups[unit - 1]) return 2;
+    return 1;
+}
+
+/* Whatever act-order's table holds, every group found has a scale. */
+VECTOR void find_piece_groups(const Product *p) {
+    const Weight *w = &p->weight;
+    for (Size piece = 0; piece < p->spans * SPAN_RUNS * p->pieces; piece++) {
+        Size unit = least(p->pieces == 2 ? piece : 2 * piece, p->columns / UNIT - 1);
+        Size group = p->unit_groups ? (uint32_t)p->unit_groups[unit]
+                                    : (w->first_unit + unit) / w->group_units;
+        Groups *groups = p->groups + piece / 8;
+        group = least(group, groups_of(w) - 1);
+        if (piece % 8 == 0) groups->first = group;
+        WORD(groups->places, piece % 8) = group - groups->first;
+    }
 }
 
 INLINE void read_centred(const Product *p, Size first, int count, Rows *rows) {
     const Weight *w = &p->weight;
     read_rows(w, p->rows, first, count, rows);
-    float shift = (1 << (p->bits - 1)) - w->centre;
+    float shift = p->shift;
     int has_own = has_biases(w);
     for (Size at = 0, length = shift ? count * groups_of(w) : 0; at < length; at += 8) {
         __m256 own = has_own ? _mm256_loadu_ps(rows->biases + at) : _mm256_setzero_ps();
@@ -40,19 +68,9 @@ INLINE void read_centred(const Product *p, Size first, int count, Rows *rows) {
     }
 }
 
-/* From a row's number for each group to one for each run of a span. */
-INLINE __m256 for_runs(const float *numbers, const Groups *groups) {
+/* From a row's number for each group to one for each of eight pieces. */
+INLINE __m256 for_pieces(const float *numbers, const Groups *groups) {
     return _mm256_permutevar8x32_ps(_mm256_loadu_ps(numbers + groups->first), groups->places);
-}
-
-INLINE __m256i low_nibbles(__m256i bytes) { return bytes & _mm256_set1_epi8(0x0F); }
-INLINE __m256i high_nibbles(__m256i bytes) { return low_nibbles(_mm256_srli_epi16(bytes, 4)); }
-INLINE __m256i signed_bytes(__m256i codes) { return codes ^ _mm256_set1_epi8((char)0x80); }
-INLINE __m256i add_halves(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
-
-/* The sum of each four products. One side must be unsigned, so the codes lend their signs. */
-INLINE __m256i dot_signed(__m256i sizes, __m256i codes, __m256i inputs) {
-    return add_halves(_mm256_maddubs_epi16(sizes, _mm256_sign_epi8(inputs, codes)));
 }
 
 INLINE void store_floats(void *outputs, Size at, int type, const __m256 *values, Size count) {
@@ -70,8 +88,15 @@ INLINE void store_floats(void *outputs, Size at, int type, const __m256 *values,
     for (; n < count; n++) store1(outputs, at + n, type, values[n / 8][n % 8]);
 }
 
-INLINE int open_token(const Product *p, Size token, Size slot, float *values) {
+/* `read_token`, in the order of the stored columns and with zeros up to a whole span. */
+APART int open_token(const Product *p, Size token, Size slot, float *values) {
+    const char *inputs = p->inputs + token * p->input_columns * width(p->type);
+    Outlier *found = p->outliers + slot * outlier_slots(p->columns);
     memset(values + p->columns, 0, (p->spans * SPAN - p->columns) * sizeof *values);
-    return read_token(p->inputs + token * p->columns * width(p->type), p->type, p->columns, values,
-                      p->outliers + slot * outlier_slots(p->columns));
+    if (!p->order) return read_token(inputs, p->type, p->columns, values, found);
+    for (Size at = 0; at < p->columns; at++) {
+        uint32_t column = p->order[at];
+        values[at] = column < p->input_columns ? load1(inputs, column, p->type) : 0;
+    }
+    return read_token((const char *)values, FLOAT32, p->columns, values, found);
 }

@@ -19,13 +19,17 @@
 #endif
 
 /* Only functions with these marks use vectors, so that any processor can import a module. */
-#if LANES == 16
+#ifdef TARGET
+#define VECTOR static __attribute__((target(TARGET)))
+#elif LANES == 16
 #define VECTOR static __attribute__((target("avx2,fma,f16c,avx512f,avx512dq,avx512bw")))
 #else
 #define VECTOR static __attribute__((target("avx2,fma,f16c")))
 #endif
 /* Inlined into a caller that passes constants, which gives one loop for each type and width. */
 #define INLINE VECTOR inline __attribute__((always_inline))
+/* In a larger function, the compiler would keep a loop's values out of the registers. */
+#define APART VECTOR __attribute__((noinline))
 
 #define ADDRESS(number) ((void *)(uintptr_t)(number))
 

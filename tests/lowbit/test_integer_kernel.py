@@ -14,13 +14,19 @@ from loadstone.builtin.cpu import grouped, native
 from loadstone.lowbit.packed import Packed
 from loadstone.testing import tiny_checkpoint
 from tests.lowbit import test_native
-from tests.lowbit.encodings import ENCODINGS, random_fields, reference_values
+from tests.lowbit.encodings import ENCODINGS, IQ4, random_fields, reference_values
 from tests.lowbit.test_grouped_kernel import beside_a_guard_page, random_inputs
 from tests.models import TOKENS
 
 pytestmark = test_native.pytestmark
 
 F16 = torch.float16
+
+
+def table(values, group, **options):
+    return GroupedEncoding("x", 4, group, Scales(), codebook=tuple(map(float, values)), **options)
+
+
 KINDS = {
     "int4": SymmetricInt(4, 32),
     "int4_128": SymmetricInt(4, 128, torch.float32),
@@ -31,6 +37,14 @@ KINDS = {
     "mlx_8": GroupedEncoding("mlx", 8, 64, Scales(), minimums=Scales()),
     "zero_point_3": GroupedEncoding("x", 4, 64, Scales(), zero_point=3),
     **{name: ENCODINGS[name](0) for name in ("asym_int4", "asym_int8_row", "q4_k")},
+    **{name: ENCODINGS[name](0) for name in ("int2", "int3", "minimum", "q2_k", "q6_k")},
+    **{name: ENCODINGS[name](0) for name in ("mxfp4", "nvfp4", "iq4_xs")},
+    "int5": GroupedEncoding.integer(5, 32),
+    "asym_int6": GroupedEncoding.integer(6, 32, symmetric=False),
+    **{f"int{n}_48": GroupedEncoding.integer(n, 48, symmetric=False) for n in (4, 8)},
+    "int8_16": GroupedEncoding("x", 8, 16, Scales(), zero_point=128),
+    "table_and_points": table([value / 4 for value in IQ4], 16, zero_point="stored"),
+    "table_and_a_point": table([value / 2 for value in range(-16, 16, 2)], 64, zero_point=3),
 }
 
 
@@ -56,10 +70,11 @@ def random_weight(name, rows, columns):
 def whole_steps(tokens, columns):
     """Inputs that int8 holds exactly, with another scale for each 32 of them."""
     generator = torch.Generator().manual_seed(tokens)
-    codes = torch.randint(-127, 128, (tokens, columns // 32, 32), generator=generator)
+    runs = -(-columns // 32)
+    codes = torch.randint(-127, 128, (tokens, runs, 32), generator=generator)
     codes[..., 7] = 127
-    steps = 2.0 ** torch.randint(-8, -6, (tokens, columns // 32, 1), generator=generator)
-    return (codes * steps).flatten(1)
+    steps = 2.0 ** torch.randint(-8, -6, (tokens, runs, 1), generator=generator)
+    return (codes * steps).flatten(1)[:, :columns].contiguous()
 
 
 def assert_exact(packed, weight, inputs):
@@ -74,7 +89,7 @@ def assert_exact(packed, weight, inputs):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_inputs_that_int8_holds_give_the_exact_product_from_its_own_memory(name):
-    for rows, columns in [(1, 32), (70, 96), (13, 576), (33, 1312)]:
+    for rows, columns in [(1, 32), (70, 112), (13, 576), (33, 1312)]:
         packed, weight = random_weight(name, rows, columns)
         for side, tokens in itertools.product(("start", "end"), (1, 2, 3, 9)):
             stored = {key: beside_a_guard_page(part, side) for key, part in packed.stored.items()}
@@ -89,23 +104,64 @@ def test_any_dtype_and_any_number_of_tokens(dtype):
         assert_exact(packed, weight, whole_steps(tokens, 512).to(dtype))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_the_largest_sums_do_not_overflow(bits, tokens):
-    limit = 1 << (bits - 1)
-    codes = torch.tensor([-limit, limit - 1], dtype=torch.int8)[:, None].repeat(1, 256)
+EXTREMES = [
+    *(GroupedEncoding("x", n, 32, Scales(), zero_point=1 << (n - 1)) for n in (4, 5, 6, 8)),
+    *(table([low, *[0] * 14, high], 32) for low, high in [(-16, 16), (-17, 17), (-128, 127)]),
+]
+
+
+def extreme_weight(encoding):
+    """A row of the lowest code, and one of the highest."""
+    codes = torch.tensor([0, (1 << encoding.bits) - 1], dtype=torch.uint8)[:, None].repeat(1, 256)
     fields = {"codes": codes, "scales": torch.ones(2, 8, dtype=torch.bfloat16)}
+    return packed_from(encoding, fields), reference_values(encoding, fields)
+
+
+@pytest.mark.parametrize("encoding", EXTREMES)
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_the_largest_sums_do_not_overflow(encoding, tokens):
+    packed, weight = extreme_weight(encoding)
     for sign in (1.0, -1.0):
         inputs = torch.full((tokens, 256), 127 * sign)
-        result = packed_from(SymmetricInt(bits, 32), fields).linear(inputs, may_round=True)
-        assert torch.equal(result, inputs @ codes.float().T)
+        assert torch.equal(packed.linear(inputs, may_round=True), inputs @ weight.T)
 
 
-@pytest.mark.parametrize("name", ["asym_int4", "q4_k", "asym_int8_row"])
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        GroupedEncoding.nf4(),
+        GroupedEncoding.fp8(32),
+        GroupedEncoding.integer(7, 32),
+        table([*range(15), 128], 32),
+        table([0.5, *range(14), 64], 32),
+    ],
+)
+def test_values_that_the_kernel_cannot_hold_are_not_rounded(encoding):
+    packed = packed_from(encoding, random_fields(encoding, 8, 64))
+    inputs = random_inputs(3, 64)
+    assert packed.packing.inference_dtype is None
+    assert torch.equal(packed.linear(inputs, may_round=True), packed.linear(inputs))
+
+
+@pytest.mark.parametrize("name", ["act_order", "asym_act_order"])
+@pytest.mark.parametrize(("start", "stop"), [(0, 1024), (0, 352), (352, 1024), (7, 40)])
+def test_act_order_weights_and_their_shards(name, start, stop):
+    fields = random_fields(encoding := ENCODINGS[name](1024), 37, 1024)
+    weight = reference_values(encoding, fields)[:, start:stop]
+    packed = packed_from(encoding.starting_at(start), encoding.cut(fields, start, stop))
+    for tokens in (1, 5):
+        # In any order, int8 holds inputs of one size exactly.
+        inputs = random_inputs(tokens, stop - start).sign() * 127
+        assert_exact(packed, weight, inputs)
+        inputs[:, 20] = 54321.0
+        assert_exact(packed, weight, inputs)
+
+
+@pytest.mark.parametrize("name", ["asym_int4", "q4_k", "asym_int8_row", "q6_k", "nvfp4"])
 def test_shards_that_are_cut_within_groups(name):
     fields = random_fields(encoding := KINDS[name], 14, 1024)
     weight = reference_values(encoding, fields)
-    for start, stop in itertools.pairwise([0, 32, 352, 1024]):
+    for start, stop in itertools.pairwise([0, 32, 352, 400, 1024]):
         packed = packed_from(encoding.starting_at(start), encoding.cut(fields, start, stop))
         for tokens in (1, 5):
             assert_exact(packed, weight[:, start:stop], whole_steps(tokens, stop - start))
@@ -116,7 +172,7 @@ def test_shards_that_are_cut_within_groups(name):
 def test_huge_inputs_do_not_drown_their_neighbours(name, tokens):
     packed, weight = random_weight(name, 40, 1312)
     inputs = whole_steps(tokens, 1312)
-    inputs[:, [0, 33, 511, 512, 1311]] = torch.tensor([3000.3, -901.7, 555.5, 777.7, -1234.5])
+    inputs[:, [0, 33, 511, 512, 598, 1311]] = torch.tensor([3e3, -901.7, 555, 777, 640, -1234.5])
     assert_exact(packed, weight, inputs)
 
 

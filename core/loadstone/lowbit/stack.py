@@ -137,6 +137,10 @@ class StackPacking(Packing):
     def compute_dtype(self) -> torch.dtype | None:
         return self.members[0].compute_dtype
 
+    @property
+    def inference_dtype(self) -> torch.dtype | None:
+        return self.members[0].inference_dtype
+
     def specs(self) -> _Specs:
         return {
             key: max((each[key] for each in self._specs), key=lambda spec: math.prod(spec[0]))

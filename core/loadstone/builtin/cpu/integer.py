@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
-from types import ModuleType
 
 import torch
 
 from loadstone import Encoding, GroupedEncoding, Scales, SymmetricInt
+from loadstone.builtin.cpu import integer_builds
 from loadstone.builtin.cpu.described import described_operator
-from loadstone.builtin.cpu.description import describe
-from loadstone.builtin.cpu.extensions import DTYPE_CODES, Fields, InPlace, import_extension
-
-# This many inputs share a scale, so they must be in one group.
-_RUN = 32
+from loadstone.builtin.cpu.description import UNIT, describe
+from loadstone.builtin.cpu.extensions import DTYPE_CODES, Fields, InPlace
+from loadstone.builtin.cpu.integer_stack import stacked_linear
 
 
-@functools.cache
-def _module() -> ModuleType | None:
-    return import_extension("_integer")
+def _has_integer_values(encoding: GroupedEncoding) -> bool:
+    """As `open_codes` in native/integer_codes.h decides it."""
+    book = encoding.codebook
+    if not isinstance(book, tuple):
+        return book is None and encoding.bits != 7
+    scaled = ([float(value) * 2**power for value in book] for power in range(8))
+    return any(all(-128 <= each <= 127 and each.is_integer() for each in row) for row in scaled)
 
 
-def _describe(encoding: Encoding, columns: int) -> str | None:
+def _describe(encoding: Encoding, columns: int, stored_columns: int) -> str | None:
     """None if the kernel does not take the weight."""
     if isinstance(encoding, SymmetricInt):
         bits, scales = encoding.bits, Scales(encoding.scale_dtype)
@@ -30,10 +31,9 @@ def _describe(encoding: Encoding, columns: int) -> str | None:
             f"int{bits}", bits, encoding.group_size, scales, zero_point=1 << (bits - 1)
         )
     assert isinstance(encoding, GroupedEncoding)
-    is_plain = encoding.codebook is None and encoding.group_index is None
-    sizes = columns, encoding.group_size or 0, encoding.offset
-    takes = is_plain and encoding.bits in (4, 8) and not any(size % _RUN for size in sizes)
-    return describe(encoding, columns, columns) if takes and _module() else None
+    if stored_columns % UNIT or not _has_integer_values(encoding):
+        return None
+    return describe(encoding, columns, stored_columns) if integer_builds.find_module() else None
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class WithIntegerKernel(InPlace):
     _other_keys: tuple[str, ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_for_integers", _describe(self.encoding, self.columns))
+        description = _describe(self.encoding, self.columns, self._canonical.columns)
+        object.__setattr__(self, "_for_integers", description)
         object.__setattr__(self, "_other_keys", tuple(self.specs())[1:])
 
     @property
@@ -55,5 +56,19 @@ class WithIntegerKernel(InPlace):
         others = [stored[key] for key in self._other_keys]
         return _OPERATOR(inputs, stored["packed"], others, self._for_integers)
 
+    def grouped_linear(
+        self,
+        stored: Fields,
+        inputs: torch.Tensor,
+        ends: torch.Tensor,
+        transposed: bool,
+        may_round: bool,
+    ) -> torch.Tensor | None:
+        takes_weight = self._for_integers is not None and self.is_canonical
+        if not (takes_weight and transposed and may_round and inputs.dtype in DTYPE_CODES):
+            return None
+        others = [stored[key] for key in self._other_keys]
+        return stacked_linear(inputs, stored["packed"], others, self._for_integers, ends)
 
-_OPERATOR = described_operator("integer_linear", _module)
+
+_OPERATOR = described_operator("integer_linear", integer_builds.find_module)
