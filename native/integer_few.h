@@ -2,7 +2,7 @@
 
 #define FEW_TOKENS 2
 #define FEW_ROWS 8 /* Their scales are read together. */
-#define AHEAD_BYTES 2048
+#define PAGE 4096
 
 typedef struct {
     __m256i values[SPAN_RUNS];
@@ -73,6 +73,13 @@ INLINE void dot_span(const Codes *c, const char *codes, const Span *span, __m256
                                     _mm256_permute2x128_si256(parts[0], parts[1], 0x31));
 }
 
+/* Fetches a line of the next two pages, from each in turn: a core reads two streams faster than
+ * one. The lines are marked as used once, to leave the caches to the rest of the model. */
+INLINE void fetch_ahead(const char *line) {
+    uintptr_t ahead = (uintptr_t)line + 2 * PAGE, within = ahead % (2 * PAGE);
+    __builtin_prefetch(ADDRESS(ahead - within + within / 64 % 2 * PAGE + within / 2), 0, 0);
+}
+
 INLINE float dot_row(const Product *p, const Rows *rows, int r, Size token, int form, int pieces,
                      int biased) {
     const Span *inputs = (const Span *)p->rounded + token * p->spans;
@@ -83,8 +90,7 @@ INLINE float dot_row(const Product *p, const Rows *rows, int r, Size token, int 
     __m256 sums = _mm256_setzero_ps();
     for (Size span = 0; span < p->spans; span++, inputs++) {
         const char *own = codes + span * (SPAN / 8 * bits);
-        for (int line = 0; line < SPAN * fetched_bits / 8; line += 64)
-            __builtin_prefetch(own + AHEAD_BYTES + line);
+        for (int line = 0; line < SPAN * fetched_bits / 8; line += 64) fetch_ahead(own + line);
         __m256i parts[SPAN_RUNS];
         dot_span(&p->codes, own, inputs, parts, form, pieces);
         for (int n = 0; n < pieces; n++) {
@@ -95,24 +101,36 @@ INLINE float dot_row(const Product *p, const Rows *rows, int r, Size token, int 
             if (biased) sums = _mm256_fmadd_ps(for_pieces(biases, groups), inputs->sums[n], sums);
         }
     }
-    float sum = total(sums);
+    return total(sums);
+}
+
+INLINE void add_row_outliers(const Product *p, const Rows *rows, Size token, float *sums, int form,
+                             int pieces, int biased) {
+    Size row_bytes = p->weight.fields[CODES].row_bytes, row_groups = groups_of(&p->weight);
     const Outlier *o = p->outliers + token * outlier_slots(p->columns);
     for (; o->column < p->columns; o++) {
         uint32_t column = o->column, piece = column / (RUN / pieces);
         const Groups *groups = p->groups + piece / 8;
         Size group = groups->first + WORD(groups->places, piece % 8);
-        float weight = code_at(&p->codes, codes, column, form) * scales[group];
-        sum += (biased ? weight + biases[group] : weight) * o->value;
+        for (int r = 0; r < FEW_ROWS; r++, group += row_groups) {
+            float code = code_at(&p->codes, rows->codes + r * row_bytes, column, form);
+            float weight = code * rows->scales[group];
+            sums[r] += (biased ? weight + rows->biases[group] : weight) * o->value;
+        }
     }
-    return sum;
 }
 
+/* Rows past the end of the weight are zero bytes. */
 INLINE void dot_rows_as(const Product *p, const Rows *rows, Size first, int form, int pieces,
                         int biased) {
-    for (int r = 0; r < FEW_ROWS && first + r < p->rows; r++)
-        for (Size token = 0; token < p->tokens; token++)
-            store1(p->outputs, token * p->rows + first + r, p->type,
-                   dot_row(p, rows, r, token, form, pieces, biased));
+    for (Size token = 0; token < p->tokens; token++) {
+        float sums[FEW_ROWS];
+#pragma GCC unroll 1
+        for (int r = 0; r < FEW_ROWS; r++) sums[r] = dot_row(p, rows, r, token, form, pieces, biased);
+        add_row_outliers(p, rows, token, sums, form, pieces, biased);
+        for (int r = 0; r < FEW_ROWS && first + r < p->rows; r++)
+            store1(p->outputs, token * p->rows + first + r, p->type, sums[r]);
+    }
 }
 
 APART void dot_rows(const Product *restrict p, const Rows *restrict rows, Size first) {
