@@ -126,7 +126,8 @@ INLINE void dot_rows_as(const Product *p, const Rows *rows, Size first, int form
     for (Size token = 0; token < p->tokens; token++) {
         float sums[FEW_ROWS];
 #pragma GCC unroll 1
-        for (int r = 0; r < FEW_ROWS; r++) sums[r] = dot_row(p, rows, r, token, form, pieces, biased);
+        for (int r = 0; r < FEW_ROWS; r++)
+            sums[r] = dot_row(p, rows, r, token, form, pieces, biased);
         add_row_outliers(p, rows, token, sums, form, pieces, biased);
         for (int r = 0; r < FEW_ROWS && first + r < p->rows; r++)
             store1(p->outputs, token * p->rows + first + r, p->type, sums[r]);

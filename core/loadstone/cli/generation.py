@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from typing import Any
 
@@ -87,6 +88,7 @@ def stream(
     if settings.pad_token_id is None:
         settings.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id
     streamer = _Streamer(tokenizer)
+    gc.freeze()  # A full collection would stall a token while it walks the imported libraries.
     with torch.inference_mode():
         model.generate(**prompt_tokenizer.inputs.to(model.device), streamer=streamer)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -21,6 +22,7 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 NOT_BUILT = "Loadstone's native code is not built here. Load the model again."
 
 _PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
+_VALUE_TYPES = (str, int, torch.dtype)
 _LIBRARY = torch.library.Library("loadstone", "FRAGMENT")
 
 
@@ -51,20 +53,27 @@ def define_operator(
     _LIBRARY.impl(name, _linear_on_meta, "Meta")
     operator: Callable[..., torch.Tensor] = getattr(torch.ops.loadstone, name).default
 
-    def call(inputs: torch.Tensor, packed: torch.Tensor, *others: object) -> torch.Tensor:
-        return (linear if is_plain_call(inputs, packed) else operator)(inputs, packed, *others)
+    def call(*arguments: object) -> torch.Tensor:
+        return (linear if _is_unobserved() and _are_plain(arguments) else operator)(*arguments)
 
     return call
 
 
-def is_plain_call(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether these are ordinary tensors on the CPU, and nothing records the operators on them."""
+def _are_plain(arguments: Sequence[Any]) -> bool:
+    """Whether each tensor among these is an ordinary one on the CPU."""
+    for each in arguments:
+        kind = type(each)
+        if kind in _PLAIN_TYPES:
+            if not each.is_cpu:
+                return False
+        elif not (_are_plain(each) if kind is list else kind in _VALUE_TYPES):
+            return False
+    return True
+
+
+def _is_unobserved() -> bool:
     return (
         not is_dynamo_compiling()
-        and type(inputs) is torch.Tensor
-        and type(weight) in _PLAIN_TYPES
-        and inputs.is_cpu
-        and weight.is_cpu
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
