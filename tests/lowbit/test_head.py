@@ -89,3 +89,14 @@ def test_the_head_follows_its_weight_and_survives_copies(folder):
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert uses_the_kernel(twin)
         assert torch.equal(twin(TOKEN).logits, logits)
+
+
+@torch.no_grad()
+def test_the_head_can_be_traced_and_rebuilt_from_its_class(folder):
+    head = load(folder).lm_head
+    inputs = torch.randn(1, head.in_features).bfloat16()
+    expected = nn.functional.linear(inputs, head.weight)
+    rebuilt = type(head)(head.in_features, head.out_features, bias=False).eval()
+    rebuilt.weight = head.weight
+    assert torch.equal(rebuilt(inputs), expected)
+    assert torch.equal(torch.fx.symbolic_trace(head)(inputs), expected)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from loadstone_tp import TensorParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 import loadstone
 from tests.models import TOKENS, outputs, reference, saved, tiny
@@ -113,3 +114,17 @@ def test_a_split_head_still_gives_whole_logits_to_whoever_calls_it(ranks, llama)
             assert_same_gradients(*models)
 
     ranks(2).run(check)
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_without_gradients_each_rank_computes_a_part_of_the_logits(ranks, llama, quantize):
+    @torch.no_grad()
+    def count_operations():
+        head = loadstone.load(llama, strategy="tp", quantize=quantize).lm_head
+        inputs = torch.ones(8, head.in_features, dtype=head.weight.dtype)
+        with FlopCounterMode(display=False) as counter:
+            logits = head(inputs)
+        torch.testing.assert_close(logits, F.linear(inputs, head.weight))
+        return counter.get_total_flops() / (2 * len(inputs) * head.weight.numel())
+
+    assert sum(ranks(2).run(count_operations)) == pytest.approx(1)

@@ -19,14 +19,15 @@ Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
 class Head(nn.Linear):
     """An ordinary linear layer that gives its product to a backend's kernel in inference."""
 
-    _kernel: Kernel
+    _kernel: Kernel | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self.weight
-        is_inference = not (self.training or torch.is_grad_enabled() or needs_torch(input))
+        weight, kernel = self.weight, self._kernel
+        is_inference = not (self.training or torch.is_grad_enabled() or is_dynamo_compiling())
         is_plain = type(weight) is nn.Parameter and self.bias is None
-        if is_inference and is_plain and not is_dynamo_compiling():
-            outputs = self._kernel(weight, input)
+        # The inputs are examined last, since torch.fx passes a proxy that cannot be.
+        if kernel is not None and is_inference and is_plain and not needs_torch(input):
+            outputs = kernel(weight, input)
             if outputs is not None:
                 return outputs
         return super().forward(input)

@@ -70,10 +70,6 @@ class ToModel:
             _prepare_slot(job, inputs.request.freeze)
         packed = [slot for job in plan.jobs if job.packing for slot in job.match.slots]
         bridge.mark_quantized(inputs.model, {slot.module for slot in packed})
-        kernel, model = inputs.backend.head_linear, inputs.model
-        rounds = any(job.entry.inference_dtype for job in plan.jobs)
-        if kernel is not None and rounds and isinstance(model, PreTrainedModel):
-            give_kernel(model.get_output_embeddings(), kernel)
         group.barrier()  # A change may wait for the other ranks without noticing a failure.
         self._apply(claim for claim in plan.changes if claim.answer.stage != "loaded")
         planned = (slot for job in plan.jobs for tied in _slots(job) for slot in tied)
@@ -123,6 +119,11 @@ class ToModel:
             assign(slots, slots[0].get().to(inputs.backend.device))
         group.barrier()
         self._apply(claim for claim in plan.changes if claim.answer.stage == "loaded")
+        # This follows the changes, which may know a plain head by its class.
+        kernel, model = inputs.backend.head_linear, inputs.model
+        rounds = any(job.entry.inference_dtype for job in plan.jobs)
+        if kernel is not None and rounds and isinstance(model, PreTrainedModel):
+            give_kernel(model.get_output_embeddings(), kernel)
         if not inputs.values_from_model:
             # This comes after the changes, since attaching an adapter reads its file.
             unchecked = check_read(inputs.checkpoints, group=group)
