@@ -1,5 +1,6 @@
 """Ranks that load together, through a toy strategy: they agree, wait, and fail together."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -158,6 +159,33 @@ def test_all_ranks_take_the_first_ones_commit_when_a_branch_moves(ranks, tmp_pat
 
     rows = ranks(2).run(lambda: load("acme:model", Rows(), Host()).lm_head.weight)
     assert torch.equal(torch.cat(rows), reference(commits["a"]).lm_head.weight)
+
+
+def test_a_folder_may_be_frozen_and_keeps_nothing_of_the_load(ranks, llama):
+    def load_frozen():
+        @dataclasses.dataclass(frozen=True)
+        class Frozen(loadstone.Folder):
+            name: str
+
+            def names(self):
+                listing = " ".join(path.name for path in llama.iterdir())
+                return self.ask_once("names", listing.encode).decode().split()
+
+            def file(self, name):
+                return loadstone.LocalFile(llama / name)
+
+        folder = Frozen("acme:model")
+
+        class Host:
+            @loadstone.hookimpl
+            def resolve_checkpoint(self, request):
+                return folder
+
+        weight = load("acme:model", Rows(), Host()).lm_head.weight
+        assert vars(folder) == {"name": "acme:model"}
+        return weight
+
+    assert torch.equal(torch.cat(ranks(2).run(load_frozen)), reference(llama).lm_head.weight)
 
 
 def test_a_load_with_no_strategy_waits_for_nobody(ranks, llama):

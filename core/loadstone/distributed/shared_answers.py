@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from loadstone.base.errors import CheckpointError
 from loadstone.distributed.rank_group import RankGroup, StoreRankGroup
+from loadstone.files.folder import Folder
 
 # A TCP store refuses a value of more than 8 MiB, and holds all of them in one process's memory.
 _PART_BYTES = 4 << 20
@@ -30,6 +31,7 @@ class SharedAnswers:
         self._lock = threading.Lock()
         self._published: dict[str, bytes] = {}
         self._room = _MAX_BYTES
+        self._folders: list[Folder] = []
         self.keys: list[str] = []
         #: Why this rank could not open the source. On the main rank it is the answer to the rest.
         self.failure: CheckpointError | None = None
@@ -38,10 +40,18 @@ class SharedAnswers:
     def is_open(self) -> bool:
         return self._group is not None
 
+    def attach(self, folder: Folder) -> None:
+        if self.is_open:
+            # A plugin's folder may be a frozen dataclass.
+            vars(folder)["_shared_answers"] = self
+            self._folders.append(folder)
+
     def close(self) -> None:
-        """A model may keep its folder, which must not keep the group or the answers."""
+        """A folder outlives the load and may be pickled, so it must keep nothing of this."""
         with self._lock:
             self._group, self._published = None, {}
+        while self._folders:
+            vars(self._folders.pop()).pop("_shared_answers", None)
 
     def ask_once(self, question: str, ask: Callable[[], bytes], is_local: bool) -> bytes:
         group = self._group

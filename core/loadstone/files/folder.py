@@ -55,7 +55,7 @@ class Folder(ABC):
     @property
     def shares_answers(self) -> bool:
         """Whether several ranks are opening this folder now, so that `ask_once` has an effect."""
-        return self._shared_answers is not None and self._shared_answers.is_open
+        return (answers := self._shared_answers) is not None and answers.is_open
 
     def ask_once(self, question: str, ask: Callable[[], bytes], is_local: bool = False) -> bytes:
         """Return ``ask()``. While ranks open a source together, only the main rank calls it, and
@@ -64,9 +64,9 @@ class Folder(ABC):
         `question` must identify the answer among those of all folders. A rank that has the answer
         at hand passes `is_local`, and then does not wait for the main rank.
         """
-        if self._shared_answers is None:
+        if (answers := self._shared_answers) is None:
             return ask()
-        return self._shared_answers.ask_once(question, ask, is_local)
+        return answers.ask_once(question, ask, is_local)
 
     def explain_absence(self) -> str:
         """A sentence to add when a file is missing, if the listing may be incomplete."""

@@ -52,7 +52,8 @@ class RelayingPlugins(PluginManager):
                 return [Claim("'relay'", relayed), *readers]
         location, formats = locate(request, self._wrapped)
         if isinstance(location.answer, Folder):
-            location.answer._shared_answers = self._answers
+            if self._answers is not None:
+                self._answers.attach(location.answer)
             self._folders.setdefault(key, location.answer)
         return [location, *formats]
 
