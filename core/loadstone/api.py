@@ -76,6 +76,8 @@ def load(request: LoadRequest) -> Any:
         model_class: a model class, an Auto class, or the name of one; by default the config's.
         model_kwargs: further arguments for that class.
         config: a config, its id or path, or a dict of overrides.
+        vocab_size: grow the vocabulary to at least this many tokens. New ones get the mean of the
+            old ones' weights.
         attn_implementation: as in transformers.
         weights: False gives initial weights, and reads no weight file.
         seed: for every value that is freshly initialised; by default they follow torch's seed.

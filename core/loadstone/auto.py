@@ -171,8 +171,9 @@ def _options(keywords: dict[str, Any]) -> dict[str, Any]:
         {name: str(each) for name, value in asked.items() if (each := _device(value)) is not None}
     )
     options["device"] = device or "auto"
-    options |= {name: value for name, value in keywords.items() if name in LOAD_OPTIONS}
-    overrides = {name: value for name, value in keywords.items() if name not in LOAD_OPTIONS}
+    own = set(LOAD_OPTIONS) - {"vocab_size"}  # In transformers, that overrides the config.
+    options |= {name: value for name, value in keywords.items() if name in own}
+    overrides = {name: value for name, value in keywords.items() if name not in own}
     return options | {"config": _config(options.get("config"), overrides)}
 
 

@@ -119,6 +119,7 @@ class LoadRequest:
     model_class: type[Any] | str | None = None
     model_kwargs: Mapping[str, Any] | None = None
     config: PreTrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None = None
+    vocab_size: int | None = None
     attn_implementation: str | Mapping[str, str] | None = None
     weights: bool = True
     seed: int = Unseeded()
@@ -187,6 +188,8 @@ class LoadRequest:
             valid = isinstance(lora, Lora) or is_peft_config
             expect("lora", lora, valid, "an adapter's id or path, a Lora or a peft config")
         expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
+        if self.vocab_size is not None:
+            expect_count("vocab_size", self.vocab_size, 1)
         expect_count("seed", self.seed, 0)
         expect_count("world_size", self.world_size, 1)
         expect_count("rank", self.rank, 0)

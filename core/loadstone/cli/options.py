@@ -47,6 +47,7 @@ MODEL_FLAGS: Flags = {
     "layout": (str, "The checkpoint's layout; detected by default."),
     "model_class": (str, "A transformers model class or Auto class."),
     "config": (str, "A config's id or path, or overrides as a JSON object."),
+    "vocab_size": (int, "Grow the vocabulary to at least this many tokens."),
     "allow_missing": (list[str], "A glob of parameters that may be initialised. Repeatable."),
     "trust_remote_code": (bool, "Let Python files that come with the checkpoint run."),
 }

@@ -1,7 +1,7 @@
 """Nodes that compute new values."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -111,12 +111,34 @@ class Peak(Node):
                 peaks = [
                     source.read(block).float().abs().amax()
                     for source in self.inputs
-                    for block in blocks(
-                        source.shape, source.nbytes if source.unsplit_bytes() else _SCANNED_ELEMENTS
-                    )
+                    for block in _scanned_blocks(source)
                 ]
                 self._found = torch.stack(peaks).amax()
             return self._found
+
+
+class Mean(Node):
+    """The mean along a dim, which is kept. It is found a block at a time when it is first read."""
+
+    def __init__(self, source: Node, dim: int):
+        super().__init__(Region.whole(source.shape).along(dim, 0, 1).shape, source.dtype, [source])
+        self._dim, self._lock = dim, threading.Lock()
+        self._found: torch.Tensor | None = None
+
+    def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+        (source,), dim = self.inputs, self._dim
+        with self._lock:
+            if self._found is None:
+                sums = torch.zeros(self.shape, dtype=torch.float64, device="cpu")
+                for block in _scanned_blocks(source):
+                    part = source.read(block).double().sum(dim, keepdim=True)
+                    sums[block.along(dim, 0, 1).slices] += part
+                self._found = (sums / source.shape[dim]).to(self.dtype)
+            return self._found[region.slices]
+
+
+def _scanned_blocks(source: Node) -> Iterator[Region]:
+    return blocks(source.shape, source.nbytes if source.unsplit_bytes() else _SCANNED_ELEMENTS)
 
 
 class Opaque(Node):

@@ -41,7 +41,7 @@ def _torch_knows(device: str) -> bool:
 
 
 def check_load_into(module: nn.Module, request: LoadRequest) -> None:
-    building = ["model_class", "model_kwargs", "attn_implementation"]
+    building = ["model_class", "model_kwargs", "vocab_size", "attn_implementation"]
     if isinstance(module, PreTrainedModel):
         building.append("config")
     for option in building:

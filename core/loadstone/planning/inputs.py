@@ -38,6 +38,13 @@ from loadstone.planning.config import (
     set_up_generation,
 )
 from loadstone.planning.model_class import fit_model
+from loadstone.planning.vocabulary import (
+    Shapes,
+    count_tokens,
+    grow_tensors,
+    grown_config,
+    shapes_of,
+)
 from loadstone.plugins.claims import Claim
 from loadstone.plugins.manager import PluginManager
 from loadstone.plugins.quantizer import Quantizer
@@ -55,6 +62,7 @@ class LoadInputs:
         values_from_model: whether the checkpoint is that very model's tensors.
         loaded_base: what an adapter that is saved later will record of this model.
         built_config: what the class's constructor made of `config`.
+        grown_from: the size of the checkpoint's vocabulary, if ``vocab_size=`` has added to it.
         notes: sentences for the report on how this rank got the values.
     """
 
@@ -74,6 +82,7 @@ class LoadInputs:
     values_from_model: bool = False
     loaded_base: LoadedBase | None = None
     built_config: PreTrainedConfig | None = None
+    grown_from: int | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -111,7 +120,8 @@ def build_inputs(
         converter = LayoutConverter(checkpoint, request, plugins, whole_config)
 
     remote = remote_code(request, converter, plugins)
-    config = built_config = None
+    config = built_config = grown_from = None
+    shapes: Shapes = {}
     if isinstance(prebuilt, PreTrainedModel):
         config = prebuilt.config
     elif asked is None or issubclass(asked, PreTrainedModel) or bridge.is_auto_class(asked):
@@ -122,9 +132,18 @@ def build_inputs(
     if prebuilt is None:
         dtype = _supported(choose_dtype(request.dtype, config, checkpoint), backend)
         fitted = fit_model(request, converter, remote, config, asked, dtype)
+        config, tokens = fitted.spec.config, request.vocab_size
+        if tokens is not None and (grown := grown_config(config, tokens)):
+            grown_from, shapes = count_tokens(config), shapes_of(fitted.built.model)
+            fitted = fit_model(request, converter, remote, grown, fitted.spec.model_class, dtype)
         if adapters and (
             resized := resized_config(adapters, fitted.built.model, fitted.spec.config)
         ):
+            if tokens is not None and (own := count_tokens(resized) or 0) < tokens:
+                raise OptionError(
+                    f"The adapter has its own embedding, of {own:,} tokens, so vocab_size= cannot "
+                    "add more. Merge it with `loadstone convert`, and grow the merged model."
+                )
             fitted = fit_model(request, converter, remote, resized, fitted.spec.model_class, dtype)
         model, config, adapted = fitted.built.model, fitted.spec.config, fitted.adapted
         initial = functools.partial(initial_values, fitted.built, fitted.spec, request.seed)
@@ -151,8 +170,9 @@ def build_inputs(
         initial_values=initial,
         prebuilt=prebuilt is not None,
         built_config=built_config,
+        grown_from=grown_from,
     )
-    return _with_adapters(inputs, adapters, whole_config)
+    return _with_adapters(inputs, adapters, whole_config, shapes)
 
 
 def _supported(dtype: torch.dtype, backend: Backend) -> torch.dtype:
@@ -179,14 +199,18 @@ def _dequantized(inputs: LoadInputs) -> Mapping[str, torch.Tensor]:
 
 
 def _with_adapters(
-    inputs: LoadInputs, adapters: Sequence[Adapter], whole_config: Mapping[str, Any] | None
+    inputs: LoadInputs,
+    adapters: Sequence[Adapter],
+    whole_config: Mapping[str, Any] | None,
+    shapes_before_growing: Shapes,
 ) -> LoadInputs:
     """Plan to merge or attach the adapters, and to record the base for any that is saved later."""
     request, model, base = inputs.request, inputs.model, _dequantized(inputs)
-    tensors, lora = base, inputs.lora
+    grown = grow_tensors(base, shapes_before_growing, inputs.slots)
+    tensors, lora = {**base, **grown}, inputs.lora
     if adapters:
         adapters = adapters if request.headers_only else check_base(adapters, base)
-        tensors, lora = plan_adapters(adapters, model, base, request)
+        tensors, lora = plan_adapters(adapters, model, tensors, request)
     adapted = dataclasses.replace(inputs.adapted, tensors=tensors)
     inputs = dataclasses.replace(inputs, adapted=adapted, lora=lora)
     if hasattr(model, "peft_config"):
@@ -198,7 +222,7 @@ def _with_adapters(
         model,
         inputs.prebuilt,
         lora.merged,
-        lora.carried,
+        (*lora.carried, *grown),
         base,
         tensors,
     )

@@ -82,7 +82,7 @@ def save(
 def _warn_if_resized(model: nn.Module, source: SourceRecord, destination: OutputPath) -> None:
     """A folder's tokenizer can be replaced after the save, and that within a file cannot."""
     config = source.built_configs[-1].to_dict() if source.built_configs else source.config or {}
-    loaded = config.get("vocab_size")
+    loaded = source.grown_from or config.get("vocab_size")
     size = getattr(getattr(model, "config", None), "vocab_size", None)
     if loaded and size and size != loaded:
         warn(

@@ -45,6 +45,7 @@ class SourceRecord(Transient):
         tensor_names: the source's, if it was saved from the model's class.
         shares_ties: whether the source stores tied tensors once, under several names.
         folder: where the source is, if it is on this machine.
+        grown_from: the size of its vocabulary, if the load added to it.
     """
 
     files: Callable[..., SideFiles] = SideFiles
@@ -54,6 +55,7 @@ class SourceRecord(Transient):
     shares_ties: bool = False
     ignored: IgnoredTensors | None = None
     folder: Path | None = None
+    grown_from: int | None = None
     loaded_at: float = dataclasses.field(default_factory=time.time)
 
     def is_at(self, folder: Path) -> bool:
@@ -80,6 +82,7 @@ def record_source(inputs: LoadInputs) -> SourceRecord:
         len(set(extents)) < len(extents),
         IgnoredTensors.of(inputs, _absolute_request(request, checkpoint), own_class),
         local_folder(checkpoint),
+        inputs.grown_from,
     )
 
 
