@@ -120,7 +120,13 @@ static PyObject *linear(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, NULL}, {NULL}};
+#include "grouped_rows.h"
+
+static PyMethodDef methods[] = {
+    {"linear", linear, METH_VARARGS, NULL},
+    {"dequantize_rows", dequantize_rows, METH_VARARGS, NULL},
+    {NULL},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_grouped", NULL, 0, methods};
 
 #if LANES == 16

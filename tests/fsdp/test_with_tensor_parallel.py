@@ -3,6 +3,7 @@
 import loadstone_fsdp
 import peft
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 from loadstone_fsdp import DDP, FSDP, HSDP
@@ -112,3 +113,21 @@ def test_trainer_refuses_copies_that_nothing_averages(ranks, llama, tmp_path):
             trainer(loadstone.load(llama, strategy=PAIRS), tmp_path, 2)
 
     ranks(4).run(run)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("strategy", ["fsdp", TensorParallel(split_head=True)], ids=["fsdp", "tp"])
+def test_an_adapter_carries_a_vocabulary_that_grew_on_ranks(ranks, llama, tmp_path, strategy):
+    expected = reference(llama)
+    size = expected.config.vocab_size + 3
+    expected.resize_token_embeddings(size)
+    tokens = torch.tensor([[3, size - 1, 7]])
+
+    def run():
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"])
+        model = loadstone.load(llama, strategy=strategy, vocab_size=size, lora=config)
+        loadstone.save(model, tmp_path / "adapter")
+        return model(tokens).logits.detach()
+
+    for logits in (*ranks(2).run(run), loadstone.load(tmp_path / "adapter")(tokens).logits):
+        torch.testing.assert_close(logits, expected(tokens).logits, atol=1e-3, rtol=0)

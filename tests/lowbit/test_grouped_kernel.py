@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 
 import loadstone
 from loadstone import GroupedEncoding, Scales
-from loadstone.builtin.cpu import grouped
+from loadstone.builtin.cpu import backward, grouped
 from loadstone.lowbit.packed import Packed
 from tests.lowbit import test_native
 from tests.lowbit.encodings import ENCODINGS, random_fields, reference_values
@@ -59,6 +59,7 @@ def each_width(request, monkeypatch):
         pytest.skip("this processor lacks AVX-512")
     module = importlib.import_module(f"loadstone.builtin.cpu.{request.param}")
     monkeypatch.setattr(grouped, "_module", lambda: module)
+    monkeypatch.setattr(backward, "_module", lambda: module)
 
 
 def packed_from(encoding, fields):
@@ -291,3 +292,14 @@ def test_a_model_is_the_same_without_native_code(llama, monkeypatch, scheme):
     assert kernels(plain) == {"dequantize"}
     torch.testing.assert_close(plain.state_dict(), model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(outputs(plain), outputs(model))
+
+
+@pytest.mark.usefixtures("each_width")
+@pytest.mark.parametrize("name", [name for name in KINDS if "act_order" not in name])
+def test_the_backward_product_is_that_of_the_reference_values(name, monkeypatch):
+    monkeypatch.setattr(backward, "_BLOCK_ELEMENTS", 5000)
+    for rows, columns in [(1, 70), (150, 17), (13, 301), (28, 1024)]:
+        packed, weight = random_weight(name, rows, columns)
+        stored = {key: beside_a_guard_page(part, "end") for key, part in packed.stored.items()}
+        result = packed.packing.transposed_linear(stored, torch.eye(rows))
+        torch.testing.assert_close(result, weight.float(), rtol=0, atol=2**-21 * weight.abs().max())

@@ -73,7 +73,7 @@ def test_tensors_that_do_not_hold_the_stack_are_refused():
     packed, ends = random_stack("int4")[0], torch.arange(COUNT)
     short = {**packed.stored, "scale": packed.stored["scale"][1:]}
     for stored, each in [(short, ends), (packed.stored, ends[1:])]:
-        with pytest.raises(RuntimeError, match="do not hold . matrices in int4"):
+        with pytest.raises(RuntimeError, match="do not hold .* in int4"):
             packed.packing.grouped_linear(stored, random_inputs(5, COLUMNS), each, True, True)
 
 

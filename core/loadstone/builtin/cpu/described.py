@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import torch
@@ -34,18 +34,7 @@ def _linear(
         raise RuntimeError(NOT_BUILT)
     (*leading, columns), rows = inputs.shape, packed.shape[0]
     tensors = [each.contiguous() for each in (packed, *others)]
-    addresses = [each.data_ptr() for each in tensors]
-    sizes = _sizes(description, rows)
-    # The kernel trusts its arguments. A sharding wrapper may have freed a parameter's memory.
-    if (
-        columns != weight.columns
-        or [each.nbytes for each in tensors] != sizes
-        or (sizes[0] and not all(addresses))
-    ):
-        raise RuntimeError(
-            f"Tensors {[list(each.shape) for each in tensors]} do not hold a weight in "
-            f"{weight.name} with {columns} inputs."
-        )
+    addresses = stored_addresses(tensors, description, rows, columns)
     outputs, tokens = inputs.new_empty(*leading, rows), math.prod(leading)
     if not (tokens and rows and columns):
         return outputs.zero_()
@@ -56,6 +45,24 @@ def _linear(
         *(outputs.data_ptr(), torch.get_num_threads(), *addresses),
     )
     return outputs
+
+
+def stored_addresses(
+    tensors: Sequence[torch.Tensor], description: str, rows: int, columns: int
+) -> list[int]:
+    """A kernel trusts its arguments. A sharding wrapper may have freed a parameter's memory."""
+    weight, sizes = parse(description), _sizes(description, rows)
+    addresses = [each.data_ptr() for each in tensors]
+    if (
+        columns != weight.columns
+        or [each.nbytes for each in tensors] != sizes
+        or (sizes[0] and not all(addresses))
+    ):
+        raise RuntimeError(
+            f"Tensors {[list(each.shape) for each in tensors]} do not hold a weight in "
+            f"{weight.name} with {columns} inputs."
+        )
+    return addresses
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,7 +54,7 @@ def define_operator(
     operator: Callable[..., torch.Tensor] = getattr(torch.ops.loadstone, name).default
 
     def call(*arguments: object) -> torch.Tensor:
-        return (linear if _is_unobserved() and _are_plain(arguments) else operator)(*arguments)
+        return (linear if is_plain_call(arguments) else operator)(*arguments)
 
     return call
 
@@ -71,13 +71,15 @@ def _are_plain(arguments: Sequence[Any]) -> bool:
     return True
 
 
-def _is_unobserved() -> bool:
+def is_plain_call(arguments: Sequence[Any]) -> bool:
+    """Whether native code may take these arguments, and nothing records the operators on them."""
     return (
         not is_dynamo_compiling()
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
         and not torch.autograd._profiler_enabled()
+        and _are_plain(arguments)
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from loadstone import Encoding, GroupedEncoding, Packing
 from loadstone.builtin.cpu.act_order import sort_columns, sorted_length
 from loadstone.builtin.cpu.described import described_operator
-from loadstone.builtin.cpu.description import UNIT, describe, has_kernel
+from loadstone.builtin.cpu.description import UNIT, has_kernel
 from loadstone.builtin.cpu.extensions import (
     DTYPE_CODES,
     Fields,
@@ -42,14 +42,8 @@ def pack(encoding: Encoding, rows: int, columns: int) -> Packing | None:
 @dataclass(frozen=True)
 class Grouped(WithIntegerKernel):
     encoding: GroupedEncoding
-    _description: str = field(init=False, compare=False, repr=False)
 
     kernel = "loadstone.grouped_linear"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        description = describe(self.encoding, self.columns, self._canonical.columns)
-        object.__setattr__(self, "_description", description)
 
     def linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor:
         return _OPERATOR(

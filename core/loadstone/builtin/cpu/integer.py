@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from loadstone import Encoding, GroupedEncoding, Scales, SymmetricInt
-from loadstone.builtin.cpu import integer_builds
+from loadstone.builtin.cpu import backward, integer_builds
 from loadstone.builtin.cpu.described import described_operator
 from loadstone.builtin.cpu.description import UNIT, describe
 from loadstone.builtin.cpu.extensions import DTYPE_CODES, Fields, InPlace
@@ -23,38 +23,46 @@ def _has_integer_values(encoding: GroupedEncoding) -> bool:
     return any(all(-128 <= each <= 127 and each.is_integer() for each in row) for row in scaled)
 
 
-def _describe(encoding: Encoding, columns: int, stored_columns: int) -> str | None:
-    """None if the kernel does not take the weight."""
+def _as_grouped(encoding: Encoding) -> GroupedEncoding:
     if isinstance(encoding, SymmetricInt):
         bits, scales = encoding.bits, Scales(encoding.scale_dtype)
-        encoding = GroupedEncoding(
+        return GroupedEncoding(
             f"int{bits}", bits, encoding.group_size, scales, zero_point=1 << (bits - 1)
         )
     assert isinstance(encoding, GroupedEncoding)
-    if stored_columns % UNIT or not _has_integer_values(encoding):
-        return None
-    return describe(encoding, columns, stored_columns) if integer_builds.find_module() else None
+    return encoding
 
 
 @dataclass(frozen=True)
 class WithIntegerKernel(InPlace):
-    _for_integers: str | None = field(init=False, compare=False, repr=False)
+    """A packing that also has the integer kernel, if that takes it, and the backward product."""
+
+    _description: str = field(init=False, compare=False, repr=False)
+    _takes_integers: bool = field(init=False, compare=False, repr=False)
     _other_keys: tuple[str, ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        description = _describe(self.encoding, self.columns, self._canonical.columns)
-        object.__setattr__(self, "_for_integers", description)
-        object.__setattr__(self, "_other_keys", tuple(self.specs())[1:])
+        encoding, stored_columns = _as_grouped(self.encoding), self._canonical.columns
+        takes = stored_columns % UNIT == 0 and _has_integer_values(encoding)
+        vars(self).update(
+            _description=describe(encoding, self.columns, stored_columns),
+            _takes_integers=takes and integer_builds.find_module() is not None,
+            _other_keys=tuple(self.specs())[1:],
+        )
 
     @property
     def inference_dtype(self) -> torch.dtype | None:
-        return None if self._for_integers is None else torch.int8
+        return torch.int8 if self._takes_integers else None
 
     def inference_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
-        if self._for_integers is None or inputs.dtype not in DTYPE_CODES:
+        if not self._takes_integers or inputs.dtype not in DTYPE_CODES:
             return None
         others = [stored[key] for key in self._other_keys]
-        return _OPERATOR(inputs, stored["packed"], others, self._for_integers)
+        return _OPERATOR(inputs, stored["packed"], others, self._description)
+
+    def transposed_linear(self, stored: Fields, inputs: torch.Tensor) -> torch.Tensor | None:
+        tensors = [stored[key] for key in ("packed", *self._other_keys)]
+        return backward.transposed_linear(inputs, tensors, self._description)
 
     def grouped_linear(
         self,
@@ -64,11 +72,11 @@ class WithIntegerKernel(InPlace):
         transposed: bool,
         may_round: bool,
     ) -> torch.Tensor | None:
-        takes_weight = self._for_integers is not None and self.is_canonical
+        takes_weight = self._takes_integers and self.is_canonical
         if not (takes_weight and transposed and may_round and inputs.dtype in DTYPE_CODES):
             return None
         others = [stored[key] for key in self._other_keys]
-        return stacked_linear(inputs, stored["packed"], others, self._for_integers, ends)
+        return stacked_linear(inputs, stored["packed"], others, self._description, ends)
 
 
 _OPERATOR = described_operator("integer_linear", integer_builds.find_module)

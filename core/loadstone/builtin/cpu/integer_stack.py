@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from loadstone.builtin.cpu import integer_builds
+from loadstone.builtin.cpu.described import stored_addresses
 from loadstone.builtin.cpu.description import parse
 from loadstone.builtin.cpu.extensions import DTYPE_CODES, NOT_BUILT
 
@@ -23,22 +24,11 @@ def _linear(
         raise RuntimeError(NOT_BUILT)
     (tokens, columns), (count, rows) = inputs.shape, packed.shape[:2]
     tensors = [each.contiguous() for each in (packed, *others)]
-    addresses = [each.data_ptr() for each in tensors]
-    sizes = [count * rows * size for size in weight.row_bytes]
-    # The kernel trusts its arguments, except for the values of `ends`.
-    if (
-        columns != weight.columns
-        or weight.table_bytes
-        or ends.shape != (count,)
-        or [each.nbytes for each in tensors] != sizes
-        or (sizes[0] and not all(addresses))
-    ):
-        raise RuntimeError(
-            f"Tensors {[list(each.shape) for each in tensors]} do not hold {ends.numel()} "
-            f"matrices in {weight.name} with {columns} inputs."
-        )
+    if weight.table_bytes or ends.shape != (count,):
+        raise RuntimeError(f"These tensors do not hold {ends.numel()} matrices in {weight.name}.")
+    addresses = stored_addresses(tensors, description, count * rows, columns)
     outputs = inputs.new_empty((tokens, rows))
-    if not (tokens and sizes[0]):
+    if not (tokens and packed.numel()):
         return outputs.zero_()
     inputs, ends = inputs.contiguous(), ends.long().contiguous()
     module.stacked_linear(
