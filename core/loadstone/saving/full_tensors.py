@@ -18,7 +18,7 @@ from loadstone.lazy.region import Region
 from loadstone.model.holding import Holding
 
 #: The rank, the region of its local shard, and the same region in the full tensor.
-_Piece = tuple[int, Region, Region]
+Piece = tuple[int, Region, Region]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def gather_full_tensors(
         return channel.ask(rank, [name, region.bounds]).view(values.dtype).view(region.shape)
 
     try:
-        pieces: dict[str, dict[Region, _Piece]] = {name: {} for name in shards}
+        pieces: dict[str, dict[Region, Piece]] = {name: {} for name in shards}
         for rank in group.ranks:
             is_remote = rank != group.rank
             regions = decode_json(channel.ask(rank, None)) if channel and is_remote else describe()
@@ -73,7 +73,7 @@ def gather_full_tensors(
                 for local, full in ((region_from_json(a), region_from_json(b)) for a, b in pairs):
                     pieces[name].setdefault(full, (rank, local, full))
         yield {
-            name: _join(name, shard, list(pieces[name].values()), functools.partial(fetch, name))
+            name: join_pieces(name, shard, [*pieces[name].values()], functools.partial(fetch, name))
             for name, shard in shards.items()
         }
     finally:
@@ -82,9 +82,10 @@ def gather_full_tensors(
             channel.hang_up(rank)
 
 
-def _join(
-    name: str, shard: LocalShard, pieces: list[_Piece], fetch: Callable[[int, Region], torch.Tensor]
+def join_pieces(
+    name: str, shard: LocalShard, pieces: list[Piece], fetch: Callable[[int, Region], torch.Tensor]
 ) -> Node:
+    """The full tensor. Where pieces overlap, the first one counts."""
     shape, dtype = shard.holding.shape, shard.values.dtype
     if shard.values.shape == shape and shard.holding == Holding.of(shape):
         return shard.values

@@ -58,10 +58,10 @@ def dense_view(module: nn.Module) -> nn.Module:
         if full_shape != shape or name not in parameters:
             empty = torch.empty(full_shape, dtype=getattr(module, name).dtype, device="meta")
             parameters[name] = nn.Parameter(empty, requires_grad=False)
-    return _shallow_copy(module, _original_class(module), _modules=children, _parameters=parameters)
+    return _shallow_copy(module, original_class(module), _modules=children, _parameters=parameters)
 
 
-def _original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> type[nn.Module]:
     """The name of the subclass that ``fully_shard`` makes must not reach a saved config."""
     if isinstance(module, LowBit):
         return module._dense_class

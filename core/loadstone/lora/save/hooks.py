@@ -52,6 +52,18 @@ def remember_base(model: nn.Module, loaded: LoadedBase, slots: Iterable[Slot]) -
     vars(model)[_LOADED_BASE] = dataclasses.replace(loaded, model_samples=samples)
 
 
+def loaded_base_of(model: nn.Module) -> LoadedBase:
+    return _unwrap(model)[1]
+
+
+def carry_with_adapters(model: nn.Module, names: Iterable[str]) -> None:
+    """Note that these tensors of a loaded base no longer have the values of its source."""
+    if loaded := vars(model).get(_LOADED_BASE):
+        carried = tuple(dict.fromkeys((*loaded.record.carried, *names)))
+        changed = dataclasses.replace(loaded.record, carried=carried)
+        vars(model)[_LOADED_BASE] = dataclasses.replace(loaded, record=changed)
+
+
 def _before_state_dict(model: nn.Module, prefix: str, keep_vars: bool) -> None:
     if configs := vars(model).get("peft_config"):
         hook_configs(model, configs)
