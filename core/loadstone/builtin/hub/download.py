@@ -54,7 +54,7 @@ class Download:
     def verify(self) -> bool:
         """Hash the file if that is still to be done, and say whether it is in the cache."""
         if self._path.is_file() and self._marker.exists():
-            with self._repo.translate_errors(), filelock.FileLock(self._lock_path):
+            with self._repo.translate_errors(), _lock(self._lock_path):
                 if self._path.is_file() and self._marker.exists():
                     if _has_digest(self._path, self._marker.read_text()):
                         self._marker.unlink()
@@ -69,7 +69,7 @@ class Download:
         with ExitStack() as stack:
             with self._repo.translate_errors():
                 self._turn_path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(self._turn_path))
+                stack.enter_context(_lock(self._turn_path))
             if not self.verify():
                 self._fetch(info, quiet)
 
@@ -101,7 +101,7 @@ class Download:
 
     def _write_marker(self, digest: str) -> None:
         self._marker.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self._lock_path):
+        with _lock(self._lock_path):
             if not self._path.is_file():  # Otherwise another process may have verified it.
                 self._marker.write_text(digest)
 
@@ -123,3 +123,8 @@ def _has_digest(path: Path, digest: str) -> bool:
     hasher = hashlib.sha256() if len(digest) == 64 else hashlib.sha1(prefix, usedforsecurity=False)
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hasher).hexdigest() == digest
+
+
+def _lock(path: Path) -> filelock.BaseFileLock:
+    """The group may write it, as it may huggingface_hub's locks, for a cache that users share."""
+    return filelock.FileLock(path, mode=0o664)
