@@ -35,6 +35,7 @@ from loadstone.pipeline.compare import compare_loads
 from loadstone.pipeline.from_checkpoint import from_checkpoint, local_inputs
 from loadstone.pipeline.from_model import from_model
 from loadstone.pipeline.prebuilt import keep_device
+from loadstone.pipeline.refresh import is_live, refresh
 from loadstone.pipeline.report import find_report
 from loadstone.pipeline.run import MakeDestination, run
 from loadstone.pipeline.to_file import ToFile
@@ -175,17 +176,25 @@ def compare(
     return compare_loads(dataclasses.replace(request, quantize=None), second, text, tokens)
 
 
-def load_into(module: M, source: str | os.PathLike[str], **options: Any) -> M:
+def load_into(module: M, source: str | os.PathLike[str] | nn.Module, **options: Any) -> M:
     """Fill a module that is already built, on the meta device or not, with `load`'s options.
 
     Real parameters are filled in place, and with ``dtype="auto"`` each keeps its dtype. Those in
     ``allow_missing`` keep their values, and none becomes low-bit without ``quantize=``. Returns the
     module, or the wrapper that a plugin made.
+
+    A model that is low-bit, is sharded or has adapters is refreshed: only its values change. The
+    source may also be another live model, which is only read. Call it on every rank that holds a
+    part of either.
     """
-    request = make_request(source, options=options)
+    live = source if isinstance(source, nn.Module) else None
+    request = make_request(source if live is None else "the source model", options=options)
     if not isinstance(module, nn.Module):
         raise OptionError(f"load_into needs a torch.nn.Module, not {type(module).__name__}.")
     request = with_rank(keep_device(request, module, leaves=["meta"]))
+    if live is not None or is_live(module, request):
+        refresh(module, request, live)
+        return module
     return cast(M, run(request, partial(from_checkpoint, prebuilt=module), ToModel).model)
 
 

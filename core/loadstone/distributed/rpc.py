@@ -115,3 +115,32 @@ def main_rank_rpc(
             channel.hang_up(group.main_rank)
     for thread in threads:
         thread.join()
+
+
+@contextmanager
+def peer_rpc(
+    group: RankGroup, handler: RpcCall, purpose: str
+) -> Iterator[Callable[[int, Any], torch.Tensor]]:
+    """While all ranks are in this block, each serves every other one from a thread."""
+    assert isinstance(group, StoreRankGroup)
+    # On one channel, two ranks that ask each other would take a request for a response.
+    upward, downward = (RpcChannel(group, f"{purpose}/{way}") for way in ("up", "down"))
+
+    def channel(client: int, server: int) -> RpcChannel:
+        return upward if client < server else downward
+
+    def serve(rank: int) -> None:
+        with suppress(RankError):  # The group reports a rank that has died.
+            channel(rank, group.rank).serve(rank, handler)
+
+    peers = [rank for rank in group.ranks if rank != group.rank]
+    threads = [threading.Thread(target=serve, args=[rank], daemon=True) for rank in peers]
+    for thread in threads:
+        thread.start()
+    try:
+        yield lambda rank, request: channel(group.rank, rank).ask(rank, request)
+    finally:
+        for rank in peers:
+            channel(group.rank, rank).hang_up(rank)
+    for thread in threads:
+        thread.join()

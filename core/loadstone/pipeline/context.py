@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -27,12 +27,15 @@ class LoadContext:
 
 
 @contextmanager
-def start_load(request: LoadRequest) -> Iterator[LoadContext]:
-    """The ranks meet and compare their options. If one fails within the block, all do."""
+def start_load(request: LoadRequest, ranks: Sequence[int] | None = None) -> Iterator[LoadContext]:
+    """The ranks meet and compare their options. If one fails within the block, all do.
+
+    By default they are those of the request's strategies.
+    """
     with weight_mode():
         clock, plugins = Clock(), manager_for(request.plugins)
-        # One process can plan for any rank.
-        ranks = (request.rank,) if request.headers_only else participating_ranks(request)
+        if ranks is None:  # One process can plan for any rank.
+            ranks = (request.rank,) if request.headers_only else participating_ranks(request)
         if len(ranks) > 1:
             start_group(plugins.select_device(request))
         with rank_group(ranks, "loading") as group:

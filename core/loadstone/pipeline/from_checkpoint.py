@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from torch import nn
 
@@ -28,22 +29,28 @@ from loadstone.sources.relay import RelayingPlugins
 from loadstone.sources.resolve import locate, open_located, weight_files
 
 
-@contextmanager
 def from_checkpoint(
     context: LoadContext, prebuilt: nn.Module | None = None
+) -> AbstractContextManager[LoadInputs]:
+    if prebuilt is not None:
+        check_load_into(prebuilt, context.request)
+    return from_files(context, partial(local_inputs, prebuilt=prebuilt))
+
+
+@contextmanager
+def from_files(
+    context: LoadContext, find: Callable[[LoadRequest, PluginManager], LoadInputs]
 ) -> Iterator[LoadInputs]:
     """All ranks read the same files. The main rank reads for those that cannot see them."""
     request, group = context.request, context.group
-    if prebuilt is not None:
-        check_load_into(prebuilt, request)
     if len(group.ranks) == 1:
-        yield local_inputs(request, context.plugins, prebuilt)
+        yield find(request, context.plugins)
         return
 
     with shared_answers(group) as answers:
         relaying, inputs, failure = RelayingPlugins(context.plugins, answers), None, None
         try:
-            inputs = local_inputs(request, relaying, prebuilt)
+            inputs = find(request, relaying)
         except CheckpointError as error:
             failure = answers.failure = error
     folder = inputs and inputs.checkpoint.folder
@@ -63,7 +70,7 @@ def from_checkpoint(
     moved = main["opened"] and own["asked"] == main["asked"] and own["commit"] != main["commit"]
     if inputs is not None and moved and inputs.request.source == request.source:
         pinned = dataclasses.replace(request, revision=main["commit"])
-        inputs = local_inputs(pinned, context.plugins, prebuilt)
+        inputs = find(pinned, context.plugins)
     if not clients or not can_relay:
         assert inputs is not None
         yield inputs
@@ -73,7 +80,7 @@ def from_checkpoint(
         note = f"Rank {group.main_rank} read files for rank {join_names(map(str, clients))}."
         if inputs is None:
             relaying.ask = ask
-            inputs = local_inputs(request, relaying, prebuilt)
+            inputs = find(request, relaying)
             note += (
                 f" This rank took {join_names(dict.fromkeys(relaying.relayed))} from it: {failure}"
             )
@@ -96,7 +103,8 @@ def local_inputs(
         adapters = open_adapters(request, plugins)
     else:
         with plugins._explaining():
-            request, checkpoint, adapters = _open(request, plugins, builds=prebuilt is None)
+            request, checkpoint, adapters = open_with_adapters(request, plugins, prebuilt is None)
+        assert checkpoint is not None
         # One of several ranks may need only a part of the files, and a plan needs none.
         if request.world_size == 1 and not request.headers_only:
             files = weight_files(checkpoint).values()
@@ -106,10 +114,13 @@ def local_inputs(
         return build_inputs(request, plugins, backend, quantizer, checkpoint, adapters, prebuilt)
 
 
-def _open(
-    request: LoadRequest, plugins: PluginManager, builds: bool
-) -> tuple[LoadRequest, Checkpoint, list[Adapter]]:
-    """The checkpoint at the source, or its base if the source is an adapter, and the adapters."""
+def open_with_adapters(
+    request: LoadRequest, plugins: PluginManager, builds: bool, adapters_only: bool = False
+) -> tuple[LoadRequest, Checkpoint | None, list[Adapter]]:
+    """The checkpoint at the source, or its base if the source is an adapter, and the adapters.
+
+    With `adapters_only`, an adapter's base is not opened, and the checkpoint is then None.
+    """
     place, formats = locate(request, plugins)
     with blame_plugin(place.plugin, f"reading {place.answer.name}"):
         from_adapter = is_adapter(request, place.answer)
@@ -117,6 +128,8 @@ def _open(
     if from_adapter:
         own = Lora(request.source, revision=request.revision, subfolder=request.subfolder)
     adapters = open_adapters(request, plugins, own)
+    if from_adapter and adapters_only:
+        return request, None, adapters
     on_base = request if own is None else request_for_base(request, own, adapters[0], builds)
     on_base, adapters = restore_training_options(on_base, adapters, plugins, from_adapter, builds)
     if not from_adapter and on_base.revision == request.revision:

@@ -52,10 +52,15 @@ def plan_facts(inputs: LoadInputs, plan: BoundPlan) -> dict[str, object]:
     return facts
 
 
-def sample_values(plan: BoundPlan) -> dict[str, object]:
-    """A few values, which tell apart two checkpoints of one architecture, or two adapters."""
+def sample_values(plan: BoundPlan, with_buffers: bool) -> dict[str, object]:
+    """A few values, which tell apart two checkpoints of one architecture, or two adapters.
+
+    The buffers of a live source may rightly differ, since each rank's follow its own batches.
+    """
     cheap = [job for job in plan.jobs if not job.match.source.unsplit_bytes()]
     cheap = [job for job in cheap if job.match.source.nbytes]
+    if not with_buffers:
+        cheap = [job for job in cheap if not job.param.is_buffer]
     changed = [job for job in cheap if job.entry.steps or job.entry.origin == "adapter"]
     facts: dict[str, object] = {}
     for jobs in (cheap, changed):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -32,9 +32,10 @@ def run(
     make_destination: MakeDestination | None,
     *,
     honor_from_pretrained: bool = False,
+    ranks: Sequence[int] | None = None,
 ) -> Result:
     """Plan a load, and stream the weights into a destination. With none, stop at the plan."""
-    with start_load(request) as context, open_inputs(context) as inputs:
+    with start_load(request, ranks) as context, open_inputs(context) as inputs:
         if honor_from_pretrained and overrides_from_pretrained(inputs.model):
             # The inner run keeps this one's seed, so that fresh values match those of `convert`.
             result = through_from_pretrained(
@@ -60,7 +61,7 @@ def run(
         if untied := untie_differing(inputs.model, plan):
             plan = make_plan(inputs, warnings=untied)
             destination.check(plan)
-        context.group.check_same(lambda: sample_values(plan))
+        context.group.check_same(lambda: sample_values(plan, with_buffers=not inputs.resident))
         for message in plan.summary.warnings:
             warn(message)
         advance_generator(request, plan.summary)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import ResourceError
+from loadstone.base.errors import LoadstoneError, ResourceError
 from loadstone.base.request import matches_glob
 from loadstone.base.units import format_bytes
 from loadstone.devices.backend import Backend
@@ -41,6 +42,8 @@ from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.strategy import ModelChange
 from loadstone.saving.deferred_checks import defer_checks
 from loadstone.saving.source_record import SourceRecord, record_source, remember_source
+
+_MIXED = "The model now holds a mix of old and new weights. Fill it again before you use it."
 
 
 class ToModel:
@@ -99,13 +102,14 @@ class ToModel:
         mapped = (span for job in jobs if job.entry.mapped for span in spans_of(job.source))
         total = sum(job.source.nbytes for job in jobs)
         with (
+            mixed_on_failure(self._is_in_place(jobs)),
             ReadAhead(mapped) as ahead,
             progress_bar("Loading", total, request.progress, self._context.group) as advance,
         ):
             execute(transfers, request.staging_bytes, advance, backend)
             ahead.finish()
             advance(total - sum(transfer.source.nbytes for transfer in transfers))
-        windows.check()
+            windows.check()
         backend.synchronize()
         for index, job in enumerate(jobs):
             _bind(job, tensors[index])
@@ -126,7 +130,8 @@ class ToModel:
             give_kernel(model.get_output_embeddings(), kernel)
         if not inputs.values_from_model:
             # This comes after the changes, since attaching an adapter reads its file.
-            unchecked = check_read(inputs.checkpoints, group=group)
+            with mixed_on_failure(self._is_in_place(plan.jobs)):
+                unchecked = check_read(inputs.checkpoints, group=group)
             defer_checks(inputs.model, unchecked, self._mappings)
 
         notes = (*plan.summary.notes, *inputs.notes)
@@ -138,6 +143,10 @@ class ToModel:
             if inputs.request.weights:
                 load_extras(inputs.model, inputs.checkpoint, inputs.request)
         return Result(self._model, inputs.model, report)
+
+    def _is_in_place(self, jobs: Sequence[Job]) -> bool:
+        """`distribute` writes only the values that the model has already."""
+        return not self._inputs.values_from_model and any(job.target is not None for job in jobs)
 
     def _record_for_save(self, plan: BoundPlan) -> None:
         inputs = self._inputs
@@ -200,22 +209,40 @@ def _allocate_job(
     job: Job, backend: Backend, windows: BlockReader
 ) -> tuple[list[torch.Tensor], Transfer]:
     """A job's final tensors, still uninitialised, and the transfer that fills them."""
-    source, name = job.source, job.param.name
     if job.packing is not None:
-        stack, columns = source.shape[:-2], job.packing.columns
-        specs = stored_specs(job.packing, stack).items()
-        stored = {key: _allocate(job, backend, *spec) for key, spec in specs}
-        cut = (
-            None if columns == source.shape[-1] else (job.first_column, job.first_column + columns)
-        )
-        sink = PackedSink(
-            name, backend.upload, Packed(job.packing, stored, stack), cut, read=windows.read
-        )
-        return list(stored.values()), Transfer(source, sink)
-    tensor = job.target
-    if tensor is None:
-        tensor = _allocate(job, backend, source.shape, job.param.dtype)
-    return [tensor], Transfer(source, DenseSink(name, tensor, backend.upload, windows.read))
+        specs = stored_specs(job.packing, job.source.shape[:-2]).values()
+        tensors = [_allocate(job, backend, *spec) for spec in specs]
+    elif job.target is not None:
+        tensors = [job.target]
+    else:
+        tensors = [_allocate(job, backend, job.source.shape, job.param.dtype)]
+    return tensors, transfer_into(job, tensors, backend, windows)
+
+
+def transfer_into(
+    job: Job, tensors: Sequence[torch.Tensor], backend: Backend, windows: BlockReader
+) -> Transfer:
+    """A low-bit weight has one of the `tensors` for each spec of its packing."""
+    source, name, packing = job.source, job.param.name, job.packing
+    if packing is None:
+        return Transfer(source, DenseSink(name, tensors[0], backend.upload, windows.read))
+    packed = Packed(packing, dict(zip(packing.specs(), tensors, strict=True)), source.shape[:-2])
+    first, columns = job.first_column, packing.columns
+    cut = None if columns == source.shape[-1] else (first, first + columns)
+    return Transfer(source, PackedSink(name, backend.upload, packed, cut, read=windows.read))
+
+
+@contextmanager
+def mixed_on_failure(is_in_place: bool = True) -> Iterator[None]:
+    """Say in any error that the caller's own tensors have been written to."""
+    try:
+        yield
+    except BaseException as error:
+        if is_in_place and isinstance(error, LoadstoneError):
+            error.args = (f"{error} {_MIXED}",)
+        elif is_in_place:
+            error.add_note(_MIXED)
+        raise
 
 
 def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

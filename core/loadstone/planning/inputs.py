@@ -19,6 +19,7 @@ from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
 from loadstone.devices.backend import Backend
 from loadstone.layouts.converter import ConvertedTensors, LayoutConverter
+from loadstone.layouts.steps import StepHistory
 from loadstone.lazy.encoded import Dequantized, holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import lazy, node_of
@@ -38,6 +39,7 @@ from loadstone.planning.config import (
     set_up_generation,
 )
 from loadstone.planning.model_class import fit_model
+from loadstone.planning.resident import Resident
 from loadstone.planning.vocabulary import (
     Shapes,
     count_tokens,
@@ -64,6 +66,8 @@ class LoadInputs:
         built_config: what the class's constructor made of `config`.
         grown_from: the size of the checkpoint's vocabulary, if ``vocab_size=`` has added to it.
         notes: sentences for the report on how this rank got the values.
+        resident: in a refresh, `model` stands in for a live one. This has the live tensor of each
+            slot by its key, which settles the encoding, the shards and the device.
     """
 
     request: LoadRequest
@@ -84,6 +88,7 @@ class LoadInputs:
     built_config: PreTrainedConfig | None = None
     grown_from: int | None = None
     notes: tuple[str, ...] = ()
+    resident: Mapping[tuple[int, str], Resident] = field(default_factory=dict)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -173,6 +178,36 @@ def build_inputs(
         grown_from=grown_from,
     )
     return _with_adapters(inputs, adapters, whole_config, shapes)
+
+
+def unconverted_inputs(
+    request: LoadRequest,
+    plugins: PluginManager,
+    backend: Backend,
+    checkpoint: Checkpoint,
+    adapters: Sequence[Adapter],
+    model: nn.Module,
+) -> LoadInputs:
+    """For tensors that have a built model's own names already, so that no layout's steps run."""
+    without_steps = dataclasses.replace(request, weights=False)
+    inputs = LoadInputs(
+        request=request,
+        plugins=plugins,
+        backend=backend,
+        converter=LayoutConverter(checkpoint, without_steps, plugins),
+        config=model.config if isinstance(model, PreTrainedModel) else None,
+        dtype=choose_dtype("auto", None, dict(model.named_parameters())),
+        model=model,
+        slots=slots_of(model),
+        adapted=ConvertedTensors(dict(checkpoint), StepHistory()),
+        initial_values=lambda slots: {},
+        prebuilt=True,
+    )
+    tensors, lora = _dequantized(inputs), inputs.lora
+    if adapters:
+        tensors, lora = plan_adapters(adapters, model, tensors, request)
+    adapted = dataclasses.replace(inputs.adapted, tensors=tensors)
+    return dataclasses.replace(inputs, adapted=adapted, lora=lora)
 
 
 def _supported(dtype: torch.dtype, backend: Backend) -> torch.dtype:

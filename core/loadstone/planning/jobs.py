@@ -115,6 +115,7 @@ def make_job(
     choice: Encoding | Dense | None,
 ) -> Job:
     encoding, whole = param.encoding, spec.source
+    resident = inputs.resident.get(match.slots[0].key)
     kept = read = spec.kept
     source, packing, held, first_column = _cropped(whole, kept), None, None, 0
     memory = kept.numel * param.dtype.itemsize
@@ -125,16 +126,18 @@ def make_job(
         start, columns = kept.bounds[dim][0], kept.shape[dim]
         *stack, rows = (size for each, size in enumerate(spec.shape) if each != dim)
         transposed = dim == len(param.shape) - 2
-        packing = _packing(inputs, match, spec, encoding.starting_at(start), rows, columns)
-        held = Held(
-            packing, param.dtype, transposed, tuple(stack), inputs.request.round_activations
-        )
+        if resident is not None and resident.held is not None:
+            held, packing = resident.held, resident.held.packing
+        else:
+            packing = _packing(inputs, match, spec, encoding.starting_at(start), rows, columns)
+            rounding = inputs.request.round_activations
+            held = Held(packing, param.dtype, transposed, tuple(stack), rounding)
         if spec.gathered:
             packing = source.encoding.starting_at(start).canonical(source.shape[-2], columns)
         memory = stored_bytes(packing, source.shape[:-2])
     notes = (inputs.lora.notes[slot.name] for slot in match.slots if slot.name in inputs.lora.notes)
     own = match.slots[0].get()
-    device = _device(inputs, spec)
+    device = resident.tensors[0].device if resident else _device(inputs, spec)
     same = (own.shape, own.dtype, own.device) == (kept.shape, param.dtype, device)
     target = own.detach() if inputs.prebuilt and same and not (packing or spec.shards) else None
     unchanged = target is None and (packing is not None or source.dtype == param.dtype)

@@ -79,18 +79,24 @@ def match(inputs: LoadInputs) -> Matching:
         raise _mismatch_error(inputs, missing, problems, unused)
 
     fresh = [slots[0] for slots in groups if slots[0].name not in copies]
-    values = inputs.initial_values(fresh)
+    # What a source lacks is left out of a refresh, and so keeps its values.
+    values = {} if inputs.resident else inputs.initial_values(fresh)
     results = []
     for slots in groups:
         if found := copies.get(slots[0].name, {}):
             results.append(Match(slots, next(iter(found.values())), "checkpoint", found))
-        else:
+        elif not inputs.resident:
             results.append(Match(slots, values[slots[0].name], "initialised", {}))
 
     # What the class computes for itself, such as fixed position tables, needs no warning.
     learned = [slots[0].name for slots in missing_slots if slots[0].get().requires_grad]
     warnings = []
-    if initialised := [*learned, *replaced]:
+    if (initialised := [*learned, *replaced]) and inputs.resident:
+        warnings.append(
+            f"{inputs.checkpoint.name} has no values for {join_names(initialised)}, which stay as "
+            "they were."
+        )
+    elif initialised:
         warnings.append(
             f"{inputs.checkpoint.name} has no values for {join_names(initialised)}, which "
             f"{type(model).__name__} has initialised afresh. Train the model before using it."
@@ -101,7 +107,8 @@ def match(inputs: LoadInputs) -> Matching:
             f"{type(model).__name__} does not use these tensors of {inputs.checkpoint.name}: "
             f"{join_names(unused)}."
         )
-    warnings += prebuilt_warnings(model) if inputs.prebuilt and not inputs.values_from_model else []
+    if inputs.prebuilt and not (inputs.values_from_model or inputs.resident):
+        warnings += prebuilt_warnings(model)
     return Matching(results, unused, warnings)
 
 
@@ -182,8 +189,11 @@ def _mismatch_error(
             f"{inputs.converter.layout.answer.name!r}; the known layouts are "
             f"{', '.join(inputs.converter.layouts.by_name)}."
         )
-    lines.append(
-        "Check the config and model_class. To initialise such tensors afresh, "
-        "name them in allow_missing=."
-    )
+    if inputs.resident:
+        lines.append("To leave such tensors as they are, name them in allow_missing=.")
+    else:
+        lines.append(
+            "Check the config and model_class. To initialise such tensors afresh, "
+            "name them in allow_missing=."
+        )
     return CheckpointError("\n".join(lines))

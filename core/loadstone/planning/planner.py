@@ -85,9 +85,10 @@ def make_plan(
         wrapped = inputs.lora.early.result.model
         matches = _with_adapters(matches, inputs.lora.early.result)
         params += [_describe_param(m.slots, m.slots[0].get().dtype) for m in matches[len(params) :]]
-    check_nothing_is_left_empty(wrapped, (slot for each in matches for slot in each.slots))
+    if not inputs.resident:
+        check_nothing_is_left_empty(wrapped, (slot for each in matches for slot in each.slots))
     try:
-        changes = _model_changes(inputs, wrapped, params)
+        changes = [] if inputs.resident else _model_changes(inputs, wrapped, params)
         specs = [
             shard_spec(inputs, wrapped, p, m.source) for p, m in zip(params, matches, strict=True)
         ]
@@ -96,7 +97,7 @@ def make_plan(
     # A low-bit model must compute the same bits once saved, wherever its tensors then lie.
     low_bit = any(param.encoding for param in params)
     on_cpu = inputs.backend.device.type == "cpu" and not inputs.backend.offloads
-    mmap_policy = MmapPolicy(inputs.request.mmap if on_cpu else False, low_bit)
+    mmap_policy = MmapPolicy(request.mmap if on_cpu and not inputs.resident else False, low_bit)
     peaks = find_peaks(params, matches)
     jobs = [
         make_job(inputs, mmap_policy, peaks, *each)

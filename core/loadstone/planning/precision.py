@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -37,6 +39,8 @@ def choose_encodings(
 ) -> tuple[list[Choice], list[str]]:
     """For each parameter its encoding, or why it stays dense, or None if nothing was asked of it;
     and any warning. What is stored low-bit stays as it is unless the options say otherwise."""
+    if inputs.resident:
+        return _resident_encodings(inputs, params, matches)
     options = inputs.request.quantization
     choices = _requested_encodings(inputs, params, matches)
     changed = []
@@ -75,7 +79,45 @@ def choose_encodings(
             f"quantize={options.scheme!r} would change nothing: {type(inputs.model).__name__} has "
             "no linear layer that can be quantized and is not skipped."
         )
-    return choices, [
+    return choices, _rounded_twice(inputs, changed)
+
+
+def _resident_encodings(
+    inputs: LoadInputs, params: list[Param], matches: list[Match]
+) -> tuple[list[Choice], list[str]]:
+    """A live weight keeps its encoding. A source in that one is copied, and any other rounded."""
+    choices: list[Choice] = []
+    changed = []
+    for param, match in zip(params, matches, strict=True):
+        encoding, source = inputs.resident[match.slots[0].key].encoding, match.source
+        stored = as_encoded(source) if holds_encoded(source) else None
+        choices.append(encoding or (Dense("filled in place") if stored else None))
+        if encoding is None or (
+            stored and (stored[0].encoding, stored[1]) == (encoding, param.column_dim)
+        ):
+            continue
+        if not _can_round(encoding, param.shape[param.column_dim]):
+            raise OptionError(
+                f"{param.name} is {encoding.name}, which weights can be read as but not rounded "
+                f"to, and {inputs.checkpoint.name} has it in another form. Give a source in that "
+                "very encoding, or load the model again."
+            )
+        found = (node.encoding.name for node in source.walk() if isinstance(node, Encoded))
+        changed += [f"{name} to {encoding.name}" for name in found]
+    return choices, _rounded_twice(inputs, changed)
+
+
+@functools.lru_cache(maxsize=64)
+def _can_round(encoding: Encoding, columns: int) -> bool:
+    try:
+        encoding.encode(torch.ones(1, columns, dtype=torch.float32, device="cpu"))
+    except ValueError:
+        return False
+    return True
+
+
+def _rounded_twice(inputs: LoadInputs, changed: list[str]) -> list[str]:
+    return [
         f"{inputs.checkpoint.name} is low-bit already, and going from {change} rounds it a second "
         "time. Quantize the original checkpoint for better quality."
         for change in dict.fromkeys(changed)

@@ -52,6 +52,9 @@ class ShardSpec:
 
 def shard_spec(inputs: LoadInputs, model: torch.nn.Module, param: Param, source: Node) -> ShardSpec:
     spec = ShardSpec(source, Region.whole(param.shape), param.shape)
+    if resident := inputs.resident.get((id(param.module), param.attribute)):
+        spec = _split(param, source, resident.split) if resident.split else spec
+        return _gathered(param, spec, resident.gathered) if resident.gathered else spec
     split, claim = inputs.plugins._shards(param, param.encoding, model, inputs.request)
     if split is not None:
         with blame_plugin(split.plugin, f"sharding {param.name}"):
