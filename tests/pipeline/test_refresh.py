@@ -19,6 +19,7 @@ from tests.models import (
     saved,
     tiny,
 )
+from tests.quantized.expected import CHECKPOINTS
 from tests.rounding import dequantized, rounded
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -102,6 +103,18 @@ def test_another_encoding_is_rounded_again_with_a_warning(old, new):
         loadstone.load_into(model, loadstone.load(new, quantize="int8"))
     twice = rounded(rounded(reference(new).get_submodule(DOWN).weight, 8, None), 4, 32)
     assert torch.equal(model.get_submodule(DOWN).weight, twice)
+
+
+def test_an_encoding_that_cannot_be_rounded_to_is_copied_or_refused():
+    folder = CHECKPOINTS / "gptq-4-act-order"
+    model, expected = loadstone.load(folder), loadstone.load(folder)
+    for source in (folder, expected):
+        for parameter in model.parameters():
+            parameter.data.zero_()
+        assert_identical(loadstone.load_into(model, source), expected)
+    with pytest.raises(OptionError, match="not rounded to"):
+        loadstone.load_into(model, folder, dequantize=True)
+    assert_identical(model, expected)
 
 
 def test_a_calibrated_model_is_rounded_to_nearest_and_says_so(tmp_path, old, new):
