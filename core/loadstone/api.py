@@ -64,7 +64,8 @@ def load(request: LoadRequest) -> Any:
         dtype: ``"auto"`` for the checkpoint's, a ``torch.dtype``, or its name.
         quantize: a scheme such as ``"int4"``, ``"int8"`` or ``"nf4"``, or a `Quantization`.
         dequantize: True gives a quantized checkpoint as a dense model, instead of packed. Globs
-            make only those modules dense.
+            make only those modules dense. With a QLoRA adapter, True merges it into the rounded
+            weights that it was trained on.
         round_activations: whether a low-bit layer may round its inputs to int8 for a quicker
             kernel, in eval mode with gradients off. By default it may if the dtype has 16 bits.
         strategy: how a plugin splits the model over ranks: a name, its options, or a list.

@@ -221,8 +221,8 @@ def test_on_a_low_bit_base_an_adapter_stays_attached(llama, adapter, tmp_path):
     with model.disable_adapter():
         assert_close(outputs(model), outputs(base))
     assert_close(outputs(model), outputs(peft.PeftModel.from_pretrained(base, adapter[0])))
-    with pytest.raises(LoadstoneError, match="convert BASE FOLDER --lora"):
-        model.merge_and_unload()
+    with pytest.raises(LoadstoneError, match="convert ADAPTER FOLDER --dequantize"):
+        model.merge_adapter()
     with pytest.raises(OptionError, match="low-bit already"):
         loadstone.load(tmp_path / "int4", lora=adapter[0], merge_lora=True)
 
@@ -267,9 +267,8 @@ def test_switching_adapters(llama, adapter, tmp_path):
         peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
         peft.LoHaConfig(target_modules=ATTENTION),
         peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
-        peft.LoraConfig(target_modules=ATTENTION, init_lora_weights="pissa"),
     ],
-    ids=["ia3", "loha", "prompt", "pissa"],
+    ids=["ia3", "loha", "prompt"],
 )
 def test_what_cannot_stream_attaches_and_refuses_to_merge(llama, tmp_path, config):
     expected = trained(reference(llama), tmp_path / "adapter", config)

@@ -157,14 +157,11 @@ def test_a_classifier_with_trained_biases_and_old_names(tmp_path):
     assert_all_ways(base, folder, expected)
 
 
-def test_adapters_on_experts_attach_only_to_dense_ones(tmp_path):
+def test_adapters_attach_to_experts_that_are_kept_dense(tmp_path):
     base, folder = saved(tmp_path / "base", "mixtral"), tmp_path / "adapter"
     assert_same(trained(reference(base), folder, target_parameters=EXPERTS), loadstone.load(folder))
-    new = peft.LoraConfig(target_modules=ATTENTION, target_parameters=EXPERTS)
-    for lora in (folder, new):
-        with pytest.raises(OptionError, match="low-bit .*experts.*skip="):
-            loadstone.plan(base, lora=lora, quantize="int4")
-    model = loadstone.load(folder, quantize=Quantization("int4", skip="*.experts"))
+    quantize = Quantization("int4", skip="*.experts")
+    model = loadstone.load(folder, quantize=quantize, merge_lora=False)
     rounded = dequantized(reference(base), loadstone.report(model))
     assert_close(outputs(model), outputs(peft.PeftModel.from_pretrained(rounded, folder)))
 

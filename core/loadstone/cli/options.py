@@ -30,7 +30,7 @@ SOURCE_FLAGS: Flags = {
 }
 PRECISION_FLAGS: Flags = {
     "quantize": (str, "A scheme, such as int4, int8, nf4, fp8, mxfp4 or nvfp4."),
-    "dequantize": (bool, "Make the weights of a quantized checkpoint dense."),
+    "dequantize": (bool, "Make a quantized checkpoint, or a QLoRA adapter's base, dense."),
     "group_size": (int, "The inputs that share one scale."),
     "skip": (list[str], "A glob of modules to leave dense. Repeatable."),
     "towers": (bool, "Quantize vision and audio towers and their projectors too."),

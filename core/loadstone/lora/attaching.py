@@ -55,7 +55,7 @@ def attach(model: Any, matches: Sequence[MatchedAdapter], request: LoadRequest) 
     keep_status_on_resume(model)
     hook_configs(model, model.peft_config)
     if any(isinstance(getattr(module, "base_layer", None), LowBit) for module in model.modules()):
-        model.base_model.merge_and_unload = model.base_model.merge_adapter = _refuse_merge
+        _guard_merging(model.base_model)
     wrapped: nn.Module = model
     return wrapped
 
@@ -127,9 +127,21 @@ def _activate(model: Any, adapters: Sequence[Adapter]) -> None:
         raise OptionError(f"peft cannot run these adapters together: {reason}") from error
 
 
+def _guard_merging(tuner: Any) -> None:
+    """peft merges by writing to each weight, which a low-bit one does not allow."""
+    from peft import LoraModel
+
+    from loadstone.lora.unloading import LowBitLoraModel
+
+    tuner.merge_adapter = _refuse_merge
+    if type(tuner) is LoraModel:
+        tuner.__class__ = LowBitLoraModel
+    else:
+        tuner.merge_and_unload = _refuse_merge
+
+
 def _refuse_merge(*args: object, **options: object) -> NoReturn:
     raise LoadstoneError(
         "An adapter cannot be merged into low-bit weights, whose rounding would swallow it. Save "
-        "the adapter, and merge it into the original: `loadstone convert BASE FOLDER --lora "
-        "ADAPTER --quantize int4`."
+        "the adapter, and write a dense model: `loadstone convert ADAPTER FOLDER --dequantize`."
     )

@@ -7,25 +7,24 @@ from collections.abc import Sequence
 from torch import nn
 
 from loadstone.base.errors import OptionError
-from loadstone.base.request import LoadRequest, matches_glob
+from loadstone.base.request import LoadRequest
 from loadstone.lazy.encoded import holds_encoded
 from loadstone.lazy.tensor import node_of
 from loadstone.lora.adapter import Tensors
+from loadstone.lora.initialisers import is_repeatable, needs_dense_base, rewrites_base
 from loadstone.lora.match import tokens
 from loadstone.lora.match.targets import MatchedAdapter
 from loadstone.lora.merge import combine_replacements
-from loadstone.lora.residual import can_be_plain, must_be_plain, needs_dense_base
+from loadstone.lora.residual import can_be_plain, must_be_plain
 
 # With any of these set, a LoRA is more than a delta on each weight.
 _VARIANTS = (
     "alora_invocation_tokens",
     "arrow_config",
-    "ensure_weight_tying",
     "kasa_config",
     "layer_replication",
     "megatron_config",
     "monteclora_config",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
     "velora_config",
@@ -36,11 +35,12 @@ _MERGEABLE_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def why_not_a_delta(matched: MatchedAdapter, model: nn.Module) -> str | None:
     """Why an adapter is more than a delta on weights, or None if it is just that."""
     config, method = matched.adapter.config, matched.adapter.method
-    advice = "attach it with merge_lora=False"
+    advice = "loadstone.load can only attach it"
     if method != "LORA":
         return f"{method} cannot be merged as a stream; {advice}"
-    if needs_dense_base(config):
-        return f"its initialiser, {config.init_lora_weights}, changes the base too; attach it"
+    init = config.init_lora_weights
+    if needs_dense_base(config) and (matched.target_parameters or not is_repeatable(config)):
+        return f"its initialiser, {init}, makes it more than a delta on the base; {advice}"
     for variant in _VARIANTS:
         if getattr(config, variant, None):
             return f"with {variant} it cannot be merged as a stream; {advice}"
@@ -51,6 +51,9 @@ def why_not_a_delta(matched: MatchedAdapter, model: nn.Module) -> str | None:
     for name, target in matched.targets.items():
         layer = modules.get(name)
         plain = isinstance(layer, _MERGEABLE_LAYERS) or type(layer).__name__ == "Conv1D"
+        is_convolution = isinstance(layer, _MERGEABLE_LAYERS[2:])
+        if is_convolution and rewrites_base(config):
+            return f"its initialiser, {init}, has changed the convolution {name}; {advice}"
         if target is None or not plain or getattr(layer, "groups", 1) != 1:
             return f"{name} is not a layer with one plain weight; {advice}"
     return None
@@ -64,6 +67,8 @@ def why_not_merge(matched: MatchedAdapter, tensors: Tensors, request: LoadReques
     several = record is not None and len(record.status.names) > 1
     if matched.adapter.was_training and several and not request.merge_lora:
         return "which of the adapters train would be lost"
+    if rewrites_base(matched.adapter.config) and not request.merge_lora:
+        return "its initial delta is recomputed, and so is merged only when asked"
     if not matched.adapter.active:
         return "it is not active"
     if not request.weights:
@@ -80,7 +85,7 @@ def why_not_merge(matched: MatchedAdapter, tensors: Tensors, request: LoadReques
 
 
 def _find_low_bit_targets(matched: MatchedAdapter, tensors: Tensors) -> list[str]:
-    names = (f"{module}.weight" for module in matched.targets)
+    names = (*(f"{module}.weight" for module in matched.targets), *matched.target_parameters)
     return [name for name in names if name in tensors and holds_encoded(node_of(tensors[name]))]
 
 
@@ -90,7 +95,6 @@ def check_attachable(
     """Refuse the adapters that peft cannot attach to this base, or would attach wrongly."""
     for matched in matches:
         adapter = matched.adapter
-        _check_experts(matched, tensors, request)
         if adapter.weight != 1 and adapter.method != "LORA":
             raise OptionError(f"weight= is for LoRA, and {adapter.label} is {adapter.method}.")
         if not needs_dense_base(adapter.config):
@@ -112,17 +116,3 @@ def check_attachable(
     # peft writes all replacements into the one base, where the last would silently win.
     if not request.headers_only:
         combine_replacements([matched.replacements for matched in matches])
-
-
-def _check_experts(matched: MatchedAdapter, tensors: Tensors, request: LoadRequest) -> None:
-    """peft skips a low-bit parameter, and experts are too large to keep dense unasked."""
-    skip = request.quantization.skip if request.quantization else ()
-    label = matched.adapter.label
-    for name in sorted(matched.target_parameters):
-        if name not in tensors or tensors[name].ndim < 3 or matches_glob(name, skip):
-            continue
-        if request.quantize or holds_encoded(node_of(tensors[name])):
-            raise OptionError(
-                f"peft cannot attach {label} to the low-bit {name}. Keep the experts dense with "
-                "Quantization(skip=...), or leave them out of a new adapter's targets."
-            )

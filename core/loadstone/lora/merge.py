@@ -14,9 +14,12 @@ from loadstone.lazy.node import Cost, Node
 from loadstone.lazy.region import Region, blocks
 from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lora.adapter import Tensors
+from loadstone.lora.factors import InitialDelta, StackProduct
+from loadstone.lora.initialisers import rewrites_base
 from loadstone.lora.match import tokens
-from loadstone.lora.match.targets import MatchedAdapter, is_transposed
+from loadstone.lora.match.targets import LoraTarget, MatchedAdapter, is_transposed
 from loadstone.lora.match.ties import TiedWeights
+from loadstone.lora.weight_tying import stays_tied
 from loadstone.model import bridge
 from loadstone.model.slots import untie
 
@@ -56,17 +59,44 @@ def _add_delta(
     layer: nn.Module,
     parts: Tensors,
     scaling: float,
+    initial: torch.Tensor | None,
 ) -> torch.Tensor:
     """Add one more adapter to a weight. DoRA takes its norms from `base`, not from `current`."""
     down, up = parts["A"].flatten(1).float(), parts["B"].flatten(1).float() * scaling
     transposed = is_transposed(layer)
     delta = down.T @ up.T if transposed else up @ down
+    delta = delta if initial is None else delta - initial
     total = _upcast(current.flatten(1)) + delta
     if "magnitude_vector" in parts:
         norms = lazy(_Norms(node_of(_upcast(base.flatten(1)) + delta), dim=0 if transposed else 1))
         factor = parts["magnitude_vector"].flatten().float() / norms
         total = total * (factor if transposed else factor[:, None])
     return total.view(current.shape)
+
+
+def _initial_delta(
+    matched: MatchedAdapter, target: LoraTarget, layer: nn.Module, base: torch.Tensor
+) -> torch.Tensor | None:
+    """What the adapter's initialiser took out of a weight. It leaves an embedding as it is."""
+    config, transposed = matched.adapter.config, is_transposed(layer)
+    if not rewrites_base(config) or isinstance(layer, nn.Embedding):
+        return None
+    by_svd = config.init_lora_weights == "pissa"
+    delta = lazy(InitialDelta(node_of(base.T if transposed else base), target.rank, by_svd))
+    factor = matched.adapter.weight * (1 if by_svd else target.scaling)
+    return (delta.T if transposed else delta) * factor
+
+
+def _parameter_delta(matched: MatchedAdapter, name: str) -> torch.Tensor:
+    target, parts = matched.target_parameters[name], matched.parameter_deltas[name]
+    # peft keeps each expert's rows of A together, and interleaves their columns of B.
+    down, up = matched.stacked.get(name) or (
+        parts["A"].view(target.count, target.rank, -1),
+        parts["B"].view(-1, target.rank, target.count).permute(2, 0, 1),
+    )
+    left, right = (down.mT, up.mT) if target.transposed else (up, down)
+    product = lazy(StackProduct(node_of(left), node_of(right))).view(target.shape)
+    return product * (target.scaling * matched.adapter.weight)
 
 
 def merge_adapters(
@@ -91,9 +121,18 @@ def merge_adapters(
             start, scaling = ties.find(weight, base), target.scaling * matched.adapter.weight
             # A base that lacks the weight, or has it in another shape, is reported as such later.
             if start is not None and start.shape == ties.slots[weight][0].get().shape:
-                own[weight] = _add_delta(own.get(weight, start), start, layer, parts, scaling)
+                current = own.get(weight, start)
+                initial = _initial_delta(matched, target, layer, start)
+                own[weight] = _add_delta(current, start, layer, parts, scaling, initial)
                 if "bias" in parts:
                     own[bias] = _upcast(own.get(bias, base[bias])) + parts["bias"].float() * scaling
+        for name, parameter in matched.target_parameters.items():
+            if (start := ties.find(name, base)) is not None and start.shape == parameter.shape:
+                own[name] = _upcast(own.get(name, start)) + _parameter_delta(matched, name)
+    for name in list(own):
+        if name in own and stays_tied(name, own, matches, ties):
+            equal = {slot.name: own.pop(slot.name) for slot in ties.slots[name]}
+            base |= dict.fromkeys(equal, equal[name])
     _untie_changed(base, own, model, ties)
     return base
 

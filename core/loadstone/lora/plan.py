@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -27,6 +27,9 @@ from loadstone.lora.meta_attachment import Attachment
 from loadstone.lora.save.loaded_base import missing_parameters
 from loadstone.model.classes import head_modules
 from loadstone.plugins.strategy import ModelChange
+
+#: Gives the base's tensors as an adapter saw them in training, of which it kept some dense.
+RoundBase = Callable[[Tensors, Adapter, frozenset[str]], Tensors]
 
 
 @dataclass(frozen=True)
@@ -73,21 +76,32 @@ def resized_config(
 
 
 def plan_adapters(
-    adapters: Sequence[Adapter], model: nn.Module, tensors: Tensors, request: LoadRequest
+    adapters: Sequence[Adapter],
+    model: nn.Module,
+    tensors: Tensors,
+    request: LoadRequest,
+    round_base: RoundBase | None = None,
 ) -> tuple[Tensors, LoraPlan]:
-    """Adapters that are a part of another's base are merged first, in their recorded rounds."""
+    """Adapters that are a part of another's base are merged first, in their recorded rounds.
+
+    Without `round_base` the tensors are taken as they are, as those of a live model are.
+    """
     rounds: list[Sequence[Adapter]] = []
     notes: dict[str, str] = {}
     for merge_round, group in itertools.groupby(adapters, lambda adapter: adapter.merge_round):
         options = request if merge_round is None else dataclasses.replace(request, merge_lora=True)
-        tensors, plan = _plan_round(list(group), model, tensors, options)
+        tensors, plan = _plan_round(list(group), model, tensors, options, round_base)
         rounds += plan.merged
         notes |= plan.notes
     return tensors, dataclasses.replace(plan, adapters=adapters, notes=notes, merged=rounds)
 
 
 def _plan_round(
-    adapters: Sequence[Adapter], model: nn.Module, tensors: Tensors, request: LoadRequest
+    adapters: Sequence[Adapter],
+    model: nn.Module,
+    tensors: Tensors,
+    request: LoadRequest,
+    round_base: RoundBase | None,
 ) -> tuple[Tensors, LoraPlan]:
     matches = [match_adapter(a, model) for a in adapters if a.active or not request.merge_lora]
     blockers = []
@@ -108,14 +122,22 @@ def _plan_round(
     dense: set[str] = set()
     for matched in matches:
         changed |= {f"{module}.weight" for module in (*matched.targets, *matched.deltas)}
-        dense |= {*matched.full_tensors, *matched.target_parameters}
+        changed.update(matched.target_parameters)
+        dense.update(matched.full_tensors)
+        # peft forms the whole sum of a single matrix at each step, so packing gains nothing.
+        matrices = {n for n, each in matched.target_parameters.items() if len(each.shape) == 2}
+        dense.update(matrices.difference(matched.adapter.base.packed_targets))
         dense.update(filter(matched.is_copied, ties.slots))
+    read = set().union(*(tokens.find_read_embeddings(each.adapter, model) for each in matches))
     if not blockers and request.merge_lora is not False:
+        on_rounded = next((each for each in adapters if each.ref and each.ref.dequantized), None)
+        if on_rounded is not None and round_base is not None:
+            tensors = round_base(tensors, on_rounded, frozenset(dense | read))
         notes, merged = dict.fromkeys(changed | dense, "lora"), [each.adapter for each in matches]
         return merge_adapters(tensors, matches, model, ties), LoraPlan(notes=notes, merged=[merged])
 
     check_attachable(matches, tensors, request)
-    dense = dense.union(*(tokens.find_read_embeddings(each.adapter, model) for each in matches))
+    dense |= read
     apply = functools.partial(attach, matches=matches, request=request)
     plan = LoraPlan(
         change=ModelChange("attach-lora", apply, stage="loaded"),

@@ -40,13 +40,19 @@ _UNSAFE_FIELDS = re.compile(
 
 @dataclass(frozen=True)
 class AdapterRef:
-    """Where a saved adapter is. `digest` tells it from another that was saved in its place."""
+    """Where a saved adapter is.
+
+    Attributes:
+        digest: tells it from another that was saved in its place.
+        dequantized: whether its base is rounded as it records, and dequantized, before the merge.
+    """
 
     source: str
     revision: str | None = None
     subfolder: str | None = None
     weight: float = 1.0
     digest: str | None = None
+    dequantized: bool = False
 
     @property
     def lora(self) -> Lora:
@@ -82,6 +88,7 @@ class BaseRecord:
         merged_samples: the same values after the `merged` adapters were merged in.
         merged: the adapters that were merged in, in rounds that each build on the one before.
         carried: the tensors that the source lacks, so that the adapter must carry them.
+        packed_targets: the single matrices that were low-bit under ``target_parameters``.
         changed: the settings that make it a different model from the one that peft would load.
     """
 
@@ -105,6 +112,7 @@ class BaseRecord:
     dequantize: bool | tuple[str, ...] = False
     merged: tuple[tuple[AdapterRef, ...], ...] = ()
     carried: tuple[str, ...] = ()
+    packed_targets: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
 
 
@@ -281,6 +289,7 @@ def _ref(fields: Any) -> AdapterRef:
         _expect(str | None, value)
     if merged.digest is not None and not _text(merged.digest).isalnum():
         raise ValueError(f"{merged.digest!r} is no digest")
+    _expect(bool, merged.dequantized)
     _text(merged.lora.source)
     return merged
 
@@ -304,5 +313,6 @@ _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "dequantize": lambda value: value is True or _texts(value),
     "merged": lambda value: tuple(tuple(map(_ref, _expect(list, x))) for x in _expect(list, value)),
     "carried": _texts,
+    "packed_targets": _texts,
     "changed": _texts,
 }

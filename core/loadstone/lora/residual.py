@@ -16,23 +16,8 @@ from torch import nn
 
 from loadstone.lazy.tensor import as_lazy
 from loadstone.lora.adapter import Adapter
+from loadstone.lora.initialisers import FROM_WEIGHTS, rewrites_base
 from loadstone.lora.match.targets import LoraTarget, MatchedAdapter
-
-_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
-# These initialisers read the base's weights, and leave them as they are.
-_READING_INITS = ("mica", "nora")
-# These find the initial delta from the weights alone. The others need data, or round the base.
-_FROM_WEIGHTS = ("pissa", "olora")
-
-
-def needs_dense_base(config: Any) -> bool:
-    """Whether the adapter's initialiser reads or writes the base's weights."""
-    return getattr(config, "init_lora_weights", True) not in _PLAIN_INITS
-
-
-def rewrites_base(config: Any) -> bool:
-    """Whether the initialiser writes to the base's weights."""
-    return needs_dense_base(config) and str(config.init_lora_weights).lower() not in _READING_INITS
 
 
 def must_be_plain(matched: MatchedAdapter, matches: Sequence[MatchedAdapter]) -> bool:
@@ -44,7 +29,7 @@ def can_be_plain(matched: MatchedAdapter) -> bool:
     """An adapter that trains cannot be, since the half that stands for the base would train too."""
     adapter = matched.adapter
     return (
-        str(adapter.config.init_lora_weights).lower().startswith(_FROM_WEIGHTS)
+        str(adapter.config.init_lora_weights).lower().startswith(FROM_WEIGHTS)
         and not (adapter.trains or matched.target_parameters)
         and all({"A", "B"} <= set(matched.deltas.get(name, ())) for name in matched.targets)
     )

@@ -24,8 +24,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
 from loadstone.base.errors import LoadstoneError
+from loadstone.lowbit.adapted import LowBitStack
 from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.grouped import GroupedEncoding
+from loadstone.lowbit.listing import ListsWeights
 from loadstone.lowbit.operators import Handle
 from loadstone.lowbit.packed import Packed
 from loadstone.lowbit.serialization import encoding_to_json
@@ -67,12 +69,15 @@ class Held:
         return self.dtype.itemsize == 2 if asked is None else asked
 
 
-class LowBit(nn.Module):
+class LowBit(ListsWeights):
     """Mixed into a module's class, so that it stays an ``nn.Linear`` or whatever it was.
 
     Each packed weight ``w`` is held as frozen integer parameters ``w_<key>``, in the kernel's
     layout. ``module.w`` is a read-only view with the logical shape. ``state_dict`` and pickles
     hold the canonical form, because a kernel's layout depends on the processor.
+
+    ``w`` keeps its place among the parameters, as None, so that torch can parametrize it. While it
+    is parametrized, as by peft's ``target_parameters``, that entry is gone.
     """
 
     _dense_class: type[nn.Module]
@@ -99,13 +104,21 @@ class LowBit(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         held = self.__dict__["_held"].get(name)
-        if held is None:
+        if held is None or name not in self._parameters:
             return super().__getattr__(name)
         # Experts have no `forward` of ours, so their weight carries the choice of kernel.
         may_round = bool(held.stack) and self._may_round(name)
         if is_dynamo_compiling():
             return self._traced(name, held.transposed, may_round)
-        return LowBitWeight.of(self.packed(name), held.dtype, held.transposed, may_round)
+        kind = LowBitStack if held.stack else LowBitWeight
+        return kind.of(self.packed(name), held.dtype, held.transposed, may_round)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """torch hands a weight back in this way when its parametrization ends."""
+        if name in self._held and isinstance(tensor, LowBitWeight):
+            self._parameters[name] = None
+        else:
+            super().register_buffer(name, tensor, persistent)
 
     def _may_round(self, name: str) -> bool:
         """Trainers compare passes with gradients and without, so both must use one kernel."""
@@ -186,6 +199,7 @@ class LowBit(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._parameters.update(dict.fromkeys(self._held))
         for name in self._non_portable():
             packed = self.packed(name)
             self.hold(name, _repack_for_device(packed, packed.device))
@@ -205,6 +219,8 @@ class _PlainEmbedding(LowBit):
     """Looks rows up directly."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if "weight" not in self._parameters:  # It is parametrized.
+            return F.embedding(input, getattr(self, "weight"))  # noqa: B009
         if is_dynamo_compiling():
             return F.embedding(input, self._traced("weight", False, False))
         rows = self.packed("weight").pick_rows(input.flatten(), self._held["weight"].dtype)
@@ -215,14 +231,15 @@ class _PlainLinear(LowBit):
     """Calls the kernel directly, when the class adds nothing to ``x @ w + b``."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if is_dynamo_compiling():
+        is_parametrized = "weight" not in self._parameters
+        if is_dynamo_compiling() and not is_parametrized:
             may_round = not needs_torch(input) and self._may_round("weight")
             weight = self._traced("weight", False, may_round)
             flat = F.linear(
                 input.reshape(-1, input.shape[-1]), weight, self._parameters.get("bias")
             )
             return flat.view(*input.shape[:-1], flat.shape[1])
-        if needs_torch(input):
+        if is_parametrized or needs_torch(input):
             outputs: torch.Tensor = self._dense_class.forward(self, input)
             return outputs
         outputs = self.packed("weight").linear(input, self._may_round("weight"))
@@ -290,20 +307,22 @@ def make_low_bit(module: nn.Module, name: str, held: Held) -> None:
         module.__dict__["_held"] = {}
         module.__class__ = _low_bit_class(dense)
     assert isinstance(module, LowBit)
-    del module._parameters[name]
+    module._parameters[name] = None
     module._held[name] = held
     module.hold(name, Packed.empty(held.packing, "meta", held.stack))
 
 
-def make_dense(model: nn.Module) -> None:
-    """The inverse of `make_low_bit`: each packed weight becomes a dense one on the meta device."""
-    tied: dict[torch.Tensor | None, nn.Parameter] = {}
+def make_dense(model: nn.Module, with_values: bool = False) -> None:
+    """The inverse of `make_low_bit`. Each dense weight is dequantized, or on the meta device."""
+    tied = WeakIdKeyDictionary()
     for module in [each for each in model.modules() if isinstance(each, LowBit)]:
         for name, held in module._held.items():
             weight = getattr(module, name)
-            empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
             parts = [module._parameters.pop(f"{name}_{key}") for key in held.keys]
-            module._parameters[name] = tied.setdefault(parts[0], nn.Parameter(empty, False))
+            if parts[0] not in tied:
+                empty = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+                tied[parts[0]] = nn.Parameter(weight._values() if with_values else empty, False)
+            module._parameters[name] = tied[parts[0]]
         module.__class__ = module._dense_class  # type: ignore[assignment]
         del vars(module)["_held"]
 

@@ -28,7 +28,7 @@ class LowBitWeight(ReadOnlyTensor):
     _read_only_reason = (
         "A low-bit weight is read-only. To change it, leave its module dense: name it in "
         "Quantization(skip=...), or in dequantize=[...] if the checkpoint is quantized. To merge "
-        "an adapter, use `loadstone convert --lora` on the original."
+        "an adapter, save it and run `loadstone convert ADAPTER FOLDER --dequantize`."
     )
     _packed: Packed
     _transposed: bool
@@ -57,6 +57,12 @@ class LowBitWeight(ReadOnlyTensor):
 
     def _matmul(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._packed.matmul(inputs, self._transposed, self._rounds)
+
+    def set_(self, *args: Any, **options: Any) -> Any:
+        """torch sets a tensor to itself when it parametrizes it, which changes nothing."""
+        if options or len(args) != 1 or args[0] is not self:
+            self._refuse_write()
+        return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         encoding = self._packed.packing.encoding.name

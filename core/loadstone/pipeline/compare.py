@@ -65,14 +65,16 @@ class ToReference:
 
 
 def compare_loads(first: LoadRequest, second: LoadRequest, data: object, tokens: int) -> Comparison:
-    first = replace(first, merge_lora=True, dequantize=bool(first.loras) or first.dequantize)
+    # Unlike True, a glob does not round an adapter's base as it was in training.
+    dense = replace(first, merge_lora=True, dequantize=("*",))
+    first = dense if first.loras or first.dequantize is True else replace(first, merge_lora=True)
     plans = [
         run(replace(r, headers_only=True), from_checkpoint, None).plan for r in (first, second)
     ]
     with scratch_file() as scratch:
         destination = ToReference(data, tokens, scratch)
         # Adapters are merged as it streams, which needs dense weights.
-        run(replace(first, dequantize=True), from_checkpoint, destination.open)
+        run(dense, from_checkpoint, destination.open)
         loaded = run(second, from_checkpoint, ToModel, honor_from_pretrained=True)
         model: Any = loaded.unwrapped
         generates = hasattr(model, "can_generate") and model.can_generate()

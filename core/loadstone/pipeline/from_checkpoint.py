@@ -18,11 +18,16 @@ from loadstone.execution.readahead import ReadAhead, head_start
 from loadstone.files.file import File
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.open.adapters import is_adapter, open_adapters
-from loadstone.lora.open.base_model import request_for_base, restore_training_options
+from loadstone.lora.open.base_model import (
+    choose_rounded_base,
+    request_for_base,
+    restore_training_options,
+)
 from loadstone.model import classes
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.prebuilt import check_load_into
 from loadstone.planning.inputs import LoadInputs, build_inputs
+from loadstone.planning.rounded_base import round_base
 from loadstone.plugins.claims import blame_plugin
 from loadstone.plugins.manager import PluginManager
 from loadstone.sources.relay import RelayingPlugins
@@ -111,7 +116,9 @@ def local_inputs(
     if request.quantize is not scheme:  # An adapter was trained on a quantized base.
         quantizer = plugins.quantize(request)
     with ReadAhead(head_start(files)):
-        return build_inputs(request, plugins, backend, quantizer, checkpoint, adapters, prebuilt)
+        return build_inputs(
+            request, plugins, backend, quantizer, checkpoint, adapters, prebuilt, round_base
+        )
 
 
 def open_with_adapters(
@@ -130,6 +137,8 @@ def open_with_adapters(
     adapters = open_adapters(request, plugins, own)
     if from_adapter and adapters_only:
         return request, None, adapters
+    if not adapters_only:
+        request, adapters = choose_rounded_base(request, adapters, from_adapter, builds)
     on_base = request if own is None else request_for_base(request, own, adapters[0], builds)
     on_base, adapters = restore_training_options(on_base, adapters, plugins, from_adapter, builds)
     if not from_adapter and on_base.revision == request.revision:

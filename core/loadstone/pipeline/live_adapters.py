@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from loadstone.base.errors import CheckpointError, OptionError, join_names
 from loadstone.checkpoint import Checkpoint
 from loadstone.lora.active_adapters import get_status
 from loadstone.lora.adapter import Adapter, Tensors
+from loadstone.lora.initialisers import rewrites_base
 from loadstone.lora.keys import base_name, key_prefix
 from loadstone.lora.match.names import rename_adapter
+from loadstone.lora.match.targets import LoraTarget, MatchedAdapter, match_adapter
 from loadstone.lora.merge import combine_replacements
-from loadstone.lora.residual import rewrites_base
 from loadstone.lora.save.hooks import unhook_config
 from loadstone.model.slots import Slot, group_tied, slots_of
 from loadstone.pipeline.live_model import LiveModel, empty_like
@@ -33,6 +35,8 @@ _INERT_FIELDS = frozenset(
         *("layers_pattern", "loftq_config", "eva_config", "corda_config", "lora_ga_config"),
     }
 )
+_SCALE_FIELDS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
+_WAY_OUT = "A refresh changes only values: load the model again with lora=."
 
 
 def refuse_merged(live: LiveModel, role: str) -> None:
@@ -102,14 +106,52 @@ def _settings(config: Any, weight: float = 1.0) -> dict[str, Any]:
     return fields | {"init_lora_weights": rewrites_base(config) and config.init_lora_weights}
 
 
-def _check_settings(adapter: Adapter, name: str, config: Any) -> None:
+def _check_settings(adapter: Adapter, name: str, config: Any, skip: Collection[str] = ()) -> None:
     given, own = _settings(adapter.config, adapter.weight), _settings(config)
     for key in ("peft_type", *given):
-        if (given[key] or None) != (own.get(key) or None):
+        if key not in skip and (given[key] or None) != (own.get(key) or None):
             raise CheckpointError(
                 f"{adapter.title} has {key}={given[key]!r}, and the model's adapter {name!r} has "
-                f"{own.get(key)!r}. A refresh changes only values: load the model again with lora=."
+                f"{own.get(key)!r}. {_WAY_OUT}"
             )
+
+
+def _scales(matched: MatchedAdapter) -> dict[str, tuple[int, float]]:
+    targets: dict[str, LoraTarget | None] = {**matched.targets, **matched.target_parameters}
+    weight = matched.adapter.weight
+    return {name: (each.rank, each.scaling * weight) for name, each in targets.items() if each}
+
+
+def _check_scales(given: MatchedAdapter, own: MatchedAdapter) -> None:
+    def describe(scale: tuple[int, float] | None) -> str:
+        return "no delta" if scale is None else f"rank {scale[0]} and scale {scale[1]:g}"
+
+    theirs, ours = _scales(given), _scales(own)
+    for name in sorted(theirs.keys() | ours.keys()):
+        a, b = theirs.get(name), ours.get(name)
+        if a is None or b is None or a[0] != b[0] or not math.isclose(a[1], b[1]):
+            raise CheckpointError(
+                f"{given.adapter.title} has {describe(a)} for {name}, and the model's adapter "
+                f"{own.adapter.name!r} has {describe(b)}. {_WAY_OUT}"
+            )
+
+
+def _fitted(adapter: Adapter, name: str, target: LiveModel) -> Adapter:
+    """An adapter under the keys of the target's adapter `name`, which must compute in the same way.
+
+    The key of a delta on a parameter does not say which parameter, and a stack's scale has many
+    spellings in a config. So such adapters are compared by what peft makes of their configs.
+    """
+    config = target.adapters[name]
+    if adapter.method != "LORA" or not getattr(config, "target_parameters", None):
+        adapter = rename_adapter(adapter, target.empty)
+        _check_settings(adapter, name, config)
+        return adapter
+    _check_settings(adapter, name, config, skip=_SCALE_FIELDS)
+    given = match_adapter(adapter, target.empty)
+    own = Adapter(name, unhook_config(copy.copy(config)))
+    _check_scales(given, match_adapter(own, target.empty))
+    return given.adapter
 
 
 def _receiving_names(adapters: Sequence[Adapter], target: LiveModel) -> list[str]:
@@ -138,8 +180,7 @@ def with_copied_adapters(
     slots, replacements = {slot.name: slot for slot in inputs.slots}, []
     empty: dict[int, torch.Tensor] = {}
     for adapter, name in zip(adapters, _receiving_names(adapters, target), strict=True):
-        adapter = rename_adapter(adapter, target.empty)
-        _check_settings(adapter, name, target.adapters[name])
+        adapter = _fitted(adapter, name, target)
         saved = {k: s for k, s in _saved_slots(target, name).items() if id(s.get()) not in in_base}
         for key, live in saved.items():
             resident, slot = Resident.of(live), Slot(live.name, nn.Module(), "weight")
@@ -176,6 +217,6 @@ def _replacements(
     if strays := [key for key in tensors if key in is_delta or names[key] not in base]:
         raise CheckpointError(
             f"{adapter.title} has {join_names(strays, 4)}, for which the model's adapter {name!r} "
-            "has no place. A refresh changes only values: load the model again with lora=."
+            f"has no place. {_WAY_OUT}"
         )
     return {names[key]: tensor for key, tensor in tensors.items()}

@@ -136,10 +136,10 @@ class _EmptyCopier:
 
     def _copy_tensors(self, module: nn.Module, empty: Any) -> None:
         empty._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
+        packed = module._held if isinstance(module, LowBit) else {}
         for name, parameter in module._parameters.items():
-            name = (isinstance(module, LowBit) and module.weight_of(name)) or name
-            if name not in empty._parameters:
-                is_absent = parameter is None
+            if not (isinstance(module, LowBit) and module.weight_of(name)):
+                is_absent = parameter is None and name not in packed
                 empty._parameters[name] = None if is_absent else self._stand_in(module, empty, name)
         for name, buffer in module._buffers.items():
             is_loaded = buffer is not None and name not in module._non_persistent_buffers_set

@@ -15,7 +15,7 @@ from loadstone.base.request import LOAD_OPTIONS, SOURCE_OPTIONS, LoadRequest, Lo
 from loadstone.checkpoint import Checkpoint
 from loadstone.execution.readahead import ReadAhead, head_start
 from loadstone.lora.adapter import Adapter
-from loadstone.lora.residual import rewrites_base
+from loadstone.lora.initialisers import rewrites_base
 from loadstone.model.holding import ranks_of
 from loadstone.model.slots import slots_of
 from loadstone.pipeline import live_adapters
@@ -26,6 +26,7 @@ from loadstone.pipeline.live_source import read_live_model
 from loadstone.pipeline.run import run
 from loadstone.pipeline.to_live_model import ToLiveModel
 from loadstone.planning.inputs import LoadInputs, build_inputs, unconverted_inputs
+from loadstone.planning.rounded_base import round_base
 from loadstone.plugins.manager import PluginManager
 from loadstone.saving.plain_model import unwrap_model
 from loadstone.sources.resolve import weight_files
@@ -160,7 +161,9 @@ def _file_inputs(target: LiveModel, request: LoadRequest, plugins: PluginManager
             _check_base_can_change(target)
         files = weight_files(checkpoint).values() if request.world_size == 1 else ()
         with ReadAhead(head_start(files)):
-            inputs = build_inputs(request, plugins, backend, None, checkpoint, merged, target.empty)
+            inputs = build_inputs(
+                request, plugins, backend, None, checkpoint, merged, target.empty, round_base
+            )
         if has_peft_names:
             inputs = dataclasses.replace(inputs, loaded_base=None)
     inputs = dataclasses.replace(inputs, resident=target.residents)

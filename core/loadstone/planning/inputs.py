@@ -23,7 +23,7 @@ from loadstone.layouts.steps import StepHistory
 from loadstone.lazy.encoded import Dequantized, holds_encoded
 from loadstone.lazy.node import Node
 from loadstone.lazy.tensor import lazy, node_of
-from loadstone.lora.adapter import Adapter, task_class
+from loadstone.lora.adapter import Adapter, Tensors, task_class
 from loadstone.lora.open.base_model import check_base
 from loadstone.lora.plan import LoraPlan, plan_adapters, resized_config
 from loadstone.lora.save.loaded_base import LoadedBase, describe_base
@@ -103,6 +103,10 @@ class LoadInputs:
         return [self.checkpoint, *self.adapter_checkpoints]
 
 
+#: Gives the tensors as an adapter saw them in training. It makes a plan, which needs these inputs.
+RoundBase = Callable[[LoadInputs, Tensors, Adapter, frozenset[str]], Tensors]
+
+
 def _checkpoints_of(adapters: Sequence[Adapter]) -> list[Checkpoint]:
     return [each.checkpoint for each in adapters if each.checkpoint is not None]
 
@@ -115,6 +119,7 @@ def build_inputs(
     checkpoint: Checkpoint,
     adapters: Sequence[Adapter],
     prebuilt: nn.Module | None,
+    round_base: RoundBase,
 ) -> LoadInputs:
     """Settle the config, build the model unless it is `prebuilt`, and apply layout and adapters."""
     if prebuilt is None and request.model_class is None and (task := task_class(adapters)):
@@ -177,7 +182,7 @@ def build_inputs(
         built_config=built_config,
         grown_from=grown_from,
     )
-    return _with_adapters(inputs, adapters, whole_config, shapes)
+    return _with_adapters(inputs, adapters, whole_config, shapes, round_base)
 
 
 def unconverted_inputs(
@@ -238,14 +243,17 @@ def _with_adapters(
     adapters: Sequence[Adapter],
     whole_config: Mapping[str, Any] | None,
     shapes_before_growing: Shapes,
+    round_base: RoundBase,
 ) -> LoadInputs:
     """Plan to merge or attach the adapters, and to record the base for any that is saved later."""
     request, model, base = inputs.request, inputs.model, _dequantized(inputs)
     grown = grow_tensors(base, shapes_before_growing, inputs.slots)
-    tensors, lora = {**base, **grown}, inputs.lora
+    tensors: Tensors = {**base, **grown}
+    lora = inputs.lora
     if adapters:
         adapters = adapters if request.headers_only else check_base(adapters, base)
-        tensors, lora = plan_adapters(adapters, model, tensors, request)
+        rounded = functools.partial(round_base, inputs)
+        tensors, lora = plan_adapters(adapters, model, tensors, request, rounded)
     adapted = dataclasses.replace(inputs.adapted, tensors=tensors)
     inputs = dataclasses.replace(inputs, adapted=adapted, lora=lora)
     if hasattr(model, "peft_config"):

@@ -55,7 +55,7 @@ def dense_view(module: nn.Module) -> nn.Module:
     shapes = {name: tuple(p.shape) for name, p in parameters.items() if p is not None}
     for name, shape in (shapes | low_bit_shapes).items():
         full_shape = recorded_holding(module, name, shape).shape
-        if full_shape != shape or name not in parameters:
+        if full_shape != shape or name in low_bit_shapes:
             empty = torch.empty(full_shape, dtype=getattr(module, name).dtype, device="meta")
             parameters[name] = nn.Parameter(empty, requires_grad=False)
     return _shallow_copy(module, original_class(module), _modules=children, _parameters=parameters)

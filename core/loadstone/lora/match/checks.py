@@ -60,6 +60,7 @@ def check_complete(matched: MatchedAdapter, model: nn.Module) -> None:
                     f"{label} has {module}.lora_{part} of shape {list(tensor.shape)}, and this "
                     f"model and its config need {list(expected)}."
                 )
+    _check_parameter_deltas(matched)
     for module in sorted(set(rows) - followers):
         if "tokens" not in matched.deltas.get(module, {}):
             raise CheckpointError(
@@ -82,6 +83,21 @@ def check_complete(matched: MatchedAdapter, model: nn.Module) -> None:
                 f"{label} has {name} of shape {list(tensor.shape)}, and the model needs "
                 f"{list(expected)}."
             )
+
+
+def _check_parameter_deltas(matched: MatchedAdapter) -> None:
+    label = matched.adapter.title
+    for name, target in matched.target_parameters.items():
+        parts, shapes = matched.parameter_deltas.get(name, {}), target.factor_shapes
+        if wrong := sorted(shapes.keys() ^ parts.keys()):
+            fault = "lacks" if wrong[0] in shapes else "has, against its config,"
+            raise CheckpointError(f"{label} {fault} {target.wrapper}.lora_{wrong[0]}, for {name}.")
+        for part, expected in shapes.items():
+            if parts[part].shape != expected:
+                raise CheckpointError(
+                    f"{label} has a lora_{part} of shape {list(parts[part].shape)} for {name}, "
+                    f"and this model and its config need {list(expected)}."
+                )
 
 
 def _find_missing_biases(matched: MatchedAdapter, model: nn.Module) -> list[str]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -17,30 +16,18 @@ from torch import nn
 from loadstone.lora.keys import strip_wrappers
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-_TARGET_FILTERS = ("exclude_modules", "layers_to_transform", "layers_pattern")
+TARGET_FILTERS = ("exclude_modules", "layers_to_transform", "layers_pattern")
 
 
-@dataclass
-class Renames:
-    """The modules that an adapter has tensors for.
-
-    Attributes:
-        modules: today's name for each old name, which is the one that it had in training.
-        missing: the modules that the model lacks, such as the single experts that peft will stack.
-    """
-
-    modules: dict[str, str] = field(default_factory=dict)
-    missing: set[str] = field(default_factory=set)
-
-
-def rename_config(config: Any, renames: Renames, model: nn.Module) -> Any:
-    if all(old == new for old, new in renames.modules.items()):
+def rename_config(config: Any, renames: Mapping[str, str], model: nn.Module) -> Any:
+    """`renames` has today's name for each module that the adapter has tensors for."""
+    if all(old == new for old, new in renames.items()):
         return config
     config = copy.deepcopy(config)
     present = [name for name, _ in model.named_modules() if name]
-    old_names = _extend_to_all_layers(renames.modules, present)
+    old_names = _extend_to_all_layers(renames, present)
     try:
-        targets = _rename_targets(config, old_names, present, renames.missing)
+        targets = _rename_targets(config, old_names, present)
         parameters = getattr(config, "target_parameters", None) or ()
         selected = {
             f"{new}.{attribute}": f"{old}.{attribute}"
@@ -50,7 +37,7 @@ def rename_config(config: Any, renames: Renames, model: nn.Module) -> Any:
         }
         for key in ("rank_pattern", "alpha_pattern"):
             if pattern := getattr(config, key, None):
-                setattr(config, key, _rename_patterns(pattern, targets | selected, renames.missing))
+                setattr(config, key, _rename_patterns(pattern, targets | selected))
         if chosen := getattr(config, "feedforward_modules", None):
             config.feedforward_modules = {n for n, o in targets.items() if _is_selected(o, chosen)}
     except re.error:
@@ -95,7 +82,7 @@ def _is_selected(name: str, selector: str | Collection[str]) -> bool:
 
 
 def _rename_targets(
-    config: Any, old_names: Mapping[str, str], present: Iterable[str], missing: Iterable[str]
+    config: Any, old_names: Mapping[str, str], present: Iterable[str]
 ) -> dict[str, str]:
     """Update ``target_modules``. Returns the old name of each module that may have a delta."""
     from peft.tuners.tuners_utils import check_target_module_exists
@@ -110,17 +97,14 @@ def _rename_targets(
     targets = {new: old for new, old in old_names.items() if _test_both_names(matches, old)}
     targets = targets or {new: new for new in old_names if matches(new)}
     if targets and set(targets) != set(filter(matches, present)):
-        others = {name.rpartition(".")[2] for name in missing if _test_both_names(matches, name)}
-        config.target_modules = {*targets, *others}
-        for name in _TARGET_FILTERS:
+        config.target_modules = set(targets)
+        for name in TARGET_FILTERS:
             if hasattr(config, name):
                 setattr(config, name, None)
     return targets
 
 
-def _rename_patterns(
-    patterns: Mapping[str, Any], targets: Mapping[str, str], missing: Iterable[str]
-) -> dict[str, Any]:
+def _rename_patterns(patterns: Mapping[str, Any], targets: Mapping[str, str]) -> dict[str, Any]:
     def key_for(name: str) -> str | None:
         keys = (k for k in patterns if _test_both_names(re.compile(rf"(.*\.)?({k})$").match, name))
         return next(keys, None)
@@ -128,8 +112,7 @@ def _rename_patterns(
     if all(key_for(old) == key_for(new) for new, old in targets.items()):
         return dict(patterns)
     keys = {new: key_for(old) for new, old in targets.items()}
-    others = {key: patterns[key] for key in map(key_for, missing) if key is not None}
-    return {f"^{new}": patterns[key] for new, key in keys.items() if key is not None} | others
+    return {f"^{new}": patterns[key] for new, key in keys.items() if key is not None}
 
 
 def _rename_suffix(suffix: str, old_names: Mapping[str, str]) -> list[str]:

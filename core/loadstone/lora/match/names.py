@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from loadstone.base.errors import CheckpointError
 from loadstone.lora.adapter import Adapter, Tensors
 from loadstone.lora.keys import base_name, key_prefix, strip_wrappers
-from loadstone.lora.match.config_names import Renames, rename_config
+from loadstone.lora.match.config_names import rename_config
 from loadstone.model import bridge
 
 _OUTER_WRAPPERS = re.compile(r"(module\.|_\w+_mod(ule)?\.)*")
@@ -35,7 +35,7 @@ def rename_adapter(adapter: Adapter, model: nn.Module) -> Adapter:
     wanted = {name for path in paths.values() for name in _possible_names(path, attributes)}
     model_names = _find_model_names(wanted, model)
 
-    renames = Renames()
+    renames: dict[str, str] = {}
     keys = {}
     for key, path in paths.items():
         new = _rename_path(path, attributes, model_names, renames)
@@ -81,13 +81,13 @@ def _possible_names(path: str, attributes: Collection[str]) -> list[str]:
 
 
 def _rename_path(
-    path: str, attributes: Collection[str], model_names: Mapping[str, str], renames: Renames
+    path: str, attributes: Collection[str], model_names: Mapping[str, str], renames: dict[str, str]
 ) -> str | None:
-    """A path under today's names, or None if the model lacks it. Notes either in `renames`."""
+    """A path under today's names, or None if the model lacks it. Adds its module to `renames`."""
     tensor_name = base_name(path)
     if (name := model_names.get(tensor_name)) is not None:
         old, new = tensor_name.rpartition(".")[0], name.rpartition(".")[0]
-        renames.modules[old] = new
+        renames[old] = new
         if path == tensor_name:
             return name
         if path.startswith(f"{old}."):
@@ -96,9 +96,8 @@ def _rename_path(
     for module in _possible_modules(path):
         for attribute in attributes:
             if (name := model_names.get(f"{module}.{attribute}")) is not None:
-                renames.modules[module] = name.rpartition(".")[0]
-                return renames.modules[module] + path.removeprefix(module)
-    renames.missing.add(_possible_modules(path)[0])
+                renames[module] = name.rpartition(".")[0]
+                return renames[module] + path.removeprefix(module)
     return None
 
 

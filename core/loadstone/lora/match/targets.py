@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import warnings
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from torch import nn
 from loadstone.base.errors import CheckpointError, OptionError
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.keys import BASE_LAYER, DELTA_KEY, base_name, key_prefix
+from loadstone.lora.match.experts import Factors, stack_experts
 from loadstone.lora.match.names import rename_adapter
 from loadstone.model.build import seeded
 from loadstone.model.linear import input_dim
@@ -23,6 +25,29 @@ class LoraTarget:
     scaling: float
 
 
+@dataclass(frozen=True)
+class ParameterTarget(LoraTarget):
+    """A matrix, or a stack of them, that gets a delta directly.
+
+    Attributes:
+        wrapper: the module under which peft saves the factors. It nests those of one module.
+        transposed: whether each matrix has a row for each column of ``A``.
+    """
+
+    wrapper: str
+    shape: tuple[int, ...]
+    transposed: bool
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 1
+
+    @property
+    def factor_shapes(self) -> dict[str, tuple[int, int]]:
+        outputs, inputs = self.shape[:-3:-1] if self.transposed else self.shape[-2:]
+        return {"A": (self.count * self.rank, inputs), "B": (outputs, self.count * self.rank)}
+
+
 @dataclass
 class MatchedAdapter:
     """An adapter's targets and tensors, under the names of a model.
@@ -32,6 +57,8 @@ class MatchedAdapter:
         target_parameters: the parameters that get a delta directly, as fused experts do.
         copied_modules: peft's ``modules_to_save``, of which the adapter has its own copy.
         deltas: each module's ``A`` and ``B``, and any ``bias``, ``magnitude_vector`` or ``tokens``.
+        parameter_deltas: the ``A`` and ``B`` of each of the `target_parameters`.
+        stacked: the same factors, for the stacks of which each expert was saved apart.
         replacements: the tensors that overwrite those of the base.
         copies: the tensors of the `copied_modules`.
         unexpected: the keys that match no tensor of the model.
@@ -39,9 +66,11 @@ class MatchedAdapter:
 
     adapter: Adapter
     targets: dict[str, LoraTarget | None] = field(default_factory=dict)
-    target_parameters: set[str] = field(default_factory=set)
+    target_parameters: dict[str, ParameterTarget] = field(default_factory=dict)
     copied_modules: set[str] = field(default_factory=set)
     deltas: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+    parameter_deltas: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+    stacked: dict[str, Factors] = field(default_factory=dict)
     replacements: dict[str, torch.Tensor] = field(default_factory=dict)
     copies: dict[str, torch.Tensor] = field(default_factory=dict)
     unexpected: list[str] = field(default_factory=list)
@@ -56,15 +85,22 @@ class MatchedAdapter:
 
 def match_adapter(adapter: Adapter, model: nn.Module, with_targets: bool = True) -> MatchedAdapter:
     """Without its targets, the adapter need not fit the model, and copies count as replacements."""
-    adapter = rename_adapter(adapter, model)
-    matched = _find_targets(adapter, model) if with_targets else MatchedAdapter(adapter)
+    saved_config, adapter = adapter.config, rename_adapter(adapter, model)
+    matched = MatchedAdapter(adapter)
+    if with_targets:
+        adapter, stacked = stack_experts(adapter, saved_config, model)
+        matched = _with_stacked(_find_targets(adapter, model), stacked)
     known = set(model.state_dict(keep_vars=True))
-    for key, tensor in adapter.tensors.items():
+    wrapped = {target.wrapper: name for name, target in matched.target_parameters.items()}
+    for key, tensor in matched.adapter.tensors.items():
         path = key.removeprefix(key_prefix(adapter.config))
-        name = base_name(path)
-        if name not in known:
+        name, delta = base_name(path), DELTA_KEY.fullmatch(path)
+        if delta and delta["module"] in wrapped and delta["part"] in ("A", "B"):
+            part = "bias" if delta["bias"] else delta["part"]
+            matched.parameter_deltas.setdefault(wrapped[delta["module"]], {})[part] = tensor
+        elif name not in known:
             matched.unexpected.append(key)
-        elif delta := DELTA_KEY.fullmatch(path):
+        elif delta:
             part = "tokens" if delta["tokens"] else "bias" if delta["bias"] else delta["part"]
             matched.deltas.setdefault(delta["module"], {})[part] = tensor
         elif matched.is_copied(name) and not BASE_LAYER.search(path):
@@ -72,6 +108,17 @@ def match_adapter(adapter: Adapter, model: nn.Module, with_targets: bool = True)
         else:
             matched.replacements[name] = tensor
     return matched
+
+
+def _with_stacked(matched: MatchedAdapter, stacked: dict[str, Factors]) -> MatchedAdapter:
+    """Add the factors of stacked experts to the adapter's tensors, as peft would save them."""
+    tensors, prefix = dict(matched.adapter.tensors), key_prefix(matched.adapter.config)
+    for name, (down, up) in stacked.items():
+        stem = prefix + matched.target_parameters[name].wrapper
+        tensors[f"{stem}.lora_A.weight"] = down.flatten(0, 1)
+        tensors[f"{stem}.lora_B.weight"] = up.permute(1, 2, 0).flatten(1)
+    adapter = dataclasses.replace(matched.adapter, tensors=tensors)
+    return dataclasses.replace(matched, adapter=adapter, stacked=stacked)
 
 
 def _find_targets(adapter: Adapter, model: nn.Module) -> MatchedAdapter:
@@ -101,9 +148,13 @@ def _find_targets(adapter: Adapter, model: nn.Module) -> MatchedAdapter:
     found = MatchedAdapter(adapter)
     for name, module in meta_model.named_modules():
         if isinstance(module, ParamWrapper):
-            name = name.replace(".base_layer", "")
-            found.targets[name] = None
-            found.target_parameters.add(f"{name}.{module.parameter_name}")
+            shape = tuple(module.get_param().shape)
+            # peft takes a stack as (experts, inputs, outputs), unless it has swapped the two.
+            transposed = len(shape) == 3 and not getattr(module, "_did_swap_in_out_features", False)
+            parameter = f"{name.replace('.base_layer', '')}.{module.parameter_name}"
+            found.target_parameters[parameter] = ParameterTarget(
+                module.r["default"], module.scaling["default"], name, shape, transposed
+            )
         elif isinstance(module, LoraLayer) and "default" in module.scaling:
             found.targets[name] = LoraTarget(module.r["default"], module.scaling["default"])
         elif isinstance(module, BaseTunerLayer):

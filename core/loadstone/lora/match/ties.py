@@ -33,9 +33,10 @@ class TiedWeights:
         """The names that are one tensor with this one, once transformers has loaded the base."""
         own = self.find(name, self._tensors)
         names = (slot.name for slot in self.slots[name])
-        return [each for each in names if self._stay_tied(own, self._tensors.get(each))]
+        return [each for each in names if self.are_equal(own, self._tensors.get(each))]
 
-    def _stay_tied(self, first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    def are_equal(self, first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+        """A tensor that is absent takes the values of the other."""
         if first is None or second is None:
             return True
         a, b = node_of(first), node_of(second)

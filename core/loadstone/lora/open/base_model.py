@@ -13,13 +13,35 @@ from transformers import CONFIG_MAPPING, PreTrainedModel
 from loadstone.base.errors import CheckpointError, OptionError, join_names, warn
 from loadstone.base.request import LoadRequest, Lora
 from loadstone.lora.adapter import Adapter, Tensors
+from loadstone.lora.initialisers import needs_dense_base
 from loadstone.lora.open.adapters import find_same
 from loadstone.lora.open.files import absolute_source, open_adapter
 from loadstone.lora.record import OWN_DATA, AdapterRef, BaseRecord
-from loadstone.lora.residual import needs_dense_base
 from loadstone.lora.tensor_samples import find_differing
 from loadstone.model import bridge
 from loadstone.plugins.manager import PluginManager
+
+
+def choose_rounded_base(
+    request: LoadRequest, adapters: Sequence[Adapter], from_adapter: bool, builds_model: bool
+) -> tuple[LoadRequest, list[Adapter]]:
+    """``dequantize=True`` merges an adapter into the rounded weights that it was trained on.
+
+    A quantized checkpoint holds those. If they were rounded at load, they are rounded again.
+    """
+    own = adapters[:1] if from_adapter else [a for a in adapters if _is_source(a.base, request)]
+    first = next((each for each in own if each.base.quantize is not None), None)
+    merges = request.merge_lora is not False and not any(each.trainable for each in adapters)
+    if first is None or request.dequantize is not True or not merges:
+        return request, list(adapters)
+    dtype = first.base.dtype if builds_model and request.dtype == "auto" else None
+    request = dataclasses.replace(request, merge_lora=True, dtype=dtype or request.dtype)
+    return request, [_on_rounded_base(each) if each is first else each for each in adapters]
+
+
+def _on_rounded_base(adapter: Adapter) -> Adapter:
+    assert adapter.ref is not None
+    return dataclasses.replace(adapter, ref=dataclasses.replace(adapter.ref, dequantized=True))
 
 
 def request_for_base(
@@ -43,7 +65,7 @@ def request_for_base(
     if not request.dequantize:
         dense = needs_dense_base(adapter.config) or base.dequantize
         request = dataclasses.replace(request, dequantize=dense)
-    # A merge is made in the original weights, since rounded ones would swallow the delta.
+    # A merged model is not quantized as its base was, since rounding would swallow the delta.
     if request.merge_lora or not builds_model:
         return request
     if request.dtype == "auto" and base.dtype is not None:
@@ -228,7 +250,7 @@ def _open_merged_adapters(
                 f"{adapter.title} was trained with {ref.source} merged into its base. "
                 f"{error} If it has moved, correct its source in the adapter's config."
             ) from error
-        return found
+        return _on_rounded_base(found) if ref.dequantized and found.base.quantize else found
 
     return [
         dataclasses.replace(open_merged(ref), name="default", merge_round=index)

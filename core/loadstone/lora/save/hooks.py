@@ -24,9 +24,9 @@ from torch import nn
 from loadstone.base.errors import OptionError, without_secrets
 from loadstone.lora import record
 from loadstone.lora.active_adapters import get_status
+from loadstone.lora.initialisers import rewrites_base
 from loadstone.lora.keys import BASE_LAYER, key_prefix, strip_wrappers
 from loadstone.lora.record import ADAPTER_WEIGHTS, EXTRA_WEIGHTS, BaseRecord
-from loadstone.lora.residual import rewrites_base
 from loadstone.lora.save.loaded_base import LoadedBase
 from loadstone.lora.tensor_samples import has_changed, sample_model
 from loadstone.lowbit.module import LowBit
@@ -62,6 +62,14 @@ def carry_with_adapters(model: nn.Module, names: Iterable[str]) -> None:
         carried = tuple(dict.fromkeys((*loaded.record.carried, *names)))
         changed = dataclasses.replace(loaded.record, carried=carried)
         vars(model)[_LOADED_BASE] = dataclasses.replace(loaded, record=changed)
+
+
+def record_dequantized(model: nn.Module, names: Iterable[str]) -> None:
+    """These weights were low-bit and are now dense, so a later adapter must carry them."""
+    if (loaded := vars(model).get(_LOADED_BASE)) is not None:
+        carried = (*loaded.record.carried, *names)
+        base = dataclasses.replace(loaded.record, quantize=None, dequantize=True, carried=carried)
+        vars(model)[_LOADED_BASE] = dataclasses.replace(loaded, record=base)
 
 
 def _before_state_dict(model: nn.Module, prefix: str, keep_vars: bool) -> None:
@@ -173,9 +181,23 @@ def complete_adapter_files(folder: Path, model: Any, name: str, read: SlotReader
     prefix = key_prefix(model.peft_config[name])
     _edit_tensors(folder, {prefix + key: slot for key, slot in slots.items()}, read, inner)
     carried = tuple(BASE_LAYER.sub("", key) for key in slots)
-    base = dataclasses.replace(_make_record(raw, inner, loaded), carried=carried)
+    base = dataclasses.replace(
+        _make_record(raw, inner, loaded), carried=carried, packed_targets=_packed_targets(inner)
+    )
     result = record.with_record(raw, name, base, get_status(model))
     _replace_file(folder / ADAPTER_CONFIG, json.dumps(result, indent=2).encode())
+
+
+def _packed_targets(model: nn.Module) -> tuple[str, ...]:
+    """``lora=`` keeps a matrix dense if it is a target, and ``get_peft_model`` comes too late."""
+    from peft.tuners.lora import ParamWrapper
+
+    return tuple(
+        strip_wrappers(BASE_LAYER.sub("", f"{path}.{layer.parameter_name}"))
+        for path, layer in model.named_modules()
+        if isinstance(layer, ParamWrapper) and isinstance(base := layer.get_base_layer(), LowBit)
+        if (held := base._held.get(layer.parameter_name)) is not None and not held.stack
+    )
 
 
 def _make_record(raw: Mapping[str, Any], model: nn.Module, loaded: LoadedBase) -> BaseRecord:

@@ -89,6 +89,29 @@ def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
             vars(module)["save_pretrained"] = _refuse_low_bit
 
 
+def unmark_quantized(model: nn.Module) -> None:
+    """The inverse of `mark_quantized`, for a model whose weights have all been made dense."""
+    for module in model.modules():
+        own = vars(module)
+        if isinstance(own.get("num_parameters"), ParameterCount):
+            del own["num_parameters"]
+        if own.get("save_pretrained") is _refuse_low_bit:
+            del own["save_pretrained"]
+        if isinstance(module, PreTrainedModel) and isinstance(own.get("hf_quantizer"), _Quantizer):
+            for name in ("hf_quantizer", "is_quantized", "is_loaded_in_8bit"):
+                own.pop(name, None)
+            dense = dict(module.named_parameters(remove_duplicate=False))
+            if any(name not in dense for name in own.get("_tied_weights_keys") or ()):
+                ties = own["_tied_weights_keys"].items()
+                own["_tied_weights_keys"] = {a: b for a, b in ties if not _is_part(a, dense)}
+                remaining = functools.partial(_remaining_ties, dict(module.all_tied_weights_keys))
+                own["get_expanded_tied_weights_keys"] = remaining
+
+
+def _is_part(name: str, weights: Collection[str]) -> bool:
+    return name not in weights and any(name.startswith(f"{each}_") for each in weights)
+
+
 def _declare_packed_ties(model: PreTrainedModel) -> None:
     """Tied packed weights share their parts, and ``tie_weights()`` could not assign the weights."""
     dense = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())

@@ -37,7 +37,7 @@ class _OnNpu(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if "weight" not in self._parameters:  # It has been quantized or reparametrized since.
+        if self._parameters.get("weight") is None:  # It was quantized or reparametrized since.
             return super().forward(*args, **kwargs)
         with _MatmulMode(self):
             return super().forward(*args, **kwargs)
