@@ -32,6 +32,7 @@ from .base.errors import without_secrets as without_secrets
 from .base.quantization import Quantization as Quantization
 from .base.request import LoadRequest as LoadRequest
 from .base.request import Lora as Lora
+from .base.training import Training as Training
 from .base.units import SAFETENSORS_DTYPES as SAFETENSORS_DTYPES
 from .base.units import format_bytes as format_bytes
 from .calibration.comparison import Comparison as Comparison
@@ -62,6 +63,7 @@ from .model.holding import holding as holding
 from .planning.plan import Plan as Plan
 from .planning.plan import PlanEntry as PlanEntry
 from .planning.plan import Report as Report
+from .planning.training_memory import TrainingMemory as TrainingMemory
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.layout import Layout as Layout
 from .plugins.layout import Step as Step

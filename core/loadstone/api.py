@@ -48,6 +48,7 @@ from loadstone.saving.api import save
 from loadstone.saving.output_file import choose_output
 from loadstone.saving.writer import MAX_SHARD_BYTES, OutputFolder
 from loadstone.sources.resolve import open_source
+from loadstone.sources.weightset import NoWeightsError
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -107,8 +108,20 @@ def plan(request: LoadRequest) -> Plan:
     """What `load` would do with the same options, from headers alone.
 
     ``world_size=`` and ``rank=`` choose whose plan it is; no process group is needed.
+    ``train=``, True or a `Training`, adds the memory of a training step, and ``memory=``, such as
+    ``"80GiB"``, is what a rank has. With either, a source needs only its config.
     """
-    return run(dataclasses.replace(request, headers_only=True), from_checkpoint, None).plan
+    request = dataclasses.replace(request, headers_only=True)
+    try:
+        return run(request, from_checkpoint, None).plan
+    except NoWeightsError as error:
+        if not request.train and request.memory is None:
+            raise
+        found = run(dataclasses.replace(request, weights=False), from_checkpoint, None).plan
+        warning = f"This plan is from the config alone, and a load would fail: {error}"
+    # Initial values are made whole, but the weights that they stand for would be streamed.
+    entries = tuple(dataclasses.replace(entry, unsplit_bytes=0) for entry in found.entries)
+    return dataclasses.replace(found, entries=entries, warnings=(*found.warnings, warning))
 
 
 def convert(

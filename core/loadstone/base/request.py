@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 from loadstone.base.checks import expect, expect_count, parse_globs
 from loadstone.base.errors import OptionError, did_you_mean, without_secrets
 from loadstone.base.quantization import Quantization
-from loadstone.base.units import dtype_name
+from loadstone.base.training import Training
+from loadstone.base.units import dtype_name, parse_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -138,6 +139,8 @@ class LoadRequest:
     trust_remote_code: bool = False
     world_size: int = 1
     rank: int = 0
+    train: bool | Training = False
+    memory: int | str | None = None
     #: The rank among those on this machine.
     local_rank: int = 0
     #: Set by `plan`: no weights will be read, so a source must not download them.
@@ -164,6 +167,7 @@ class LoadRequest:
             ("model_class", type | str | None, "a model class, an Auto class or the name of one"),
             ("model_kwargs", Mapping | None, "a dict"),
             ("attn_implementation", str | Mapping | None, "a name such as 'sdpa'"),
+            ("train", bool | Training, "True, False or a Training"),
             ("weights", bool, "True or False"),
             ("check_memory", bool, "True or False"),
             ("local_files_only", bool, "True or False"),
@@ -190,6 +194,8 @@ class LoadRequest:
         expect_count("staging_bytes", self.staging_bytes, MIN_STAGING_BYTES)
         if self.vocab_size is not None:
             expect_count("vocab_size", self.vocab_size, 1)
+        if self.memory is not None:
+            parse_bytes("memory", self.memory)
         expect_count("seed", self.seed, 0)
         expect_count("world_size", self.world_size, 1)
         expect_count("rank", self.rank, 0)
@@ -217,6 +223,14 @@ class LoadRequest:
         return Quantization(self.quantize) if isinstance(self.quantize, str) else self.quantize
 
     @property
+    def training(self) -> Training | None:
+        return Training() if self.train is True else self.train or None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_bytes("memory", self.memory)
+
+    @property
     def strategies(self) -> tuple[object, ...]:
         """Each strategy asked for: its name, or an options object that has a ``name``."""
         if isinstance(self.strategy, list | tuple):
@@ -241,7 +255,8 @@ def parse_dtype(value: object) -> str | torch.dtype:
 
 _ALL_OPTIONS = [option.name for option in dataclasses.fields(LoadRequest)]
 PLAN_OPTIONS = tuple(name for name in _ALL_OPTIONS if name not in ("headers_only", "local_rank"))
-LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in ("world_size", "rank"))
+_ONLY_FOR_PLAN = ("world_size", "rank", "train", "memory")
+LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in _ONLY_FOR_PLAN)
 SOURCE_OPTIONS = (
     "checkpoint_sharding",
     "plugins",

@@ -1,5 +1,20 @@
 """Sizes and dtypes as people read them."""
 
+import re
+
+from loadstone.base.errors import OptionError
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?)B|B)?\s*", re.IGNORECASE)
+
+
+def parse_bytes(option: str, value: object) -> int:
+    """A number of bytes, or a size such as ``"80GiB"`` (binary) or ``"80GB"`` (decimal)."""
+    if isinstance(value, int | str) and (match := _SIZE.fullmatch(str(value))):
+        power = "KMGT".index(match[2].upper()) + 1 if match[2] else 0
+        if count := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return count
+    raise OptionError(f"{option} must be a number of bytes or a size such as 80GiB, not {value!r}.")
+
 
 def format_bytes(count: float) -> str:
     """A byte count in binary units, such as ``1.5 GiB``."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, join_names
@@ -45,9 +46,10 @@ def attach(model: Any, matches: Sequence[MatchedAdapter], request: LoadRequest) 
                     model.add_adapter(adapter.name, config)
                 else:
                     model = peft.get_peft_model(model, config, adapter.name)
-            if adapter.tensors and not request.headers_only:
+            if adapter.tensors:
                 replaced = {name: slots[name] for name in matched.replacements}
-                _load_state_dict(model, adapter, replaced, base_parameters)
+                values = {key: _read(t, request) for key, t in adapter.tensors.items()}
+                _load_state_dict(model, adapter, values, replaced, base_parameters)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             kind = CheckpointError if adapter.checkpoint else OptionError
             raise kind(f"peft cannot attach {adapter.label}: {error!r}") from error
@@ -71,13 +73,23 @@ def _hide_8bit_flag(base: nn.Module, adapter: Adapter) -> Iterator[None]:
         vars(base).update(hidden)
 
 
+def _read(tensor: torch.Tensor, request: LoadRequest) -> torch.Tensor:
+    """A plan attaches among shape tensors, so that it meets a load's refusals and reads nothing."""
+    if request.headers_only:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return as_lazy(tensor).read()
+
+
 def _load_state_dict(
-    model: Any, adapter: Adapter, replaced: Mapping[str, Slot], base_parameters: set[nn.Parameter]
+    model: Any,
+    adapter: Adapter,
+    values: dict[str, torch.Tensor],
+    replaced: Mapping[str, Slot],
+    base_parameters: set[nn.Parameter],
 ) -> None:
     """Load an adapter strictly. `replaced` has the slots of the base that it overwrites."""
     import peft
 
-    values = {key: as_lazy(tensor).read() for key, tensor in adapter.tensors.items()}
     result: Any = peft.set_peft_model_state_dict(model, values, adapter.name)
     unused = []
     for key in (key for key in result.unexpected_keys if not _is_consumed_by_peft(key, model)):

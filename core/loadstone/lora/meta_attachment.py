@@ -2,12 +2,14 @@
 
 peft sets an adapter up beside base weights that are all NaN and take no memory. Any value that it
 derives from them is then NaN too, which reveals the initial values that need real weights.
+For a plan alone, the adapter takes no memory either: shape tensors record what they derive from.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,6 +18,7 @@ from torch import nn
 
 from loadstone.base.errors import LoadstoneError, OptionError
 from loadstone.lazy.node import InMemory, Node
+from loadstone.model.shape_tensors import ShapeMode, ShapeTensor
 from loadstone.model.slots import Slot, assign, slots_of, tied_slots
 
 
@@ -40,6 +43,7 @@ class Attachment:
     base: nn.Module
     attach: Callable[[nn.Module], nn.Module]
     written: Collection[str]
+    shapes_only: bool = False
 
     @functools.cached_property
     def result(self) -> Attached:
@@ -47,22 +51,23 @@ class Attachment:
         base_keys = {slot.key for slot in slots_of(self.base)}
         originals = [(slots, slots[0].get(), self._put_placeholder(slots)) for slots in groups]
         try:
-            model: Any = self.attach(self.base)
+            with ShapeMode() if self.shapes_only else nullcontext():
+                model: Any = self.attach(self.base)
         finally:
             for slots, original, placeholder in originals:
                 original.requires_grad_(placeholder.requires_grad)
                 for slot in slots:
                     slot.set(original)
         replaced = {
-            slots[0].key: InMemory(placeholder)
+            slots[0].key: _as_source(placeholder)
             for slots, _, placeholder in originals
-            if self._is_written(slots) and not placeholder.isnan().any()
+            if self._is_written(slots) and not _is_from_base(placeholder)
         }
         added = []
         for slots in tied_slots(model):
             if not any(slot.key in base_keys for slot in slots):
                 added.append((slots, _find_source(slots[0], model)))
-                assign(slots, torch.empty_like(slots[0].get(), device="meta"))
+                _move_to_meta(slots)
         refuse_merging(model)
         return Attached(model, added, replaced)
 
@@ -72,7 +77,10 @@ class Attachment:
     def _put_placeholder(self, slots: tuple[Slot, ...]) -> torch.Tensor:
         old = slots[0].get()
         values = torch.full((), torch.nan, dtype=old.dtype, device="cpu").expand(old.shape)
-        values = values.contiguous() if self._is_written(slots) else values
+        if self.shapes_only:
+            values = ShapeTensor.weight(old.shape, old.dtype)
+        elif self._is_written(slots):
+            values = values.contiguous()
         if isinstance(old, nn.Parameter):
             values = nn.Parameter(values, old.requires_grad)
         for slot in slots:
@@ -80,10 +88,31 @@ class Attachment:
         return values
 
 
+def _is_from_base(values: torch.Tensor) -> bool:
+    if isinstance(values, ShapeTensor):
+        return values.shared.from_weights
+    return bool(values.isnan().any())
+
+
+def _as_source(values: torch.Tensor) -> Node:
+    if isinstance(values, ShapeTensor):
+        values = torch.zeros((), dtype=values.dtype, device="cpu").expand(values.shape)
+    return InMemory(values)
+
+
+def _move_to_meta(slots: tuple[Slot, ...]) -> None:
+    old = slots[0].get()
+    empty = torch.empty(old.shape, dtype=old.dtype, device="meta")
+    if isinstance(old, ShapeTensor) and isinstance(old, nn.Parameter):
+        for slot in slots:  # `assign` would carry its attributes over.
+            slot.set(nn.Parameter(empty, old.requires_grad))
+    assign(slots, empty)
+
+
 def _find_source(slot: Slot, model: nn.Module) -> Node | Slot:
     values = slot.get()
-    if not values.isnan().any():
-        return InMemory(values)
+    if not _is_from_base(values):
+        return _as_source(values)
     wrapper, is_copy, within = slot.name.partition(".modules_to_save.")
     if not is_copy:
         raise OptionError(

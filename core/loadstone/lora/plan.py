@@ -147,7 +147,7 @@ def _plan_round(
     )
     if not request.strategies:
         return tensors, plan
-    early = Attachment(model, apply, dense)
+    early = Attachment(model, apply, dense, request.headers_only)
     change = ModelChange("attach-lora", lambda _: early.result.model, stage="lora")
     return tensors, dataclasses.replace(plan, change=change, early=early)
 

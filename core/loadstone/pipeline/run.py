@@ -19,6 +19,7 @@ from loadstone.pipeline.seed import advance_generator
 from loadstone.pipeline.ties import untie_differing
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.planner import make_plan
+from loadstone.planning.training import with_training
 
 #: Selects the device, opens the checkpoint, builds the model on the meta device, and applies the
 #: layout and LoRA. It stays open during the load, since the main rank may read for other ranks.
@@ -48,7 +49,7 @@ def run(
         # Plan from headers alone, and refuse what cannot work.
         plan = make_plan(inputs)
         if make_destination is None:
-            return Result(inputs.model, inputs.model, plan.summary)
+            return Result(inputs.model, inputs.model, with_training(inputs, plan))
         destination = make_destination(context, inputs)
         destination.check(plan)
         context.group.check_same(lambda: plan_facts(inputs, plan))

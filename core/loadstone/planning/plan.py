@@ -16,6 +16,7 @@ from rich.text import Text
 from loadstone.base.display import facts, printable, table
 from loadstone.base.units import format_bytes
 from loadstone.lazy.region import Region
+from loadstone.planning.training_memory import TrainingMemory
 
 _INDEX = re.compile(r"(?<![^.])(\d+)(?![^.])")
 
@@ -95,6 +96,10 @@ class Plan:
     mappable_bytes: int = 0
     #: The most memory that a calibration takes. It ends before the weights are allocated.
     calibration_bytes: int = 0
+    #: The memory of a training step, if ``train=`` asked for it.
+    training: TrainingMemory | None = None
+    #: The bytes that ``memory=`` gave.
+    memory_limit: int | None = None
 
     def __getitem__(self, name: str) -> PlanEntry:
         for entry in self.entries:
@@ -134,10 +139,26 @@ class Plan:
         loading = self.weight_bytes + self.staging_bytes
         return max(loading, self.calibration_bytes) + self.unsplit_bytes
 
+    @property
+    def needed_bytes(self) -> int:
+        """The most memory that the load or any training needs on the device."""
+        if self.device == "cpu":
+            loading = self.peak_bytes
+        else:  # Staging is in the CPU's memory, and so may some weights be.
+            weights = self.training.weight_bytes if self.training else self.weight_bytes
+            loading = max(weights, self.calibration_bytes)
+        return max(loading, self.training.peak_bytes if self.training else 0)
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether `needed_bytes` is within `memory_limit`, or None if there is no limit."""
+        return None if self.memory_limit is None else self.needed_bytes <= self.memory_limit
+
     def to_dict(self) -> dict[str, Any]:
         """The plan and its totals, ready for ``json.dumps``."""
         totals = ("read_bytes", "weight_bytes", "mapped_bytes", "unsplit_bytes", "peak_bytes")
         data = dataclasses.asdict(self) | {total: getattr(self, total) for total in totals}
+        data |= {"needed_bytes": self.needed_bytes, "fits": self.fits}
         for entry in data["entries"]:
             entry.update({key: entry[key]["bounds"] for key in ("region", "region_read")})
         return data
@@ -192,8 +213,16 @@ def _render(plan: Plan) -> Group:
         table(columns, body, right=("Read", "Memory")),
         facts(_totals(plan)),
         *(Text(printable(note)) for note in plan.notes),
+        *([facts(plan.training.describe())] if plan.training else []),
+        *([facts([("Fits", _verdict(plan, plan.memory_limit))])] if plan.memory_limit else []),
         *warnings,
     )
+
+
+def _verdict(plan: Plan, limit: int) -> str:
+    who = f"rank {plan.rank}" if plan.world_size > 1 else "it"
+    need = f"{format_bytes(plan.needed_bytes)}, {plan.needed_bytes / limit:.0%}"
+    return f"{'Yes' if plan.fits else 'No'}: {who} needs {need} of {format_bytes(limit)}"
 
 
 def _folded(entries: Sequence[PlanEntry]) -> str:

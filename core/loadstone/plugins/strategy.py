@@ -64,6 +64,10 @@ class ModelChange:
             ``"fsdp"``, all on the meta device, and ``"loaded"`` once the weights are in.
         strategy: the name, as ``strategy=`` takes it, of the strategy that this delivers.
         notes: sentences for the plan, such as why a block stays whole. All ranks give the same.
+        simulate: stands in for `apply` when `plan` estimates a training step, with no process
+            group, on a model whose tensors have shapes and no values. Those that the step makes
+            count as activations. It also gets a function ``hold(nbytes)``, whose result counts as
+            that many gathered bytes for as long as it is referred to.
     """
 
     name: str
@@ -72,6 +76,7 @@ class ModelChange:
     stage: ChangeStage
     strategy: str | None = None
     notes: Sequence[str] = ()
+    simulate: Callable[[torch.nn.Module, Callable[[int], object]], None] | None = None
 
     def __post_init__(self) -> None:
         if self.stage not in get_args(ChangeStage):

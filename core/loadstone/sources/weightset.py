@@ -33,6 +33,10 @@ _NUMBER = re.compile(r"(?<![A-Za-z])\d+|(?<=rank)\d+|(?<=shard)\d+")
 _STEP_FOLDER = re.compile(r"(checkpoint|step|global_step|epoch)[-_]?\d+/")
 
 
+class NoWeightsError(CheckpointError):
+    """A folder has no weights, though it may have a config."""
+
+
 @dataclass(frozen=True)
 class WeightSet:
     """Weight files, and the index that says which tensor is in which, if there is one."""
@@ -244,7 +248,7 @@ def _no_weights_error(folder: Folder, formats: Sequence[FileFormat]) -> Checkpoi
             f"{folder.name} holds a folder for each rank: {join_names(ranks, 4)}. Give a glob of "
             f"their weight files as the source, such as {folder.name}/{glob}*.pt."
         )
-    return CheckpointError(
+    return NoWeightsError(
         f"{folder.name} holds no weights that can be read. "
         f"It has: {join_names(names, 12) or 'nothing'}. "
         + (folder.explain_absence() or _describe_formats(formats, names))

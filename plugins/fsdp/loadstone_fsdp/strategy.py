@@ -19,6 +19,7 @@ from loadstone_fsdp.checkpointing import apply_checkpointing, check_has_blocks
 from loadstone_fsdp.ddp import DDPHooks
 from loadstone_fsdp.options import FSDP, DataParallel
 from loadstone_fsdp.parallel_dims import ParallelDims
+from loadstone_fsdp.simulation import simulate_ddp, simulate_fsdp
 from loadstone_fsdp.unit_assignment import UnitAssignment, assign_units
 
 
@@ -61,11 +62,19 @@ def plan_changes(
         raise OptionError(f"{backend.name} cannot compute in {options.param_dtype} (param_dtype).")
     if options.activation_checkpointing:
         check_has_blocks(model)
-        yield ModelChange("activation-checkpointing", apply_checkpointing, stage="checkpointing")
+        yield ModelChange(
+            "activation-checkpointing",
+            apply_checkpointing,
+            stage="checkpointing",
+            simulate=lambda model, _: apply_checkpointing(model),
+        )
     replicate = partial(_apply_ddp, dims=dims, options=options)
     if not isinstance(options, FSDP):
         notes = [f"ddp: {dims.dp} copies of the model."]
-        yield ModelChange("ddp", replicate, stage="loaded", strategy="ddp", notes=notes)
+        simulate = partial(simulate_ddp, options=options)
+        yield ModelChange(
+            "ddp", replicate, stage="loaded", strategy="ddp", notes=notes, simulate=simulate
+        )
         return
 
     assignment = assign_units(model, params, options, request.freeze)
@@ -78,7 +87,12 @@ def plan_changes(
     state["fsdp"] = FSDPPlan(options, dims, assignment)
     shard = partial(sharding.apply_fsdp, dims=dims, options=options, assignment=assignment)
     notes = list(_describe(model, state["fsdp"]))
-    yield ModelChange(options.name, shard, stage="fsdp", strategy=options.name, notes=notes)
+    if request.train:
+        notes.append("The first rank of a group has its largest shards.")
+    simulate = partial(simulate_fsdp, options=options, dims=dims, assignment=assignment)
+    yield ModelChange(
+        options.name, shard, stage="fsdp", strategy=options.name, notes=notes, simulate=simulate
+    )
     yield ModelChange("average-unsharded-gradients", replicate, stage="loaded")
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -11,7 +13,7 @@ from loadstone import Backend, LoadRequest, ModelChange, Param, Region, Shard, d
 from loadstone_tp.options import TensorParallel
 from loadstone_tp.plan import TPPlan, tensor_names
 from loadstone_tp.planner import Planner
-from loadstone_tp.runtime.collectives import TPGroup
+from loadstone_tp.runtime.collectives import SimulatedGroup, TPGroup
 from loadstone_tp.runtime.parallelize import Parallelizer
 
 _NAME = "tensor-parallel"
@@ -31,7 +33,12 @@ def plan_changes_and_shards(
     if size == 1:
         notes = ["There is one rank, so tensor parallel splits nothing."]
         noop = ModelChange(
-            _NAME, lambda _: None, stage="tensor_parallel", strategy="tp", notes=notes
+            _NAME,
+            lambda _: None,
+            stage="tensor_parallel",
+            strategy="tp",
+            notes=notes,
+            simulate=lambda *_: None,
         )
         return [noop], {}
 
@@ -45,8 +52,19 @@ def plan_changes_and_shards(
         group = options.process_group() or device_mesh(backend, axes).get_group("tp")
         parallelizer.before_loading(TPGroup(group, rank, size, backend.device))
 
+    def simulate(*_: object) -> None:
+        no_group: Any = None
+        parallelizer.add_hooks(SimulatedGroup(no_group, rank, size, torch.device("cpu")))
+
     changes = [
-        ModelChange(_NAME, parallelize, stage="tensor_parallel", strategy="tp", notes=plan.notes),
+        ModelChange(
+            _NAME,
+            parallelize,
+            stage="tensor_parallel",
+            strategy="tp",
+            notes=plan.notes,
+            simulate=simulate,
+        ),
         ModelChange(f"{_NAME} gradients", lambda _: parallelizer.after_loading(), stage="loaded"),
     ]
     shards = {}

@@ -44,6 +44,16 @@ class TPGroup:
         return full.narrow(-1, sum(sizes[: self.rank]), sizes[self.rank])
 
 
+class SimulatedGroup(TPGroup):
+    """Makes the tensors that the collectives would, and has no other ranks."""
+
+    def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        return tensor
+
+    def all_gather(self, shard: Tensor, sizes: Sequence[int]) -> Tensor:
+        return torch.cat([shard.new_empty(*shard.shape[:-1], size) for size in sizes], -1)
+
+
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, kind: str, tp: TPGroup, sizes: Sequence[int]) -> Tensor:

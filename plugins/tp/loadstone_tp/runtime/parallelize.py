@@ -41,7 +41,8 @@ class Parallelizer:
             if names and (plan.replicated_head or plan.shardings.keys() & names):
                 self._vocab_sizes[module] = params[names[0]].shape[0]
 
-    def before_loading(self, tp: TPGroup) -> None:
+    def add_hooks(self, tp: TPGroup) -> None:
+        """Make the modules compute with their shards."""
         self._tp, plan, modules = tp, self._plan, self._modules
         for name, sizes in plan.local_sizes.items():
             set_local_sizes(modules[name], sizes, tp.rank)
@@ -67,6 +68,9 @@ class Parallelizer:
         if head is not None and type(head).forward is nn.Linear.forward:
             hooks.divide_head_compute(head, tp)
             vars(head)[_GROUP] = tp
+
+    def before_loading(self, tp: TPGroup) -> None:
+        self.add_hooks(tp)
         self._synchronizer = CallSynchronizer(self._root, tp, self._cache_guard)
         # A copy would share these closures with its original, so `tp` refuses to be copied.
         for module in (self._root, *self._layers, *self._blocks):
