@@ -80,6 +80,7 @@ from .plugins.quantizer import Quantizer as Quantizer
 from .plugins.strategy import ModelChange as ModelChange
 from .plugins.strategy import Shard as Shard
 from .saving.api import save as save
+from .saving.full_state_dict import full_state_dict as full_state_dict
 from .triton_kernels.packing import triton_packing as triton_packing
 
 __version__: str

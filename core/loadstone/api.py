@@ -314,4 +314,5 @@ def mark_data_parallel(model: nn.Module) -> None:
     ``DistributedDataParallel`` then refuses it. transformers' ``Trainer`` neither moves nor wraps
     it, unless it is tensor parallel too: that ``Trainer`` would give each rank another batch.
     """
-    bridge.mark_data_parallel(model, partial(save, progress=False))
+    # This is transformers' size. Trainer reads one file at a time, which must have whole stacks.
+    bridge.mark_data_parallel(model, partial(save, max_shard_bytes=50 * 10**9, progress=False))

@@ -29,6 +29,7 @@ from loadstone.model import bridge
 from loadstone.model.from_pretrained import load_extras
 from loadstone.model.holding import record_ranks, record_shard
 from loadstone.model.slots import Slot, assign, rebind, tied_slots
+from loadstone.model.state_dict_hooks import accept_saved_tensors
 from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
@@ -158,6 +159,7 @@ class ToModel:
             record_ranks(inputs.model, self._context.group.ranks)
         if any(job.spec.shards for job in plan.jobs):
             bridge.mark_sharded(self._model)
+        accept_saved_tensors(self._model)
 
     def _apply(self, changes: Iterable[Claim[ModelChange]]) -> None:
         for claim in changes:

@@ -63,7 +63,7 @@ def tensors_of_model(
             nodes[tuple(each.name for each in slots)] = full_tensors[slot.name]
         elif isinstance(slot.module, LowBit):
             names = [each.name.removesuffix(each.attribute) + weight for each in slots]
-            held, shape = slot.module._held[weight], _row_major_holding(slot.module, weight).shape
+            held, shape = slot.module._held[weight], row_major_holding(slot.module, weight).shape
             encoding = held.packing.encoding.starting_at(0)
             fields = {k: full_tensors[f"{names[0]}/{k}"] for k in _empty_row(encoding, shape[-1])}
             encoded = Encoded(encoding, fields, shape, held.dtype)
@@ -75,7 +75,7 @@ def _weight_of(slot: Slot) -> str | None:
     return slot.module.weight_of(slot.attribute) if isinstance(slot.module, LowBit) else None
 
 
-def _row_major_holding(module: LowBit, weight: str) -> Holding:
+def row_major_holding(module: LowBit, weight: str) -> Holding:
     """The holding of a low-bit weight as its module computes with it, with one row per output."""
     held = module._held[weight]
     reorder = swap_last_two if held.transposed else tuple
@@ -100,7 +100,7 @@ def _field_region(encoding: Encoding, key: str, columns: int, region: Region) ->
 
 
 def _field_shards(module: LowBit, weight: str) -> dict[str, LocalShard]:
-    packed, found = module.packed(weight), _row_major_holding(module, weight)
+    packed, found = module.packed(weight), row_major_holding(module, weight)
     packing, encoding = packed.packing, packed.packing.encoding
     if is_dtensor(first := next(iter(packed.stored.values()))):
         rows = local_shard(first)[1].bounds[: len(packed.shape) - 1]

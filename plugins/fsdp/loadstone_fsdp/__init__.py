@@ -14,14 +14,25 @@ if TYPE_CHECKING:
 
     from loadstone import Backend, LoadRequest, ModelChange, Param, Shard
     from loadstone_fsdp.grad_scaler import GradScaler
+    from loadstone_fsdp.loop_accelerator import Accelerator
     from loadstone_fsdp.strategy import FSDPPlan
     from loadstone_fsdp.trainer import Trainer
     from loadstone_fsdp.training_state import load_state, save_state
 
-__all__ = ["DDP", "FSDP", "HSDP", "GradScaler", "Trainer", "load_state", "save_state"]
+__all__ = [
+    "DDP",
+    "FSDP",
+    "HSDP",
+    "Accelerator",
+    "GradScaler",
+    "Trainer",
+    "load_state",
+    "save_state",
+]
 
 # Plugin discovery must not import torch, so these names are imported on first use.
 _LAZY_IMPORTS = {
+    "Accelerator": "loop_accelerator",
     "GradScaler": "grad_scaler",
     "Trainer": "trainer",
     "load_state": "training_state",
@@ -44,11 +55,17 @@ def wrap_model(
     options = find_options(request)
     # `save_state` and `Trainer` need the dims of a model that has only tensor parallel, too.
     dims = MODEL_DIMS[model] = make_parallel_dims(request, backend, options)
+    if options is None and dims.tp == 1 and dims.dp > 1:
+        return None  # These are plain copies, which accelerate can wrap itself.
+    from loadstone import ModelChange
+    from loadstone_fsdp.stock_training import register_hooks
+
+    hooks = ModelChange("accelerate-hooks", register_hooks, stage="loaded")
     if options is None:
-        return None
+        return [hooks]
     from loadstone_fsdp.strategy import plan_changes
 
-    return list(plan_changes(model, params, request, options, dims, state))
+    return [*plan_changes(model, params, request, options, dims, state), hooks]
 
 
 @hookimpl

@@ -210,6 +210,6 @@ class _NoSecondWrap:
     def __iter__(self) -> NoReturn:
         raise LoadstoneError(
             "This model has a strategy already, and DistributedDataParallel would wrap it a second "
-            "time. Train it as it is, or with loadstone_fsdp.Trainer. For several copies of a "
-            "tensor-parallel model, add 'ddp' to its strategies."
+            "time. Train it as it is, or with loadstone_fsdp's Trainer or Accelerator. For "
+            "several copies of a tensor-parallel model, add 'ddp' to its strategies."
         )
