@@ -57,9 +57,12 @@ from .lowbit.grouped import GroupedEncoding as GroupedEncoding
 from .lowbit.scales import Scales as Scales
 from .lowbit.serialization import encoding_from_json as encoding_from_json
 from .lowbit.symmetric import SymmetricInt as SymmetricInt
+from .model.adoption import adopt_parameters as adopt_parameters
+from .model.adoption import register_adopter as register_adopter
 from .model.conversions import apply_transformers_conversions as apply_transformers_conversions
 from .model.holding import Holding as Holding
 from .model.holding import holding as holding
+from .model.holding import record_shard as record_shard
 from .planning.plan import Plan as Plan
 from .planning.plan import PlanEntry as PlanEntry
 from .planning.plan import Report as Report

@@ -6,6 +6,7 @@ import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers
 
+import tests.fsdp.trl_runs  # noqa: F401
 from tests.models import FAMILIES
 
 for name, _ in FAMILIES.values():

@@ -141,11 +141,10 @@ def test_a_second_wrap_is_refused(ranks, llama):
 
 def test_what_would_let_the_ranks_drift_apart_is_refused(ranks, llama):
     def run():
-        for strategy in ("fsdp", "ddp"):
-            model = loadstone.load(llama, strategy=strategy)
-            adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
-            with pytest.raises(OptionError, match="lora_A.default.weight was added after"):
-                adapted(**batch(0))
+        model = loadstone.load(llama, strategy="fsdp")
+        model.model.norm.shift = torch.nn.Parameter(torch.zeros(1))
+        with pytest.raises(OptionError, match="shift was added after.*adopt_parameters"):
+            model(**batch(0))
         model = loadstone.distribute(Custom(), "ddp")
         model.quantizer.bias = new = torch.nn.Parameter(torch.zeros(128))
         with torch.no_grad():

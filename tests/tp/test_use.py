@@ -122,8 +122,8 @@ def test_mistakes_that_would_be_silent_are_refused(ranks, llama):
             generated(model, max_time=1.0)
         with pytest.raises(loadstone.LoadstoneError, match="loadstone.save"):
             model.save_pretrained(llama / "part")
-        with pytest.raises(loadstone.LoadstoneError, match="q_proj was replaced.*lora="):
-            peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).train()(TOKENS)
+        with pytest.raises(loadstone.LoadstoneError, match="_proj was replaced.*lora="):
+            peft.get_peft_model(model, peft.IA3Config(task_type="CAUSAL_LM")).train()(TOKENS)
 
     ranks(2).run(check)
 

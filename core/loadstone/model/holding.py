@@ -56,6 +56,7 @@ class Holding:
 
 
 def record_shard(module: nn.Module, attribute: str, shape: tuple[int, ...], shard: Shard) -> None:
+    """Say that a module holds only `shard` of a tensor of `shape`, for `holding` and `save`."""
     vars(module).setdefault(_SHARDS, {})[attribute] = Holding.of(shape, shard)
 
 

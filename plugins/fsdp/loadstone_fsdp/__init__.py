@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from loadstone_fsdp.strategy import FSDPPlan
     from loadstone_fsdp.trainer import Trainer
     from loadstone_fsdp.training_state import load_state, save_state
+    from loadstone_fsdp.trl_trainers import DPOTrainer as DPOTrainer
+    from loadstone_fsdp.trl_trainers import GRPOTrainer as GRPOTrainer
+    from loadstone_fsdp.trl_trainers import SFTTrainer as SFTTrainer
 
+# TRL is optional, so `import *` leaves out the trainers that need it.
 __all__ = [
     "DDP",
     "FSDP",
@@ -33,7 +37,10 @@ __all__ = [
 # Plugin discovery must not import torch, so these names are imported on first use.
 _LAZY_IMPORTS = {
     "Accelerator": "loop_accelerator",
+    "DPOTrainer": "trl_trainers",
+    "GRPOTrainer": "trl_trainers",
     "GradScaler": "grad_scaler",
+    "SFTTrainer": "trl_trainers",
     "Trainer": "trainer",
     "load_state": "training_state",
     "save_state": "training_state",

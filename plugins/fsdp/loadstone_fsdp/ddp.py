@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -19,12 +19,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_map_only
 
+import loadstone
 from loadstone_fsdp.grad_reducer import GradReducer
 from loadstone_fsdp.options import FSDP
 from loadstone_fsdp.replicated_param import ReplicatedParam
 from loadstone_fsdp.sharding import as_dtensor, is_in_backward
-from loadstone_fsdp.unit_assignment import walk_slots
-from loadstone_fsdp.unmanaged_params import forbid_unmanaged_params
+from loadstone_fsdp.unit_assignment import Slot, walk_slots
+from loadstone_fsdp.unmanaged_params import UnmanagedParams
 
 
 class DDPHooks:
@@ -35,16 +36,7 @@ class DDPHooks:
         for param, slot, _ in walk_slots(model):
             if (param.is_floating_point() or param.is_complex()) and not isinstance(param, DTensor):
                 slots[param].append(slot)
-        sharded = next((param for param in model.parameters() if isinstance(param, DTensor)), None)
-        params = {}
-        for param in slots:
-            main = param
-            if sharded is not None and param.requires_grad:
-                main = _replicate_like(sharded, param)
-            dtype = options.param_dtype if param.is_floating_point() else None
-            params[main] = ReplicatedParam(main, slots[param], dtype)
-
-        self._params = list(params.values())
+        self._model, self._params = model, list[ReplicatedParam]()
         self._device = next(iter(slots)).device if slots else torch.device(mesh.device_type)
         self._param_dtype = options.param_dtype
         # FSDP's collectives use the same group, and ranks might interleave the two differently.
@@ -53,15 +45,46 @@ class DDPHooks:
         #: The modules whose forward is running, and the parameters that each has swapped in.
         self._forward_stack: list[tuple[nn.Module, list[ReplicatedParam]]] = []
         self._swapped_for_backward: list[ReplicatedParam] = []
+        #: The parameters that each hooked module swaps in.
+        self._inside: dict[nn.Module, list[ReplicatedParam]] = {}
+        self._unmanaged = UnmanagedParams(model, mesh, self._device)
 
-        for module in model.modules():
+        sharded = next((param for param in model.parameters() if isinstance(param, DTensor)), None)
+        #: Where shards are kept, which is the CPU if they are offloaded.
+        self._shard_place = None if sharded is None else (sharded.device_mesh, sharded.device)
+        self._hook(model)
+        self._manage({self._as_main(p) if p.requires_grad else p: at for p, at in slots.items()})
+        self._unmanaged.watch()
+        loadstone.register_adopter(model, self._adopt, "fsdp")
+
+    def _as_main(self, param: nn.Parameter) -> nn.Parameter:
+        return param if self._shard_place is None else _replicate(param, *self._shard_place)
+
+    def _adopt(self, may_replace: bool) -> None:
+        """New parameters stay plain tensors, unless they would train beside ``DTensor``s."""
+        as_main = self._as_main if self._unmanaged.trains_dtensors() else None
+        if slots := self._unmanaged.take(as_main, may_replace):
+            self._manage(slots)
+
+    def _manage(self, slots: Mapping[nn.Parameter, list[Slot]]) -> None:
+        params = {
+            main: ReplicatedParam(main, at, self._param_dtype if main.is_floating_point() else None)
+            for main, at in slots.items()
+        }
+        self._params += params.values()
+        self._unmanaged.replicated.update(params, (each.compute_param for each in params.values()))
+        for module in self._model.modules():
             inside = [params[param] for param in module.parameters() if param in params]
-            if any(param.has_copy for param in inside) or (inside and module is model):
-                pre_forward = partial(self._pre_forward, inside)
-                module.register_forward_pre_hook(pre_forward, prepend=True, with_kwargs=True)
-                module.register_forward_hook(self._post_forward, always_call=True)
-        self._register_grad_hooks(self._params)
-        forbid_unmanaged_params(model, {*params, *(each.compute_param for each in self._params)})
+            if module in self._inside or any(param.has_copy for param in inside):
+                self._hook(module).extend(inside)
+        self._register_grad_hooks(list(params.values()))
+
+    def _hook(self, module: nn.Module) -> list[ReplicatedParam]:
+        if module not in self._inside:
+            pre_forward = partial(self._pre_forward, self._inside.setdefault(module, []))
+            module.register_forward_pre_hook(pre_forward, prepend=True, with_kwargs=True)
+            module.register_forward_hook(self._post_forward, always_call=True)
+        return self._inside[module]
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -164,12 +187,10 @@ def _run_hooks_of(main_param: nn.Parameter, grad: torch.Tensor) -> torch.Tensor:
     return grad
 
 
-def _replicate_like(sharded: DTensor, param: nn.Parameter) -> nn.Parameter:
+def _replicate(param: nn.Parameter, mesh: DeviceMesh, device: torch.device) -> nn.Parameter:
     """Optimizers and ``clip_grad_norm_`` cannot take a mixture of tensors and ``DTensor``s."""
-    mesh = sharded.device_mesh
     like = DTensor.from_local(param.detach(), mesh, [Replicate()] * mesh.ndim)
-    values = param.detach().to(sharded.device)  # That is the CPU if shards are offloaded.
-    replicated = nn.Parameter(as_dtensor(values, like))
+    replicated = nn.Parameter(as_dtensor(param.detach().to(device), like), param.requires_grad)
     vars(replicated).update(vars(param))
     return replicated
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from loadstone_fsdp.process_group import get_cpu_group
 from loadstone_fsdp.sharding import reshard
 from loadstone_fsdp.trainer_checkpoint import STATE_FOLDER
 from loadstone_fsdp.training_state import load_state, restore_trainable, save_state
-from loadstone_fsdp.unmanaged_params import check_no_outer_params
+from loadstone_fsdp.unmanaged_params import check_no_outer_params, route_forward_through_hooks
 
 
 class Trainer(transformers.Trainer):
@@ -36,10 +37,21 @@ class Trainer(transformers.Trainer):
 
     model: nn.Module
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A class that also derives from one of TRL's trainers gets what ours add to those."""
+        if not any(base.__module__.startswith("trl.") for base in cls.__mro__):
+            return super().__new__(cls)
+        from loadstone_fsdp.trl_trainers import add_trl_support
+
+        return object.__new__(add_trl_support(cls))
+
     def __init__(
         self, model: Any = None, args: TrainingArguments | None = None, *rest: Any, **kwargs: Any
     ):
         self._dims = _require_parallel_dims(model)
+        given = inspect.signature(super().__init__).bind(model, args, *rest).arguments
+        optimizer, _ = (given | kwargs).get("optimizers", (None, None))
+        loadstone.adopt_parameters(model, may_replace=optimizer is None)
         if self._dims.dp_axes:
             check_no_outer_params(model)
         args = adapt_arguments(args or TrainingArguments("tmp_trainer"), self._dims)
@@ -88,6 +100,7 @@ class Trainer(transformers.Trainer):
         """The model is on its device already, and offloaded shards must stay on the CPU."""
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        route_forward_through_hooks(model)
         # In this mode accelerate adds autocast and compiles, but neither moves nor wraps.
         prepared: nn.Module = self.accelerator.prepare_model(model, False, evaluation_mode=True)
         vars(prepared)["_is_accelerate_prepared"] = True
@@ -179,6 +192,14 @@ class Trainer(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         load_state(self.model, None, Path(self.state.best_model_checkpoint or "", STATE_FOLDER))
+
+
+@functools.cache
+def with_base(cls: type, base: type) -> type:
+    """`cls`, or a subclass under the same name that derives from `base` too."""
+    if issubclass(cls, base):
+        return cls
+    return type(cls.__name__, (cls, base), {"__module__": cls.__module__})
 
 
 def _require_parallel_dims(model: object) -> ParallelDims:

@@ -105,6 +105,12 @@ class _SavePretrained:
 
     def __call__(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         config, model = self.config, self.model and self.model()
+        if model is not None and any(map(is_sharded, model.modules())):
+            (Path(save_directory) / ADAPTER_WEIGHTS[0]).unlink(missing_ok=True)
+            raise OptionError(
+                "This rank holds only a part of the adapter, which is all that save_pretrained "
+                "wrote, so that file was removed. Call loadstone.save(model, folder) on every rank."
+            )
         type(config).save_pretrained(config, save_directory, **options)
         # The caller may have gone on to use the config for another model.
         is_same_model = self.base_name in (None, config.base_model_name_or_path)

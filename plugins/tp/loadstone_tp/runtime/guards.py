@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,10 @@ class ModificationGuard:
             for name, child in parent.named_children()
             if child in layers
         ]
+        self._modules = set(root.modules())
+        self._slots = {(module, name) for module in self._modules for name in module._parameters}
+        #: Splits the adapters among any new modules.
+        self.adopt: Callable[[], None] = lambda: None
         self._known: Any = WeakIdKeyDictionary()
         if not other_strategy:  # A weak reference would keep `to` from swapping a DTensor.
             self.accept(list(root.parameters()))
@@ -47,8 +51,18 @@ class ModificationGuard:
     def accept(self, parameters: Collection[nn.Parameter]) -> None:
         self._known.update((each, True) for each in parameters)
 
-    def check(self) -> list[nn.Parameter]:
-        """Return the new replicated parameters, such as a task head's, for the ranks to compare."""
+    def accept_adapter(self, layer: Any, matrices: Collection[nn.Module]) -> None:
+        """A LoRA `layer` may now stand in its base layer's place."""
+        base = layer.get_base_layer()
+        for index, (parent, name, child) in enumerate(self._children):
+            if child is base and parent._modules.get(name) is layer:
+                self._children[index] = parent, name, layer
+        self._modules.update(layer.modules())
+        self._slots.update((matrix, name) for matrix in matrices for name in matrix._parameters)
+        if not self._other_strategy:
+            self.accept([each for matrix in matrices for each in matrix.parameters()])
+
+    def check_layers(self) -> None:
         for parent, name, child in self._children:
             if (now := parent._modules.get(name)) is child:
                 continue
@@ -58,6 +72,23 @@ class ModificationGuard:
                     f"{type(parent).__name__}.{name} was replaced after tensor parallel had split "
                     f"it, and the new layer knows nothing of the other ranks. {_ADVICE}"
                 )
+
+    def check_slots(self) -> None:
+        """Keep a data-parallel strategy from adopting what would get a partial gradient."""
+        for module in {each for block in self._blocks for each in block.modules()}:
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad and (module, name) not in self._slots:
+                    raise LoadstoneError(
+                        f"{type(module).__name__}.{name} was added after tensor parallel had split "
+                        f"its block, so its gradient would miss the other ranks' parts. {_ADVICE}"
+                    )
+
+    def check(self) -> list[nn.Parameter]:
+        """Return the new replicated parameters, such as a task head's, for the ranks to compare."""
+        if not self._modules.issuperset(modules := list(self._root.modules())):
+            self.adopt()
+            self._modules.update(modules)
+        self.check_layers()
         if self._other_strategy:
             return []
         parameters = self._root.named_parameters()

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from loadstone import Param
+from loadstone import Param, adopt_parameters, register_adopter
 from loadstone_tp.hf_model import find_vocabulary_weights, has_causal_loss, unwrap
 from loadstone_tp.plan import TPPlan, set_local_sizes, shard_arguments
 from loadstone_tp.runtime import hooks
 from loadstone_tp.runtime.collectives import TPGroup
 from loadstone_tp.runtime.gradients import add_gradient_hooks
 from loadstone_tp.runtime.guards import CacheGuard, ModificationGuard, refuse_resizing
+from loadstone_tp.runtime.late_adapters import LateAdapters
 from loadstone_tp.runtime.loss import make_causal_loss
 from loadstone_tp.runtime.sync import CallSynchronizer
 
@@ -83,3 +85,7 @@ class Parallelizer:
             add_gradient_hooks(self._params[name], self._plan.shardings.get(name), self._tp)
         guard = ModificationGuard(self._root, self._layers, self._blocks, self._other_strategy)
         self._synchronizer.modification_guard = guard
+        late = LateAdapters(self._root, self._modules, self._params, self._plan, self._tp, guard)
+        register_adopter(self._modules[""], lambda _: late.split(), "tensor_parallel")
+        register_adopter(self._modules[""], lambda _: late.hook_gradients(), "loaded")
+        guard.adopt = functools.partial(adopt_parameters, self._modules[""], may_replace=False)
