@@ -156,6 +156,7 @@ PAGES = {
     "docs/commands.md": _smol,
     "docs/devices.md": _smol,
     "docs/distributed.md": _smol,
+    "docs/fine-tuning.md": _smol,
     "docs/formats.md": _formats,
     "docs/fsdp.md": _fsdp,
     "docs/loading.md": _loading,
