@@ -65,7 +65,7 @@ def _measure(options: dict[str, Any], step: loadstone.Training) -> tuple[int, in
 
 def _rank(case: str, arguments: argparse.Namespace, rank: int, ranks: int, store: str) -> None:
     method, *extras = case.split("+")
-    options = METHODS[method] | {"device": "cpu", "dtype": "float32", "progress": False}
+    options = dict[str, Any](METHODS[method], device="cpu", dtype="float32", progress=False)
     step = loadstone.Training(
         batch_size=arguments.batch_size,
         sequence_length=arguments.sequence_length,

@@ -125,7 +125,7 @@ class _Units:
         pre_backward = partial(self._pre_backward, len(self._finished) - 1)
         for tensor in tree_leaves(output):
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
-                tensor.register_hook(pre_backward)  # type: ignore[no-untyped-call]
+                tensor.register_hook(pre_backward)
 
     def _pre_backward(self, index: int, _: object) -> None:
         unit = self._finished[index]

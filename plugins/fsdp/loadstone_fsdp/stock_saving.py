@@ -35,9 +35,10 @@ def after_state_dict(model: nn.Module, state_dict: dict[str, Any], prefix: str, 
             _leave_to_state_hooks(call.f_locals["self"], model, state_dict, is_saving)
         else:
             _gather(model, state_dict, prefix)
-    elif call := find_caller(TRAINER, "_save"):
-        if not hasattr(call.f_locals["self"].model, "save_pretrained"):
-            _gather(model, state_dict, prefix)
+        return
+    call = find_caller(TRAINER, "_save")
+    if call and not hasattr(call.f_locals["self"].model, "save_pretrained"):
+        _gather(model, state_dict, prefix)
 
 
 def _leave_to_state_hooks(

@@ -25,8 +25,8 @@ from loadstone_fsdp.unmanaged_params import check_no_outer_params
 
 def register_hooks(model: nn.Module) -> None:
     vars(model)["_is_accelerate_prepared"] = _OnPrepare()
-    model.register_state_dict_post_hook(after_state_dict)  # type: ignore[no-untyped-call]
-    model.register_load_state_dict_pre_hook(check_resume)  # type: ignore[no-untyped-call]
+    model.register_state_dict_post_hook(after_state_dict)
+    model.register_load_state_dict_pre_hook(check_resume)
 
 
 class _OnPrepare:

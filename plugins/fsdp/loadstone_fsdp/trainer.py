@@ -41,7 +41,7 @@ class Trainer(transformers.Trainer):
         """A class that also derives from one of TRL's trainers gets what ours add to those."""
         if not any(base.__module__.startswith("trl.") for base in cls.__mro__):
             return super().__new__(cls)
-        from loadstone_fsdp.trl_trainers import add_trl_support
+        from loadstone_fsdp.trl_support import add_trl_support
 
         return object.__new__(add_trl_support(cls))
 
@@ -192,14 +192,6 @@ class Trainer(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         load_state(self.model, None, Path(self.state.best_model_checkpoint or "", STATE_FOLDER))
-
-
-@functools.cache
-def with_base(cls: type, base: type) -> type:
-    """`cls`, or a subclass under the same name that derives from `base` too."""
-    if issubclass(cls, base):
-        return cls
-    return type(cls.__name__, (cls, base), {"__module__": cls.__module__})
 
 
 def _require_parallel_dims(model: object) -> ParallelDims:

@@ -78,7 +78,7 @@ def is_plain_call(arguments: Sequence[Any]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
-        and not torch.autograd._profiler_enabled()
+        and not torch._C._autograd._profiler_enabled()
         and _are_plain(arguments)
     )
 

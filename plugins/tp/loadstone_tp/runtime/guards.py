@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -56,7 +56,7 @@ class ModificationGuard:
         base = layer.get_base_layer()
         for index, (parent, name, child) in enumerate(self._children):
             if child is base and parent._modules.get(name) is layer:
-                self._children[index] = parent, name, layer
+                self._children[index] = parent, name, cast(nn.Module, layer)
         self._modules.update(layer.modules())
         self._slots.update((matrix, name) for matrix in matrices for name in matrix._parameters)
         if not self._other_strategy:

@@ -82,7 +82,7 @@ class LateAdapters:
         for path, layer in self._root.named_modules():
             for name, down in getattr(layer._modules.get("lora_A"), "_modules", {}).items():
                 if down not in self._known:
-                    base = layer.get_base_layer()  # type: ignore[operator]
+                    base = layer.get_base_layer()
                     yield _Adapter(path, name, layer, self._weights.get(base))
 
     def _make_whole(self, adapter: _Adapter) -> None:
