@@ -21,7 +21,7 @@ from loadstone import load
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA = {"lora": peft.LoraConfig(r=16, target_modules="all-linear")}
 METHODS: dict[str, dict[str, Any]] = {"full": {}, "lora": LORA, "qlora": LORA | {"quantize": "nf4"}}
-CASES = [*METHODS, *(f"{method}+checkpointing" for method in METHODS), "full+fsdp"]
+CASES = [*METHODS, *(f"{method}+checkpointing" for method in METHODS), "full+fsdp", "qlora+fsdp"]
 
 
 def _resident(field: str) -> int:
