@@ -52,8 +52,9 @@ def test_each_kind_installs_is_discovered_and_passes_its_own_tests(tmp_path, mon
     assert {name.partition("::")[0] for name in outcomes.passed} == {
         f"TestMy{kind.title()}" for kind in HOOKS
     }
-    assert sorted(set(outcomes.skipped.values())) == [
+    assert sorted(outcomes.skipped.values()) == [
         "Skipped: my_backend has no grouped_linear for int4/g32 here.",
+        "Skipped: my_backend has no grouped_linear for int8/row here.",
         "Skipped: my_backend has no kernel for int4/g32 here.",
         "Skipped: my_backend has no torch.float16.",
     ]

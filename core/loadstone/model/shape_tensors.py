@@ -65,7 +65,7 @@ class ShapeTensor(torch.Tensor):
         self.shared, self.recipe = other.shared, other.recipe
 
     def tolist(self) -> Any:
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             return _values_of(self)().tolist()
 
     def data_ptr(self) -> NoReturn:

@@ -32,7 +32,7 @@ def accept_saved_tensors(model: nn.Module) -> None:
 def _register_once(module: nn.Module, hook: Callable[..., None]) -> None:
     registered = module._load_state_dict_pre_hooks.values()
     if not any(getattr(each, "hook", None) is hook for each in registered):
-        module.register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(hook)
 
 
 def _convert_names(model: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
