@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from loadstone_fsdp import FSDP
+from loadstone_fsdp import FSDP, load_state, save_state
 from loadstone_tp import TensorParallel
 
 import loadstone
@@ -64,6 +64,28 @@ def test_a_late_adapter_on_fused_transposed_weights_trains(ranks, tmp_path):
     found = ranks(2).run(run)
     start = peft.PeftModel.from_pretrained(reference(source), tmp_path / "start", is_trainable=True)
     assert_same(found, train(start))
+
+
+def test_a_late_adapter_resumes_before_its_first_forward_pass(ranks, llama, tmp_path):
+    def start(model):
+        model = adapted(model)
+        return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], eps=1)
+
+    def step(model, optimizer):
+        model(**batch(0)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return model(**batch(99)).logits.detach()
+
+    def resume():
+        model, optimizer = start(loadstone.load(llama, strategy="tp"))
+        load_state(model, optimizer, tmp_path)
+        return step(model, optimizer)
+
+    whole = start(reference(llama))
+    step(*whole)
+    save_state(*whole, tmp_path)
+    assert_same(ranks(2).run(resume), step(*whole))
 
 
 def test_a_direct_call_of_forward_runs_the_hooks(ranks, llama):

@@ -84,6 +84,9 @@ def load_state(
     also restores which peft adapters are active, and which of them train.
     """
     model, group = _prepare_model(model)
+    if optimizer is not None:
+        # The first forward pass would split a late adapter, and leave its optimizer state whole.
+        loadstone.adopt_parameters(model, may_replace=False)
     with fail_together(group):
         reader = StateReader(Path(folder).expanduser())
         record = _read_record(reader)
