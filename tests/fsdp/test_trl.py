@@ -169,6 +169,14 @@ def test_what_cannot_work_is_refused_when_the_trainer_is_made(ranks, source, tmp
         model = loadstone.load(source, strategy="fsdp")
         with pytest.raises(OptionError, match="pissa.*lora="):
             build("DPO", model, tmp_path, given={"peft_config": lora(init_lora_weights="pissa")})
+        with pytest.raises(OptionError, match="trainable_token_indices.*lora="):
+            build("SFT", model, tmp_path, given={"peft_config": lora(trainable_token_indices=[9])})
+        split = loadstone.load(source, strategy="tp")
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        with pytest.raises(OptionError, match="learned prompt.*lora="):
+            build("SFT", split, tmp_path, given={"peft_config": prompt})
+        with pytest.raises(TypeError, match="modules_to_save.*lora="):
+            build("SFT", split, tmp_path, given={"peft_config": lora(modules_to_save=["lm_head"])})
         with pytest.raises(OptionError, match="With tools"):
             build("GRPO", model, tmp_path, given={"tools": [len]})
         for option in ("use_vllm", "cast_lm_head_to_fp32", "use_transformers_continuous_batching"):

@@ -59,13 +59,22 @@ def _check_head_is_whole(model: Any) -> None:
 
 
 def _check_late_adapter(config: Any) -> None:
-    init = getattr(config, "init_lora_weights", True)
-    if init not in _PLAIN_INITS or getattr(config, "use_dora", False):
-        option = "use_dora=True" if init in _PLAIN_INITS else f"init_lora_weights={init!r}"
+    if getattr(config, "is_prompt_learning", False):
         raise OptionError(
-            f"With {option}, peft reads the base's weights, which no rank holds whole. Make the "
-            "adapter in one process, save it, and pass that to load as lora=."
+            "A learned prompt would be outside the model that has the strategy. Pass its config to "
+            "load as lora=."
         )
+    init = getattr(config, "init_lora_weights", True)
+    for option, reads_base in {
+        f"init_lora_weights={init!r}": init not in _PLAIN_INITS,
+        "use_dora=True": getattr(config, "use_dora", False),
+        "trainable_token_indices": getattr(config, "trainable_token_indices", None),
+    }.items():
+        if reads_base:
+            raise OptionError(
+                f"With {option}, peft reads the base's weights, which no rank holds whole. Make "
+                "the adapter in one process, save it, and pass that to load as lora=."
+            )
 
 
 def check_generation_batch(args: Any) -> None:

@@ -25,7 +25,10 @@ class TPGroup:
     device: torch.device
 
     def __reduce__(self) -> Any:
-        raise TypeError("A tensor-parallel model cannot be copied or pickled. Use loadstone.save.")
+        raise TypeError(
+            "A tensor-parallel model cannot be copied or pickled. Use loadstone.save. If peft is "
+            "copying a layer for modules_to_save, pass that adapter's config to load as lora=."
+        )
 
     def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         dist.all_reduce(tensor, op, self.group)
