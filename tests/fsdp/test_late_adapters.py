@@ -125,6 +125,23 @@ def test_a_saved_adapter_is_loaded_beside_the_first(ranks, llama, tmp_path, stra
     assert_same(ranks(2).run(run, strategy, tp), train(adapted(reference(llama))))
 
 
+@pytest.mark.parametrize("config", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_prompt_that_is_given_to_load_trains_and_saves(ranks, llama, tmp_path, config):
+    """This is the way out for a late prompt. Saving a sharded one waited for the other ranks."""
+
+    def run(strategy):
+        prompt = config(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model = loadstone.load(llama, strategy=strategy, lora=prompt, seed=0)
+        result = train(model, 1)
+        loadstone.save(model, tmp_path / strategy)
+        return result
+
+    expected = ranks(2).run(run, "ddp")[0]
+    assert_same(ranks(2).run(run, "fsdp"), expected)
+    reopened = peft.PeftModel.from_pretrained(reference(llama), tmp_path / "fsdp")
+    assert_same([reopened(**batch(99)).logits], expected["logits"])
+
+
 def test_what_cannot_be_adopted_is_refused(ranks, llama, tmp_path):
     def run():
         own = dist.get_rank()

@@ -50,6 +50,9 @@ def assign_units(
     for param, info in infos.items():
         if not info.shape or 0 in info.shape:
             unsharded.setdefault(param, "it has no rows")
+    if hasattr(type(model), "get_prompt_embedding_to_save") and "prompt_encoder" in model._modules:
+        for param in model.get_submodule("prompt_encoder").parameters():
+            unsharded.setdefault(param, "peft computes the prompt on the one rank that saves it")
 
     slots = list(walk_slots(model, {model} | select_units(model, options)))
     uses: dict[nn.Parameter, list[_Ancestors]] = defaultdict(list)
