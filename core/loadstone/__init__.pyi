@@ -11,16 +11,7 @@ from .api import mark_data_parallel as mark_data_parallel
 from .api import open_checkpoint as open_checkpoint
 from .api import plan as plan
 from .api import report as report
-from .auto import AutoModel as AutoModel
-from .auto import AutoModelForCausalLM as AutoModelForCausalLM
-from .auto import AutoModelForMaskedLM as AutoModelForMaskedLM
-from .auto import AutoModelForMultipleChoice as AutoModelForMultipleChoice
-from .auto import AutoModelForNextSentencePrediction as AutoModelForNextSentencePrediction
-from .auto import AutoModelForQuestionAnswering as AutoModelForQuestionAnswering
-from .auto import AutoModelForSeq2SeqLM as AutoModelForSeq2SeqLM
-from .auto import AutoModelForSequenceClassification as AutoModelForSequenceClassification
-from .auto import AutoModelForSpeechSeq2Seq as AutoModelForSpeechSeq2Seq
-from .auto import AutoModelForTokenClassification as AutoModelForTokenClassification
+from .auto import AutoClass as AutoClass
 from .base.errors import CheckpointError as CheckpointError
 from .base.errors import LoadstoneError as LoadstoneError
 from .base.errors import LoadstoneWarning as LoadstoneWarning
@@ -87,3 +78,6 @@ from .saving.full_state_dict import full_state_dict as full_state_dict
 from .triton_kernels.packing import triton_packing as triton_packing
 
 __version__: str
+
+# The Auto classes, whose names are those of the installed transformers.
+def __getattr__(name: str) -> type[AutoClass]: ...

@@ -19,6 +19,7 @@ from loadstone.base.request import (
     LOAD_OPTIONS,
     PLAN_OPTIONS,
     SOURCE_OPTIONS,
+    UNPLACED_OPTIONS,
     LoadRequest,
     Lora,
     make_request,
@@ -62,6 +63,10 @@ def load(request: LoadRequest) -> Any:
     Args:
         source: a Hub id, a folder, a file, a glob or a URL.
         device: ``"auto"``, a name such as ``"cpu"``, or a ``torch.device``.
+        device_map: spreads the model over devices, the CPU and the disk: ``"auto"``,
+            ``"balanced"``, ``"balanced_low_0"``, ``"sequential"``, or a dict of modules' places.
+        max_memory: the places that such a policy may use, each with its bytes or a size.
+        offload_folder: where to keep the weights that go to the disk and had to be converted.
         dtype: ``"auto"`` for the checkpoint's, a ``torch.dtype``, or its name.
         quantize: a scheme such as ``"int4"``, ``"int8"`` or ``"nf4"``, or a `Quantization`.
         dequantize: True gives a quantized checkpoint as a dense model, instead of packed. Globs
@@ -74,6 +79,7 @@ def load(request: LoadRequest) -> Any:
         merge_lora: None merges where nothing is lost; True merges or refuses; False attaches, and
             returns a ``PeftModel``.
         layout: the layout's name; detected when None.
+        key_mapping: regular expressions for the checkpoint's names, each with its replacement.
         checkpoint_sharding: how several files share the tensors, if that is ambiguous: whole
             tensors (``"layer"``), or one file for each rank (``"tp"``, ``"fsdp"``).
         model_class: a model class, an Auto class, or the name of one; by default the config's.
@@ -85,6 +91,7 @@ def load(request: LoadRequest) -> Any:
         weights: False gives initial weights, and reads no weight file.
         seed: for every value that is freshly initialised; by default they follow torch's seed.
         allow_missing: globs of parameters that may be initialised if absent or of another shape.
+        ignore_mismatched_sizes: whether any parameter may be initialised if it has another shape.
         freeze: globs of parameters that do not train.
         mmap: map unchanged tensors from their files: ``"auto"`` only where nothing rewrites them in
             place (the Hub cache, read-only mounts), True wherever possible, False never.
@@ -92,7 +99,10 @@ def load(request: LoadRequest) -> Any:
         check_memory: False loads a model that seems not to fit the memory, or its own files.
         progress: whether to show a bar; by default, if standard error is a terminal.
         plugins: objects to add to the installed plugins, or a `PluginManager` to replace them.
-        revision, subfolder, cache_dir, token, local_files_only: as in ``huggingface_hub``.
+        revision, subfolder, cache_dir, token, local_files_only, force_download: as in
+            ``huggingface_hub``.
+        variant: reads such files as ``model.fp16.safetensors`` instead of ``model.safetensors``.
+        use_safetensors: True reads only safetensors files, and False only others.
         trust_remote_code: whether Python files that come with the checkpoint may run.
 
     Raises:
@@ -136,7 +146,9 @@ def convert(
     `folder` may also name a file, such as ``model.gguf``, if a plugin writes that kind. Unless
     ``dtype=`` is given, each tensor keeps the dtype that it is stored in.
     """
-    request = make_request(source, options={"device": "cpu", "mmap": False, **options})
+    request = make_request(
+        source, known=UNPLACED_OPTIONS, options={"device": "cpu", "mmap": False, **options}
+    )
     if request.merge_lora is False:
         raise OptionError("convert writes one merged model, so merge_lora cannot be False.")
     plugins = manager_for(request.plugins)
@@ -172,7 +184,7 @@ def compare(
             `other` also takes ``device``, ``dtype``, ``model_class``, and those that are the same
             for any source, such as ``token``.
     """
-    request = make_request(source, options=options)
+    request = make_request(source, known=UNPLACED_OPTIONS, options=options)
     if request.strategies or not request.weights:
         raise OptionError("compare runs in one process on the checkpoint's weights.")
     if not all(isinstance(each, Lora) for each in request.loras):
@@ -185,7 +197,7 @@ def compare(
         raise OptionError(f"text must be a path, texts, ids or batches, not {text!r}.")
     second = request
     if other is not None:
-        own: dict[str, Any] = dict.fromkeys(("lora", "layout", "config"))
+        own: dict[str, Any] = dict.fromkeys(("lora", "layout", "config", "variant", "key_mapping"))
         second = dataclasses.replace(request.for_source(other), **own)
     return compare_loads(dataclasses.replace(request, quantize=None), second, text, tokens)
 
@@ -202,7 +214,8 @@ def load_into(module: M, source: str | os.PathLike[str] | nn.Module, **options: 
     part of either.
     """
     live = source if isinstance(source, nn.Module) else None
-    request = make_request(source if live is None else "the source model", options=options)
+    name = source if live is None else "the source model"
+    request = make_request(name, known=UNPLACED_OPTIONS, options=options)
     if not isinstance(module, nn.Module):
         raise OptionError(f"load_into needs a torch.nn.Module, not {type(module).__name__}.")
     request = with_rank(keep_device(request, module, leaves=["meta"]))
@@ -249,6 +262,7 @@ def adapt(tensors: Mapping[str, torch.Tensor], **options: Any) -> dict[str, torc
     """
     known = (
         "layout",
+        "key_mapping",
         "config",
         "model_class",
         "model_kwargs",

@@ -28,6 +28,7 @@ class Request:
     target: str
     headers: http.client.HTTPMessage
     sent: int = 0
+    body: bytes = b""
 
     @property
     def path(self):
@@ -46,6 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         owner, request = self.server.owner, Request(self.command, self.path, self.headers)
+        request.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         reply = owner.answer(request)
         reply = owner.meddle(request, reply) or reply
         body = b"" if self.command == "HEAD" else reply.body[: reply.cut]
@@ -60,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
             reply.hold.wait(120)
         self.close_connection = reply.cut is not None
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def handle(self):
         with suppress(ConnectionError):  # A client may hang up on a body that it does not want.

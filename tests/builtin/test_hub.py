@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import peft
@@ -662,3 +663,13 @@ def test_the_cache_is_mapped_by_its_id_and_by_its_path(hub):
     planned = loadstone.plan(REPO).mapped_bytes
     assert loadstone.report(loadstone.load(REPO)).mapped_bytes == planned > 0
     assert loadstone.plan(cached_weights(hub)[0].parent).mapped_bytes == planned
+
+
+def test_force_download_replaces_what_differs_from_the_hub(hub, models):
+    loadstone.load(REPO)
+    for name in (WEIGHTS, "config.json"):
+        (cached,) = Path(constants.HF_HUB_CACHE).glob(f"*/snapshots/*/{name}")
+        cached.write_bytes(bytes(cached.stat().st_size))
+    for _ in range(2):
+        assert_identical(loadstone.load(REPO, force_download=True), models.one.model)
+    assert hub.downloads() == [WEIGHTS] * 2

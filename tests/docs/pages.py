@@ -159,6 +159,7 @@ PAGES = {
     "docs/fine-tuning.md": _smol,
     "docs/formats.md": _formats,
     "docs/fsdp.md": _fsdp,
+    "docs/large-models.md": _smol,
     "docs/loading.md": _loading,
     "docs/lora.md": _lora,
     "docs/migrating.md": _migrating,

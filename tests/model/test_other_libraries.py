@@ -46,12 +46,12 @@ def test_overrides_take_effect_or_are_refused(vae):
             loadstone.load(vae, model_class=AutoencoderKL, **{option: {"shift_facter": 2.0}})
 
 
-def test_a_low_bit_one_counts_as_dense_and_refuses_its_own_save(vae, tmp_path):
+def test_a_low_bit_one_counts_as_dense_and_saves_itself(vae, tmp_path):
     model = loadstone.load(vae, model_class=AutoencoderKL, quantize="int4")
     assert model.num_parameters() == AutoencoderKL.from_pretrained(vae).num_parameters()
-    with pytest.raises(LoadstoneError, match="loadstone.save"):
-        model.save_pretrained(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    model.save_pretrained(tmp_path / "saved")
+    again = loadstone.load(tmp_path / "saved", model_class=AutoencoderKL)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
     loadstone.save(model, tmp_path / "out")
     again = loadstone.load(tmp_path / "out", model_class=AutoencoderKL)
     assert_identical(again, model)
@@ -93,8 +93,11 @@ def test_a_class_with_the_hubs_mixin(tmp_path, make):
     assert torch.equal(
         loadstone.load(tmp_path, model_class=type(original))(inputs), original(inputs)
     )
-    with pytest.raises(LoadstoneError, match="low-bit"):
-        loadstone.load_into(make(), tmp_path, quantize="int8").save_pretrained(tmp_path / "out")
+    (low_bit := loadstone.load_into(make(), tmp_path, quantize="int8")).save_pretrained(
+        tmp_path / "out"
+    )
+    again = loadstone.load(tmp_path / "out", model_class=type(original))
+    assert torch.equal(again(inputs), low_bit(inputs))
 
 
 def test_a_plain_class_gets_the_fields_that_it_names(tmp_path):

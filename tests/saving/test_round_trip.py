@@ -276,12 +276,13 @@ def test_a_shard_of_a_low_bit_folder_holds_the_same_values(
         loadstone.save(model, tmp_path / "part")
 
 
-def test_save_pretrained_points_to_save(llama, low_bit, tmp_path):
-    for model in (loadstone.load(llama, quantize="int8"), loadstone.load(low_bit)):
+def test_save_pretrained_writes_a_model_or_its_backbone(llama, low_bit, tmp_path):
+    for index, model in enumerate(
+        (loadstone.load(llama, quantize="int8"), loadstone.load(low_bit))
+    ):
         for part in (model, model.model):
-            with pytest.raises(LoadstoneError, match=r"loadstone\.save"):
-                part.save_pretrained(tmp_path / "out")
-            assert not list((tmp_path / "out").glob("*"))
+            part.save_pretrained(folder := tmp_path / f"{type(part).__name__}{index}")
+            assert torch.equal(outputs(loadstone.load(folder)), outputs(part))
 
 
 def test_a_part_of_a_low_bit_model_is_saved_as_its_own_class(llama, tmp_path):

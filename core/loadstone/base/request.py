@@ -13,6 +13,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from loadstone.base.checks import expect, expect_count, parse_globs
+from loadstone.base.device_map import CPU, accelerators_among, parse_device_map, parse_max_memory
 from loadstone.base.errors import OptionError, did_you_mean, without_secrets
 from loadstone.base.quantization import Quantization
 from loadstone.base.training import Training
@@ -38,12 +39,10 @@ _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Options of `from_pretrained` that go by another name here.
 _RENAMED_OPTIONS = {
     "torch_dtype": "dtype=",
-    "device_map": "device=",
     "quantization_config": "quantize=",
     "load_in_4bit": 'quantize="int4"',
     "load_in_8bit": 'quantize="int8"',
     "load_in_low_bit": "quantize=",
-    "ignore_mismatched_sizes": "allow_missing=",
     "num_labels": 'config={"num_labels": ...}',
 }
 
@@ -102,12 +101,15 @@ class LoadRequest:
 
     By the time a hook sees it, `source` is a string, `dtype` is ``"auto"`` or a dtype, `seed`
     is a number, and the globs are tuples. `quantization` and `strategies` give those two options
-    in one form.
+    in one form. A `device_map` of one device has become `device`.
     """
 
     source: str | os.PathLike[str]
     _: KW_ONLY
     device: str | int | torch.device = "auto"
+    device_map: str | int | torch.device | Mapping[str, str | int | torch.device] | None = None
+    max_memory: Mapping[Any, int | str] | None = None
+    offload_folder: str | os.PathLike[str] | None = None
     dtype: str | torch.dtype = "auto"
     quantize: str | Quantization | None = None
     dequantize: bool | Sequence[str] = False
@@ -116,6 +118,7 @@ class LoadRequest:
     lora: LoraOption | Sequence[LoraOption] | None = None
     merge_lora: bool | None = None
     layout: str | None = None
+    key_mapping: Mapping[str, str] | None = None
     checkpoint_sharding: Literal["layer", "tp", "fsdp"] | None = None
     model_class: type[Any] | str | None = None
     model_kwargs: Mapping[str, Any] | None = None
@@ -125,6 +128,7 @@ class LoadRequest:
     weights: bool = True
     seed: int = Unseeded()
     allow_missing: Sequence[str] = ()
+    ignore_mismatched_sizes: bool = False
     freeze: Sequence[str] = ()
     mmap: bool | Literal["auto"] = "auto"
     staging_bytes: int = 128 << 20
@@ -133,9 +137,12 @@ class LoadRequest:
     plugins: PluginManager | Sequence[object] | None = None
     revision: str | None = None
     subfolder: str | os.PathLike[str] | None = None
+    variant: str | None = None
+    use_safetensors: bool | None = None
     cache_dir: str | os.PathLike[str] | None = None
     token: str | bool | None = field(default=None, repr=False)
     local_files_only: bool = False
+    force_download: bool = False
     trust_remote_code: bool = False
     world_size: int = 1
     rank: int = 0
@@ -159,6 +166,7 @@ class LoadRequest:
             ("freeze", parse_globs("freeze", self.freeze)),
         ):
             object.__setattr__(self, option, parsed)
+        self._parse_placement()
         if not isinstance(self.dequantize, bool):
             object.__setattr__(self, "dequantize", parse_globs("dequantize", self.dequantize))
         for option, kinds, expected in (
@@ -171,6 +179,12 @@ class LoadRequest:
             ("weights", bool, "True or False"),
             ("check_memory", bool, "True or False"),
             ("local_files_only", bool, "True or False"),
+            ("force_download", bool, "True or False"),
+            ("ignore_mismatched_sizes", bool, "True or False"),
+            ("use_safetensors", bool | None, "True, False or None"),
+            ("variant", str | None, "a name such as 'fp16'"),
+            ("key_mapping", Mapping | None, "a dict from patterns to their replacements"),
+            ("offload_folder", str | os.PathLike | None, "a path"),
             ("trust_remote_code", bool, "True or False"),
             ("merge_lora", bool | None, "True, False or None"),
             ("round_activations", bool | None, "True, False or None"),
@@ -183,6 +197,8 @@ class LoadRequest:
             expect(option, value, isinstance(value, kinds), expected)
         if not isinstance(self.token, str | bool | None):
             raise OptionError("token must be a string, True or False.")
+        if self.force_download and self.local_files_only:
+            raise OptionError("force_download and local_files_only contradict each other.")
         expect("mmap", self.mmap, self.mmap in (True, False, "auto"), "True, False or 'auto'")
         sharding = self.checkpoint_sharding
         valid = sharding in (None, "layer", "tp", "fsdp")
@@ -200,6 +216,28 @@ class LoadRequest:
         expect_count("world_size", self.world_size, 1)
         expect_count("rank", self.rank, 0)
         expect("rank", self.rank, self.rank < self.world_size, f"below {self.world_size}")
+
+    def _parse_placement(self) -> None:
+        device, device_map = parse_device_map(self.device_map)
+        if (device or isinstance(device_map, dict)) and str(self.device) not in ("auto", device):
+            raise OptionError("device and device_map contradict each other. Give only one.")
+        limits = parse_max_memory(self.max_memory)
+        if device or isinstance(device_map, dict):
+            limits = None  # As in transformers, the limits only guide a policy.
+        device_map = device_map or ("auto" if limits else None)
+        vars(self).update(device=device or self.device, device_map=device_map, max_memory=limits)
+
+    @property
+    def main_device(self) -> str | int | torch.device:
+        """The device that takes the inputs, and that computes with any offloaded weights."""
+        places = self.device_map.values() if isinstance(self.device_map, dict) else self.max_memory
+        if places is None or self.device != "auto":
+            return self.device
+        return next(iter(accelerators_among(places)), CPU)
+
+    def without_device_map(self) -> LoadRequest:
+        device = self.main_device
+        return dataclasses.replace(self, device=device, device_map=None, max_memory=None)
 
     def for_source(self, source: str | os.PathLike[str]) -> LoadRequest:
         """A request for another source, with the same credentials, cache and plugins."""
@@ -257,15 +295,22 @@ _ALL_OPTIONS = [option.name for option in dataclasses.fields(LoadRequest)]
 PLAN_OPTIONS = tuple(name for name in _ALL_OPTIONS if name not in ("headers_only", "local_rank"))
 _ONLY_FOR_PLAN = ("world_size", "rank", "train", "memory")
 LOAD_OPTIONS = tuple(name for name in PLAN_OPTIONS if name not in _ONLY_FOR_PLAN)
+#: For the functions that make no model, or fill one that has its devices already.
+UNPLACED_OPTIONS = tuple(
+    name for name in LOAD_OPTIONS if name not in ("device_map", "max_memory", "offload_folder")
+)
 SOURCE_OPTIONS = (
     "checkpoint_sharding",
     "plugins",
     "progress",
     "revision",
     "subfolder",
+    "variant",
+    "use_safetensors",
     "cache_dir",
     "token",
     "local_files_only",
+    "force_download",
 )
 
 

@@ -7,11 +7,11 @@ from loadstone.base.errors import OptionError
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?)B|B)?\s*", re.IGNORECASE)
 
 
-def parse_bytes(option: str, value: object) -> int:
+def parse_bytes(option: str, value: object, minimum: int = 1) -> int:
     """A number of bytes, or a size such as ``"80GiB"`` (binary) or ``"80GB"`` (decimal)."""
     if isinstance(value, int | str) and (match := _SIZE.fullmatch(str(value))):
         power = "KMGT".index(match[2].upper()) + 1 if match[2] else 0
-        if count := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+        if (count := int(float(match[1]) * (1024 if match[3] else 1000) ** power)) >= minimum:
             return count
     raise OptionError(f"{option} must be a number of bytes or a size such as 80GiB, not {value!r}.")
 

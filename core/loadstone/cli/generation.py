@@ -1,4 +1,4 @@
-"""Text in, text out, for ``loadstone run``."""
+"""Text in, text out, for ``loadstone run`` and ``loadstone chat``."""
 
 from __future__ import annotations
 
@@ -17,16 +17,14 @@ from loadstone.plugins.hookspecs import hookimpl
 from loadstone.plugins.manager import manager_for
 
 
-class PromptTokenizer:
-    """A plugin that tokenizes the prompt while the plan is made, so that a model that could not
+class ModelTokenizer:
+    """A plugin that finds the tokenizer while the plan is made, so that a model that could not
     answer is refused before its weights are downloaded."""
 
-    def __init__(self, prompt: str, chat: bool):
-        self._prompt, self._chat = prompt, chat
-        self.tokenizer: Any = None
-        self.inputs: Any = None
-        self.room: int | None = None
-        self.seconds = 0.0
+    tokenizer: Any = None
+    #: The most tokens that the model takes, if it says.
+    context: int | None = None
+    seconds = 0.0
 
     @hookimpl
     def wrap_model(self, model: Any, request: LoadRequest) -> None:
@@ -34,7 +32,7 @@ class PromptTokenizer:
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise OptionError(
                 f"{type(model).__name__} does not generate text from text, which is all that "
-                "`run` does. Load it from Python, or choose another class with --model-class."
+                "this command does. Load it from Python, or choose another --model-class."
             )
         self.tokenizer = tokenizer = load_tokenizer(request, manager_for(request.plugins), model)
         if not set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab()):
@@ -42,6 +40,22 @@ class PromptTokenizer:
                 f"The tokenizer of {without_secrets(request.source)} has no vocabulary: a file "
                 "such as tokenizer.json is missing."
             )
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.check(model)
+        self.seconds += time.perf_counter() - started
+
+    def check(self, model: Any) -> None:
+        """Refuse what else the command cannot do with this model and tokenizer."""
+
+
+class PromptTokenizer(ModelTokenizer):
+    def __init__(self, prompt: str, chat: bool):
+        self._prompt, self._chat = prompt, chat
+        self.inputs: Any = None
+        self.room: int | None = None
+
+    def check(self, model: Any) -> None:
+        tokenizer, context = self.tokenizer, self.context
         if self._chat and tokenizer.chat_template:
             messages = [{"role": "user", "content": self._prompt}]
             self.inputs = tokenizer.apply_chat_template(
@@ -50,16 +64,12 @@ class PromptTokenizer:
         else:
             self.inputs = tokenizer(self._prompt, return_tensors="pt", return_token_type_ids=False)
         length = self.inputs["input_ids"].shape[1]
-        if context := getattr(model.config.get_text_config(), "max_position_embeddings", None):
-            if length >= context:
-                raise OptionError(
-                    f"The prompt has {length} tokens; the model takes {context} in all."
-                )
-            self.room = context - length
-        self.seconds += time.perf_counter() - started
+        if context and length >= context:
+            raise OptionError(f"The prompt has {length} tokens; the model takes {context} in all.")
+        self.room = context - length if context else None
 
 
-class _Streamer(TextStreamer):
+class Streamer(TextStreamer):
     """Prints text as it comes, and notes when each token did."""
 
     def __init__(self, tokenizer: Any):
@@ -74,21 +84,24 @@ class _Streamer(TextStreamer):
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
-def stream(
-    model: Any, prompt_tokenizer: PromptTokenizer, limit: int, temperature: float | None
-) -> str:
-    """Print the answer as it comes, and return a phrase on its speed."""
-    tokenizer = prompt_tokenizer.tokenizer
+def set_up_streaming(model: Any, tokenizer: Any, temperature: float | None) -> None:
     settings = model.generation_config
     settings.update(num_beams=1, max_length=None)
-    settings.max_new_tokens = min(limit, prompt_tokenizer.room or limit)
     if temperature is not None:
         settings.do_sample = temperature > 0
         settings.temperature = temperature or None
     if settings.pad_token_id is None:
         settings.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id
-    streamer = _Streamer(tokenizer)
     gc.freeze()  # A full collection would stall a token while it walks the imported libraries.
+
+
+def stream(
+    model: Any, prompt_tokenizer: PromptTokenizer, limit: int, temperature: float | None
+) -> str:
+    """Print the answer as it comes, and return a phrase on its speed."""
+    set_up_streaming(model, prompt_tokenizer.tokenizer, temperature)
+    model.generation_config.max_new_tokens = min(limit, prompt_tokenizer.room or limit)
+    streamer = Streamer(prompt_tokenizer.tokenizer)
     with torch.inference_mode():
         model.generate(**prompt_tokenizer.inputs.to(model.device), streamer=streamer)
 

@@ -23,6 +23,7 @@ Flags = dict[str, tuple[Any, str]]
 SOURCE_FLAGS: Flags = {
     "revision": (str, "A branch, tag or commit of a Hub repository."),
     "subfolder": (str, "The folder within the source."),
+    "variant": (str, "Read such files as model.fp16.safetensors."),
     "cache_dir": (str, "The Hub cache to use."),
     "token": (str, "A Hub token; by default HF_TOKEN or the saved login."),
     "local_files_only": (bool, "Use only what is in the cache."),
@@ -55,6 +56,11 @@ DEVICE_FLAGS: Flags = {
     "device": (str, "Where to load the model; by default the best device present."),
     "attn_implementation": (str, "Such as sdpa or eager."),
     "round_activations": (bool, "Let kernels round inputs to int8; by default with 16-bit dtypes."),
+}
+PLACEMENT_FLAGS: Flags = {
+    "device_map": (str, "auto, balanced, balanced_low_0, sequential, or a JSON object."),
+    "max_memory": (list[str], "PLACE=SIZE, such as 0=20GiB or cpu=8GiB. Repeatable."),
+    "offload_folder": (str, "Where to keep converted weights that go to the disk."),
 }
 _SPELLINGS = {
     "layout": ["--layout", "--from-layout"],
@@ -112,9 +118,16 @@ def _as_options(given: Options) -> Options:
         if not all(map(all, details["schemes"])):
             raise OptionError("--scheme must be GLOB=SCHEME, such as down_proj=int8.")
         options["quantize"] = Quantization(options["quantize"], **details)
-    if options.get("config", "").lstrip().startswith("{"):
-        try:
-            options["config"] = json.loads(options["config"])
-        except ValueError as error:
-            raise OptionError(f"--config is not valid JSON: {error}.") from error
+    for name in ("config", "device_map"):
+        if options.get(name, "").lstrip().startswith("{"):
+            try:
+                options[name] = json.loads(options[name])
+            except ValueError as error:
+                raise OptionError(
+                    f"--{name.replace('_', '-')} is not valid JSON: {error}."
+                ) from error
+    if "max_memory" in options:
+        options["max_memory"] = dict(each.rpartition("=")[::2] for each in options["max_memory"])
+        if "" in options["max_memory"]:
+            raise OptionError("--max-memory must be PLACE=SIZE, such as cpu=8GiB.")
     return options

@@ -1,6 +1,7 @@
 """Results go to standard output, and everything else to standard error."""
 
 import json
+import os
 import warnings
 from collections.abc import Sequence
 
@@ -32,7 +33,7 @@ def show_warnings_plainly() -> None:
 
 def show(*renderables: object) -> None:
     console = Console()
-    if not console.is_terminal:
+    if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = _PIPE_WIDTH
     console.print(*renderables)
 

@@ -14,6 +14,7 @@ from loadstone.cli.new_adapter import describes_adapter, parse_adapter
 from loadstone.cli.options import (
     DEVICE_FLAGS,
     MODEL_FLAGS,
+    PLACEMENT_FLAGS,
     PRECISION_FLAGS,
     SOURCE_FLAGS,
     Flags,
@@ -47,7 +48,13 @@ _TRAINING_FLAGS: Flags = {
 
 
 @with_options(
-    PRECISION_FLAGS, _PLAN_FLAGS, _TRAINING_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS
+    PRECISION_FLAGS,
+    _PLAN_FLAGS,
+    _TRAINING_FLAGS,
+    MODEL_FLAGS,
+    DEVICE_FLAGS,
+    PLACEMENT_FLAGS,
+    SOURCE_FLAGS,
 )
 def plan(
     source: Source,

@@ -16,6 +16,7 @@ from loadstone.base.units import format_bytes
 from loadstone.cli.options import (
     DEVICE_FLAGS,
     MODEL_FLAGS,
+    PLACEMENT_FLAGS,
     PRECISION_FLAGS,
     SOURCE_FLAGS,
     Options,
@@ -26,7 +27,7 @@ from loadstone.cli.options import (
 from loadstone.cli.output import print_status
 
 
-@with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, SOURCE_FLAGS)
+@with_options(PRECISION_FLAGS, MODEL_FLAGS, DEVICE_FLAGS, PLACEMENT_FLAGS, SOURCE_FLAGS)
 def run(
     source: Source,
     options: Options,

@@ -7,19 +7,20 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from threadpoolctl import ThreadpoolController
 
 from loadstone.devices.backend import Backend
 from loadstone.devices.upload import UploadStreams
-from loadstone.execution.readahead import ReadAhead, Span
+from loadstone.execution.readahead import ReadAhead
 from loadstone.execution.sinks import BLOCK_ELEMENTS, MemorySink, Sink, is_quantized_on
 from loadstone.files.file import File
 from loadstone.lazy.encoded import Encoded
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region, blocks
+from loadstone.lazy.spans import Span
 from loadstone.lazy.stored import Stored
 
 _MAX_THREADS = 32
@@ -40,11 +41,19 @@ Task = Callable[[], int | None]
 
 @dataclass(frozen=True)
 class Transfer:
-    """`block_bytes` is how much to move at once, where that takes no staging memory."""
+    """`block_bytes` is how much to move at once, where that takes no staging memory.
+
+    Progress counts it as `counts_as` bytes, and by default as those of its source.
+    """
 
     source: Node
     sink: Sink
     block_bytes: int | None = None
+    counts_as: int | None = None
+
+    @property
+    def total(self) -> int:
+        return self.source.nbytes if self.counts_as is None else self.counts_as
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ def execute(
     advance: Callable[[int], None],
     backend: Backend | None = None,
 ) -> None:
-    """Run transfers, and call `advance` on this thread with the source bytes that are done.
+    """Run transfers, and call `advance` on this thread with the bytes that are done.
 
     Transfers to `backend`'s device take the upload path that the backend asks for.
     """
@@ -132,7 +141,7 @@ def _run_uploads(
     threads, budget = _divide_staging(staging_bytes // 2, threads)
     with UploadStreams(backend, budget, threads) as streams, Workers(threads, advance) as workers:
         routed = [
-            Transfer(each.source, _UploadSink(each.sink, streams))
+            replace(each, sink=_UploadSink(each.sink, streams))
             if isinstance(each.sink, MemorySink) and each.sink.tensors[0].device == backend.device
             else each
             for each in transfers
@@ -145,7 +154,7 @@ def _run_on_host(transfer: Transfer, workers: Workers, budget: int) -> None:
     sink = transfer.sink
     assert isinstance(sink, MemorySink)
     copies = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in sink.tensors]
-    _run([Transfer(transfer.source, sink.into(copies))], workers, budget)
+    _run([replace(transfer, sink=sink.into(copies))], workers, budget)
     for target, values in zip(sink.tensors, copies, strict=True):
         target.copy_(values)
 
@@ -172,7 +181,7 @@ def _run_unsplit(transfer: Transfer, workers: Workers, budget: int) -> None:
     # A worker does the read, so that Ctrl-C still reaches this thread.
     loaded: list[Node] = []
     workers.run([lambda: loaded.append(_read_into_memory(transfer.source))])
-    workers.run(_tasks(Transfer(loaded.pop(), transfer.sink), budget))
+    workers.run(_tasks(Transfer(loaded.pop(), transfer.sink, None, transfer.total), budget))
 
 
 def _regions(transfer: Transfer, elements: int) -> Iterator[Region]:
@@ -200,8 +209,11 @@ def _tasks(transfer: Transfer, budget: int) -> Iterator[Task]:
     elif isinstance(source, Encoded) and not source.is_pending:
         # Stored codes take a byte each at most, so as many more of them fit in the cache.
         elements = min(_PLAIN_READ_ELEMENTS, ceiling)
+    moved, count = 0, math.prod(source.shape)
     for region in _regions(transfer, _grow(transfer, elements, ceiling)):
-        yield functools.partial(_move, transfer, region)
+        before, moved = moved, moved + region.numel
+        share = transfer.total * moved // count - transfer.total * before // count
+        yield functools.partial(_move, transfer, region, share)
 
 
 def _grow(transfer: Transfer, elements: int, ceiling: int) -> int:
@@ -219,9 +231,9 @@ def _grow(transfer: Transfer, elements: int, ceiling: int) -> int:
     return min(size for size in waste if waste[size] <= waste[elements] * 1.05)
 
 
-def _move(transfer: Transfer, region: Region) -> int:
+def _move(transfer: Transfer, region: Region, share: int) -> int:
     transfer.sink.move(transfer.source, region)
-    return transfer.source.nbytes * region.numel // math.prod(transfer.source.shape)
+    return share
 
 
 @functools.cache

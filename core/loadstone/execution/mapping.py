@@ -17,6 +17,14 @@ from loadstone.files.file import File
 from loadstone.files.mapped import Memory, advise, map_checked
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
+from loadstone.lazy.spans import spans_in_order
+
+
+def _extent(source: Node) -> tuple[File, int] | None:
+    """A stack can be mapped too, if its matrices follow each other in one file."""
+    extent = source.extent(Region.whole(source.shape))
+    spans = spans_in_order(source) if extent is None and len(source.shape) > 2 else None
+    return spans[0][:2] if spans and len(spans) == 1 else extent
 
 
 class MmapPolicy:
@@ -43,7 +51,7 @@ class MmapPolicy:
         return True
 
     def _find_span(self, source: Node) -> tuple[File, tuple[int, int]] | None:
-        if not self._mode or (extent := source.extent(Region.whole(source.shape))) is None:
+        if not self._mode or (extent := _extent(source)) is None:
             return None
         file, start = extent
         # Scales are held as bytes but read as the floats that were stored, so the widest counts.
@@ -84,7 +92,7 @@ class MappedFiles:
         return tensors if len(tensors) == len(sources) else []
 
     def _map(self, source: Node) -> torch.Tensor | None:
-        if (extent := source.extent(Region.whole(source.shape))) is None:
+        if (extent := _extent(source)) is None:
             return None
         file, offset = extent
         if file not in self._mappings:

@@ -23,9 +23,7 @@ import psutil
 from loadstone.files.disks import is_on_local_disk
 from loadstone.files.file import File
 from loadstone.files.mapped import Memory, advise, is_resident, map_file
-
-#: A file, an offset and a length.
-Span = tuple[File, int, int]
+from loadstone.lazy.spans import Span
 
 _THREADS = 8
 _CHUNK = 8 << 20

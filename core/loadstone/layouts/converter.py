@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from loadstone.base.errors import CheckpointError
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
+from loadstone.layouts.key_mapping import rename_keys
 from loadstone.layouts.merge_shards import ShardMerger, detect_sharding, refuse_flat_parameters
 from loadstone.layouts.steps import Layouts, StepHistory, Tensors, UnsuitedLayout
 from loadstone.model.conversions import apply_transformers_conversions
@@ -49,7 +50,7 @@ class LayoutConverter:
         self.checkpoint = checkpoint
         self.raw_config = checkpoint.config if given_config is None else given_config
         self.layouts = Layouts(plugins.adapt_state_dict(checkpoint, request))
-        self._reads_weights = request.weights
+        self._reads_weights, self._key_mapping = request.weights, request.key_mapping
         self.notes: tuple[str, ...] = ()
         self._decode_history = StepHistory()
         self._forced_layout = None if request.layout is None else self.layouts.find(request.layout)
@@ -76,6 +77,9 @@ class LayoutConverter:
         context = StepContext(self.checkpoint, ranks=ranks, quantization_config=self._quantization)
         tensors = history.run(self._decoders, "decode", tensors, context)
         self.notes = tuple(dict.fromkeys([*self.notes, *context.notes]))
+        if self._key_mapping:
+            tensors, before = rename_keys(tensors, self._key_mapping), tensors
+            history.record("key-mapping", before, tensors)
         return tensors
 
     def _find_quantization_config(self) -> Mapping[str, Any]:

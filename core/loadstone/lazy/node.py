@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
+from loadstone.base.readonly import ReadOnlyTensor
 from loadstone.files.file import File
 from loadstone.lazy.region import Region
 
@@ -97,7 +98,7 @@ class Node(ABC):
 
 
 class InMemory(Node):
-    """An ordinary tensor."""
+    """A model's tensor."""
 
     def __init__(self, tensor: torch.Tensor, name: str | None = None):
         super().__init__(tensor.shape, tensor.dtype)
@@ -105,7 +106,8 @@ class InMemory(Node):
         self.name = name
 
     def assemble(self, region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
-        return self.tensor[region.slices].cpu()
+        part = self.tensor[region.slices]
+        return (part._values() if isinstance(part, ReadOnlyTensor) else part).cpu()
 
 
 class Callback(Node):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from loadstone.lazy.computed import Bitcast, Product, cast
+from loadstone.lazy.computed import Bitcast, Mean, Product, cast
 from loadstone.lazy.node import InMemory, Node
 from loadstone.lazy.region import Region
 from loadstone.lazy.reshape import Reshape
@@ -35,6 +35,13 @@ def _reshape_rule(operator: Callable[..., torch.Tensor]) -> Callable[..., Node]:
 
 def _expand(source: Node, size: Sequence[int], **_: Any) -> Node:
     return Expand(source, meta_like(source).expand(size).shape)
+
+
+def _mean(source: Node, dims: Any, keepdim: bool = False, **options: Any) -> Node | None:
+    is_covered = keepdim and len(dims or ()) == 1 and source.dtype.is_floating_point
+    if not is_covered or options or not source.nbytes or not source.shape:
+        return None
+    return Mean(source, range(len(source.shape))[dims[0]])
 
 
 def _permute(source: Node, dims: Sequence[int]) -> Node:
@@ -162,6 +169,7 @@ RULES: dict[object, Callable[..., Node | list[Node] | None]] = {
     aten.flip.default: _flip,
     aten.index.Tensor: _index,
     aten.index_select.default: _index_select,
+    aten.mean.dim: _mean,
     aten.mm.default: _mm,
     aten.permute.default: _permute,
     aten.select.int: _select,

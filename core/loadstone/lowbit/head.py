@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from loadstone.base.readonly import ReadOnlyTensor, operand
 from loadstone.lowbit.module import needs_torch
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]
@@ -24,10 +25,12 @@ class Head(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, kernel = self.weight, self._kernel
         is_inference = not (self.training or torch.is_grad_enabled() or is_dynamo_compiling())
-        is_plain = type(weight) is nn.Parameter and self.bias is None
+        is_plain = (
+            type(weight) is nn.Parameter or isinstance(weight, ReadOnlyTensor)
+        ) and self.bias is None
         # The inputs are examined last, since torch.fx passes a proxy that cannot be.
         if kernel is not None and is_inference and is_plain and not needs_torch(input):
-            outputs = kernel(weight, input)
+            outputs = kernel(operand(weight), input)
             if outputs is not None:
                 return outputs
         return super().forward(input)

@@ -25,6 +25,7 @@ from transformers.pytorch_utils import Conv1D
 
 from loadstone.base.errors import LoadstoneError
 from loadstone.lowbit.adapted import LowBitStack
+from loadstone.lowbit.as_held import AsHeld
 from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.grouped import GroupedEncoding
 from loadstone.lowbit.listing import ListsWeights
@@ -138,6 +139,8 @@ class LowBit(ListsWeights):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._held:
             raise LoadstoneError(LowBitWeight._read_only_reason)
+        if name == "_hf_hook" and getattr(value, "offload", False):
+            value.weights_map = AsHeld(value.weights_map, self._held)
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
@@ -151,7 +154,16 @@ class LowBit(ListsWeights):
             self._held[name] = dataclasses.replace(held, dtype=target.dtype)
             if target.device != packed.device:  # Two GPUs of one type may differ in their kernels.
                 self.hold(name, _move(packed, target.device))
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        parts = {id(part) for name in self._held for part in self.packed(name).stored.values()}
+
+        def keeping_codes(tensor: torch.Tensor) -> torch.Tensor:
+            """``Module.type`` casts integers too."""
+            if id(tensor) not in parts:
+                return fn(tensor)
+            like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            return fn(tensor) if fn(like).dtype == tensor.dtype else tensor
+
+        super()._apply(keeping_codes, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

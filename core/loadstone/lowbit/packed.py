@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from loadstone.base.readonly import ReadOnlyTensor, operand
 from loadstone.lowbit.encoding import Fields, Packing
 from loadstone.lowbit.stack import StackEncoding, StackPacking, take_matrices
 
@@ -26,6 +27,11 @@ def stored_specs(packing: Packing, stack: tuple[int, ...]) -> Specs:
 def stored_bytes(packing: Packing, stack: tuple[int, ...]) -> int:
     specs = stored_specs(packing, stack).values()
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+
+
+def groups_in_use(ends: torch.Tensor) -> torch.Tensor:
+    """The indices of the groups that have any rows, given where each one's rows end."""
+    return ends.diff(prepend=ends.new_zeros(1)).nonzero().flatten()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,14 @@ class Packed:
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.stack, self.packing.rows, self.packing.columns
+
+    @property
+    def is_offloaded(self) -> bool:
+        return isinstance(next(iter(self.stored.values())), ReadOnlyTensor)
+
+    def fetched(self) -> Packed:
+        """An offloaded weight in ordinary tensors, as kernels need it."""
+        return replace(self, stored={key: operand(part) for key, part in self.stored.items()})
 
     def matrix(self, index: tuple[int, ...]) -> Packed:
         """One matrix of the stack, in its own encoding."""
@@ -146,6 +160,8 @@ class Packed:
 
     def linear(self, inputs: torch.Tensor, may_round: bool = False) -> torch.Tensor:
         """``inputs @ weight.T`` for one matrix, in the dtype of the inputs."""
+        if self.is_offloaded:
+            return self.fetched().linear(inputs, may_round)
         packing = self.packing
         self._check_inputs(inputs, packing.columns)
         if may_round and (outputs := packing.inference_linear(self.stored, inputs)) is not None:
@@ -173,6 +189,11 @@ class Packed:
         self._check_inputs(inputs, self.shape[-1 if transposed else -2])
         if ends.shape != self.stack:
             raise RuntimeError(f"{self.stack[0]} matrices were given {ends.numel()} offsets.")
+        if len(inputs) and self.is_offloaded:
+            used = groups_in_use(ends)
+            return self.pick_matrices(used).grouped_matmul(
+                inputs, ends[used], transposed, may_round
+            )
         if len(inputs):
             outputs = self.packing.grouped_linear(self.stored, inputs, ends, transposed, may_round)
             if outputs is not None:
@@ -201,6 +222,8 @@ class Packed:
 
     def transposed_linear(self, inputs: torch.Tensor) -> torch.Tensor:
         """``inputs @ weight`` for one matrix and 2-D inputs, which a backward pass needs."""
+        if self.is_offloaded:
+            return self.fetched().transposed_linear(inputs)
         if (product := self.packing.transposed_linear(self.stored, inputs)) is not None:
             return product.to(inputs.dtype)
         sum_dtype = torch.promote_types(inputs.dtype, torch.float32)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from loadstone.base.readonly import ReadOnlyTensor
+from loadstone.base.readonly import DenseView, ReadOnlyTensor
 from loadstone.lowbit.packed import Packed
 
 T = TypeVar("T")
@@ -79,39 +78,11 @@ class LowBitWeight(ReadOnlyTensor):
         rule = _RULES.get(str(func))
         if rule is not None and (result := rule(*args, **kwargs)) is not None:
             return result
-        return _run_dequantized(func, args, kwargs)
+        return _Dequantized.run(func, args, kwargs)
 
 
-class _DenseView(ReadOnlyTensor):
-    """The dequantized values of a view of a weight. A write to them would be lost."""
-
+class _Dequantized(DenseView):
     _read_only_reason = LowBitWeight._read_only_reason
-    _dense: torch.Tensor
-
-    @classmethod
-    def of(cls, dense: torch.Tensor) -> _DenseView:
-        view = cls._shell(dense.shape, dense.dtype, dense.device)
-        view._dense = dense.contiguous()
-        return view
-
-    def _values(self) -> torch.Tensor:
-        return self._dense
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._dense)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        cls._check_writes(func, args, kwargs or {})
-        return _run_dequantized(func, args, kwargs or {})
-
-
-def _run_dequantized(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(ReadOnlyTensor, lambda each: each._values(), (args, kwargs))
-    result = operator(*args, **kwargs)
-    return tree_map_only(torch.Tensor, _DenseView.of, result) if operator.is_view else result
 
 
 # Each rule keeps the weight packed, or returns None to have it dequantized.

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig, __version__
+from transformers.utils.import_utils import is_timm_available
 
 from loadstone.base.errors import CheckpointError, OptionError, did_you_mean, warn
 from loadstone.base.request import parse_dtype
@@ -23,7 +24,9 @@ _ROPE_SCALING = ("rope_scaling", "rope_parameters")
 
 
 def config_class(raw: Mapping[str, Any], where: str) -> type[PreTrainedConfig]:
-    model_type = raw.get("model_type")
+    model_type = raw.get("model_type", "timm_wrapper" if "pretrained_cfg" in raw else None)
+    if model_type == "timm_wrapper" and not is_timm_available():
+        raise OptionError(f"{where} is a timm model, which needs that library: pip install timm")
     if not isinstance(model_type, str):
         raise CheckpointError(
             f"The config of {where} has no model_type. Add it, or pass model_class=."

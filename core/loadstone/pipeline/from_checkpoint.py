@@ -111,7 +111,7 @@ def local_inputs(
             request, checkpoint, adapters = open_with_adapters(request, plugins, prebuilt is None)
         assert checkpoint is not None
         # One of several ranks may need only a part of the files, and a plan needs none.
-        if request.world_size == 1 and not request.headers_only:
+        if request.world_size == 1 and not request.headers_only and _reads_everything(request):
             files = weight_files(checkpoint).values()
     if request.quantize is not scheme:  # An adapter was trained on a quantized base.
         quantizer = plugins.quantize(request)
@@ -119,6 +119,13 @@ def local_inputs(
         return build_inputs(
             request, plugins, backend, quantizer, checkpoint, adapters, prebuilt, round_base
         )
+
+
+def _reads_everything(request: LoadRequest) -> bool:
+    """These options are for a model that is larger than memory, which is read only as it runs."""
+    return (
+        request.mmap is not True and request.device_map in (None, "auto") and not request.max_memory
+    )
 
 
 def open_with_adapters(

@@ -13,6 +13,7 @@ from loadstone.base.errors import OptionError
 from loadstone.base.request import LoadRequest
 from loadstone.model.holding import is_distributed
 from loadstone.model.slots import tied_slots
+from loadstone.offload.tensor import OffloadedTensor
 from loadstone.pipeline.report import find_report
 
 _DISTRIBUTED_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
@@ -20,6 +21,8 @@ _DISTRIBUTED_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", 
 
 def keep_device(request: LoadRequest, model: nn.Module, leaves: Collection[str]) -> LoadRequest:
     """With ``device="auto"`` a model stays where it is, unless it `leaves` that type of device."""
+    if any(isinstance(param, OffloadedTensor) for param in model.parameters()):
+        raise OptionError("This model has offloaded weights, which are read-only. Load it again.")
     if request.device != "auto":
         return request
     report = find_report(model)

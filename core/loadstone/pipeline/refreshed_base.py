@@ -102,7 +102,7 @@ class RefreshedBase:
             return replace(loaded, record=replace(record, quantize=self._verified(self._options)))
         by_name = Quantization(encodings[0].name.partition("/")[0])
         options = self._verified(self._options) or self._verified(by_name)
-        return options and replace(loaded, record=replace(record, quantize=options))
+        return replace(loaded, record=replace(record, quantize=options)) if options else None
 
     def _verified(self, options: Quantization | None) -> Quantization | None:
         """Options like these with which a load gives the model's encodings, if there are any."""

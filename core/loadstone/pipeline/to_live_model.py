@@ -21,7 +21,8 @@ from loadstone.pipeline.downloads import Downloads
 from loadstone.pipeline.live_model import LiveModel
 from loadstone.pipeline.refreshed_base import RefreshedBase
 from loadstone.pipeline.report import attach_report, find_report
-from loadstone.pipeline.to_model import mixed_on_failure, transfer_into
+from loadstone.pipeline.to_memory import transfer_into
+from loadstone.pipeline.to_model import mixed_on_failure
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job
 from loadstone.planning.memory import check_memory
@@ -78,7 +79,7 @@ class ToLiveModel:
         request, backend = self._inputs.request, self._inputs.backend
         windows = BlockReader(backend.device.type == "cpu" and request.mmap)
         transfers = [transfer_into(j, self._resident(j).tensors, backend, windows) for j in jobs]
-        total = sum(job.source.nbytes for job in jobs)
+        total = sum(transfer.total for transfer in transfers)
         # Bytes that are read straight into a tensor would escape autograd's check for changes.
         torch.autograd.graph.increment_version([t for j in jobs for t in self._resident(j).tensors])
         with (

@@ -9,22 +9,16 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedModel
 
-from loadstone.base.errors import LoadstoneError, ResourceError
+from loadstone.base.device_map import DISK
+from loadstone.base.errors import LoadstoneError
 from loadstone.base.request import matches_glob
-from loadstone.base.units import format_bytes
 from loadstone.devices.backend import Backend
-from loadstone.execution import huge_pages
-from loadstone.execution.block_reader import BlockReader
 from loadstone.execution.checksums import check_read
-from loadstone.execution.executor import Transfer, execute, spans_of
 from loadstone.execution.mapping import MappedFiles
 from loadstone.execution.progress import progress_bar
-from loadstone.execution.readahead import ReadAhead
-from loadstone.execution.sinks import DenseSink, PackedSink
 from loadstone.lora.save.hooks import remember_base
 from loadstone.lowbit.head import give_kernel
 from loadstone.lowbit.module import make_low_bit
-from loadstone.lowbit.packed import Packed, stored_specs
 from loadstone.model import bridge
 from loadstone.model.from_pretrained import load_extras
 from loadstone.model.holding import record_ranks, record_shard
@@ -34,14 +28,18 @@ from loadstone.pipeline.context import LoadContext
 from loadstone.pipeline.destination import Result
 from loadstone.pipeline.downloads import Downloads
 from loadstone.pipeline.report import attach_report
+from loadstone.pipeline.to_memory import ToMemory
+from loadstone.pipeline.to_offload import check_offload_space, fits_in_page_cache, offload
 from loadstone.planning.inputs import LoadInputs
-from loadstone.planning.jobs import Job, stored_as_held
+from loadstone.planning.jobs import Job
 from loadstone.planning.matching import check_nothing_is_left_empty
-from loadstone.planning.memory import check_memory
+from loadstone.planning.memory import check_memory, check_placed_memory
+from loadstone.planning.offloading import count_bytes
 from loadstone.planning.planner import BoundPlan
 from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.strategy import ModelChange
 from loadstone.saving.deferred_checks import defer_checks
+from loadstone.saving.model_methods import give_methods
 from loadstone.saving.source_record import SourceRecord, record_source, remember_source
 
 _MIXED = "The model now holds a mix of old and new weights. Fill it again before you use it."
@@ -59,10 +57,17 @@ class ToModel:
 
     def check(self, plan: BoundPlan) -> None:
         backend, jobs = self._inputs.backend, plan.jobs
-        if self._inputs.request.check_memory:
-            held = sum(job.entry.memory_bytes for job in jobs if job.target is not None)
-            offloaded = sum(job.entry.memory_bytes for job in jobs if job.device != backend.device)
-            check_memory(plan.summary, backend, held, offloaded)
+        check_offload_space(jobs, self._inputs)
+        if not self._inputs.request.check_memory:
+            return
+        if plan.summary.device_map is not None:
+            backends = [backend, *(job.place.backend for job in jobs if job.place)]
+            accelerators = {str(b.device): b for b in backends if b.device.type != "cpu"}
+            check_placed_memory(plan.summary, accelerators)
+            return
+        held = count_bytes(job for job in jobs if job.target is not None)
+        offloaded = count_bytes(job for job in jobs if job.device != backend.device)
+        check_memory(plan.summary, backend, held, offloaded)
 
     def prepare(self, plan: BoundPlan) -> None:
         """On the meta device, put in low-bit modules and shards, and apply the plugins' changes."""
@@ -80,48 +85,46 @@ class ToModel:
         check_nothing_is_left_empty(self._model, planned)
 
     def fill(self, jobs: Sequence[Job], downloads: Downloads) -> None:
-        """Map or stream these weights, and bind them to their modules, which can then run.
+        """Map, stream or offload the weights, and bind them to their modules."""
+        request, main = self._inputs.request, self._inputs.backend
+        offloaded = [job for job in jobs if job.is_offloaded]
+        is_cached = not offloaded or fits_in_page_cache(jobs)
+        by_device: dict[torch.device, tuple[Backend, list[Job]]] = {main.device: (main, [])}
+        for job in (job for job in jobs if not job.is_offloaded):
+            backend = job.place.backend if job.place else main
+            by_device.setdefault(backend.device, (backend, []))[1].append(job)
 
-        It may be called for a part of the jobs at a time, such as those of one block of layers.
-        """
-        request, backend = self._inputs.request, self._inputs.backend
-        windows = BlockReader(backend.device.type == "cpu" and request.mmap)
-        tensors: dict[int, list[torch.Tensor]] = {}
+        def to_memory(backend: Backend, some: Sequence[Job]) -> ToMemory:
+            return ToMemory(some, backend, request, downloads, self._mappings)
 
-        def allocate(index: int) -> Transfer:
-            tensors[index], transfer = _allocate_job(jobs[index], backend, windows)
-            return transfer
-
-        copied = [allocate(index) for index, job in enumerate(jobs) if not job.entry.mapped]
-        transfers = downloads.finish_while_running(copied)
-        for index, job in enumerate(jobs):
-            if job.entry.mapped:
-                tensors[index] = self._mappings.tensors(stored_as_held(job.source, job.packing))
-                if not tensors[index]:  # The system refused the mapping.
-                    transfers.append(allocate(index))
-
-        mapped = (span for job in jobs if job.entry.mapped for span in spans_of(job.source))
-        total = sum(job.source.nbytes for job in jobs)
+        streams = [(some, to_memory(backend, some)) for backend, some in by_device.values()]
+        total = sum(job.entry.read_bytes for job in jobs if job.spans is None)
         with (
             mixed_on_failure(self._is_in_place(jobs)),
-            ReadAhead(mapped) as ahead,
             progress_bar("Loading", total, request.progress, self._context.group) as advance,
         ):
-            execute(transfers, request.staging_bytes, advance, backend)
-            ahead.finish()
-            advance(total - sum(transfer.source.nbytes for transfer in transfers))
-            windows.check()
-        backend.synchronize()
-        for index, job in enumerate(jobs):
-            _bind(job, tensors[index])
+            filled = [
+                pair for some, to in streams for pair in zip(some, to.run(advance), strict=True)
+            ]
+            if offloaded:
+                stand_ins = offload(
+                    offloaded,
+                    self._inputs,
+                    lambda some: to_memory(main, some).run(advance),
+                    is_cached,
+                )
+                filled += zip(offloaded, stand_ins, strict=True)
+        for job, tensors in filled:
+            _bind(job, tensors)
 
     def finish(self, plan: BoundPlan) -> Result:
         """Apply the changes that need the weights, check what was read, and attach the report."""
         inputs, group = self._inputs, self._context.group
         loaded = [getattr(job.param.module, job.param.attribute) for job in plan.jobs]
         rebind(self._model, dict(zip(map(id, self._empty), loaded, strict=True)))
+        devices = {entry.name: entry.device for entry in plan.summary.entries}
         for slots in tied_slots(self._model, saved=False):
-            assign(slots, slots[0].get().to(inputs.backend.device))
+            assign(slots, slots[0].get().to(devices.get(slots[0].name) or inputs.backend.device))
         group.barrier()
         self._apply(claim for claim in plan.changes if claim.answer.stage == "loaded")
         # This follows the changes, which may know a plain head by its class.
@@ -129,6 +132,11 @@ class ToModel:
         rounds = any(job.entry.inference_dtype for job in plan.jobs)
         if kernel is not None and rounds and isinstance(model, PreTrainedModel):
             give_kernel(model.get_output_embeddings(), kernel)
+        if len(places := set((plan.summary.device_map or {}).values())) > 1 or DISK in places:
+            # accelerate takes a second to import, and most loads have no use for it.
+            from loadstone.model.device_hooks import dispatch
+
+            dispatch(model, plan.summary.device_map or {})
         if not inputs.values_from_model:
             # This comes after the changes, since attaching an adapter reads its file.
             with mixed_on_failure(self._is_in_place(plan.jobs)):
@@ -139,6 +147,7 @@ class ToModel:
         report = self._context.clock.report(dataclasses.replace(plan.summary, notes=notes))
         attach_report(inputs.model, report)
         self._record_for_save(plan)
+        give_methods(inputs.model)
         if not inputs.prebuilt:
             self._model.eval()
             if inputs.request.weights:
@@ -184,7 +193,8 @@ def _prepare_slot(job: Job, freeze: Sequence[str]) -> None:
         return
     if spec.shards or (slots[0].get().is_meta and slots[0].get().dtype != param.dtype):
         assign(slots, torch.empty(spec.shape, dtype=param.dtype, device="meta"))
-    if not param.is_buffer and any(matches_glob(slot.name, freeze) for slot in slots):
+    is_frozen = job.is_offloaded or any(matches_glob(slot.name, freeze) for slot in slots)
+    if is_frozen and not param.is_buffer:
         slots[0].get().requires_grad_(False)
 
 
@@ -207,33 +217,6 @@ def _bind(job: Job, tensors: Sequence[torch.Tensor]) -> None:
         assign(slots, tensor)
 
 
-def _allocate_job(
-    job: Job, backend: Backend, windows: BlockReader
-) -> tuple[list[torch.Tensor], Transfer]:
-    """A job's final tensors, still uninitialised, and the transfer that fills them."""
-    if job.packing is not None:
-        specs = stored_specs(job.packing, job.source.shape[:-2]).values()
-        tensors = [_allocate(job, backend, *spec) for spec in specs]
-    elif job.target is not None:
-        tensors = [job.target]
-    else:
-        tensors = [_allocate(job, backend, job.source.shape, job.param.dtype)]
-    return tensors, transfer_into(job, tensors, backend, windows)
-
-
-def transfer_into(
-    job: Job, tensors: Sequence[torch.Tensor], backend: Backend, windows: BlockReader
-) -> Transfer:
-    """A low-bit weight has one of the `tensors` for each spec of its packing."""
-    source, name, packing = job.source, job.param.name, job.packing
-    if packing is None:
-        return Transfer(source, DenseSink(name, tensors[0], backend.upload, windows.read))
-    packed = Packed(packing, dict(zip(packing.specs(), tensors, strict=True)), source.shape[:-2])
-    first, columns = job.first_column, packing.columns
-    cut = None if columns == source.shape[-1] else (first, first + columns)
-    return Transfer(source, PackedSink(name, backend.upload, packed, cut, read=windows.read))
-
-
 @contextmanager
 def mixed_on_failure(is_in_place: bool = True) -> Iterator[None]:
     """Say in any error that the caller's own tensors have been written to."""
@@ -245,17 +228,3 @@ def mixed_on_failure(is_in_place: bool = True) -> Iterator[None]:
         elif is_in_place:
             error.add_note(_MIXED)
         raise
-
-
-def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    try:
-        if job.device == backend.device and backend.allocate is not None:
-            return backend.allocate(shape, dtype)
-        if job.device.type == "cpu":
-            return huge_pages.allocate(shape, dtype)
-        return torch.empty(shape, dtype=dtype, device=job.device)
-    except (MemoryError, RuntimeError) as error:
-        raise ResourceError(
-            f"Cannot allocate {format_bytes(job.entry.memory_bytes)} on {job.device} for "
-            f"{job.param.name}: {error}"
-        ) from error

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from loadstone.base.errors import CheckpointError, OptionError, without_secrets
+from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, without_secrets
 from loadstone.base.request import LoadRequest
 from loadstone.checkpoint import Checkpoint
 from loadstone.files.folder import Folder
 from loadstone.files.jsonfile import parse_json, read_json
 from loadstone.layouts.converter import LayoutConverter
-from loadstone.model import bridge
+from loadstone.model import bridge, classes
 from loadstone.model.config import config_class, drop_mlx_field, parse_config, refuse_misspelt
 from loadstone.model.remote_code import RemoteCode
 from loadstone.model.size_limit import SizeLimit
@@ -105,6 +107,29 @@ def make_config(
             vars(part).pop(stale, None)
         drop_mlx_field(vars(part))
     return config
+
+
+def with_constructor_keywords(
+    request: LoadRequest, converter: LayoutConverter, remote: RemoteCode, asked: type[Any] | None
+) -> LoadRequest:
+    """As in transformers, an override that only the class's constructor names goes to that."""
+    overrides, raw = _overrides(request), converter.raw_config or {}
+    if asked is None or not raw or overrides.keys() <= raw.keys():
+        return request
+    try:
+        config = make_config(dataclasses.replace(request, config=None), converter, remote, asked)
+        if bridge.is_auto_class(asked):
+            task = asked.__name__
+            asked = remote.load(task) if task in remote else classes.from_auto(asked, config)
+    except LoadstoneError:
+        return request  # The overrides may be what makes this config valid.
+    named = inspect.signature(asked.__init__).parameters
+    moved = {k: v for k, v in overrides.items() if k in named and not hasattr(config, k)}
+    if not moved:
+        return request
+    kept = {key: value for key, value in overrides.items() if key not in moved}
+    keywords = {**moved, **(request.model_kwargs or {})}
+    return dataclasses.replace(request, config=kept or None, model_kwargs=keywords)
 
 
 def has_config(request: LoadRequest, converter: LayoutConverter) -> bool:

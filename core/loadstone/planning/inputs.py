@@ -37,6 +37,7 @@ from loadstone.planning.config import (
     make_config,
     remote_code,
     set_up_generation,
+    with_constructor_keywords,
 )
 from loadstone.planning.model_class import fit_model
 from loadstone.planning.resident import Resident
@@ -135,6 +136,7 @@ def build_inputs(
     if isinstance(prebuilt, PreTrainedModel):
         config = prebuilt.config
     elif asked is None or issubclass(asked, PreTrainedModel) or bridge.is_auto_class(asked):
+        request = with_constructor_keywords(request, converter, remote, asked)
         config = make_config(request, converter, remote, asked)
     elif converter.layout.answer.then and has_config(request, converter):
         config = make_config(request, converter, remote)  # Only the layout's steps need it.

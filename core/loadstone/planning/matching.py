@@ -34,6 +34,7 @@ class Match:
     source: Node
     origin: Origin
     copies: dict[str, Node]
+    mismatched_shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def match(inputs: LoadInputs) -> Matching:
     unused = [n for n in tensors if n not in known and n not in computed and not is_ignored(n)]
 
     copies: dict[str, dict[str, Node]] = {}
-    missing_slots, replaced, problems = [], [], []
+    replaced: dict[str, tuple[int, ...]] = {}
+    missing_slots, problems = [], []
     for slots in groups:
         found = {slot.name: node_of(tensors[slot.name]) for slot in slots if slot.name in tensors}
         mismatches = [
@@ -60,16 +62,27 @@ def match(inputs: LoadInputs) -> Matching:
             for name in found
             if (mismatch := _mismatch(name, found[name], slots[0], unused))
         ]
+        shapes = [node.shape for node in found.values() if node.shape != slots[0].get().shape]
+        # A packed tensor of an unknown scheme has another shape too, and is no resize.
+        is_resized = shapes and all(node.dtype.is_floating_point for node in found.values())
         if found and not mismatches:
             copies[slots[0].name] = found
-        elif any(matches_glob(slot.name, request.allow_missing) for slot in slots):
-            replaced += [slots[0].name] if mismatches else []
+        elif (is_resized and request.ignore_mismatched_sizes) or any(
+            matches_glob(slot.name, request.allow_missing) for slot in slots
+        ):
+            if mismatches:
+                replaced[slots[0].name] = (*shapes, next(iter(found.values())).shape)[0]
         elif mismatches:
             problems += mismatches
         elif request.weights:
             missing_slots.append(slots)
 
-    is_optional = bridge.optional_in_checkpoints(model)
+    is_optional, is_unread = (
+        bridge.optional_in_checkpoints(model),
+        bridge.unread_in_inference(model),
+    )
+    unread = [slots[0].name for slots in missing_slots if is_unread(slots[0].name)]
+    missing_slots = [slots for slots in missing_slots if slots[0].name not in unread]
     required = [
         slots for slots in missing_slots if not any(is_optional(slot.name) for slot in slots)
     ]
@@ -86,7 +99,8 @@ def match(inputs: LoadInputs) -> Matching:
         if found := copies.get(slots[0].name, {}):
             results.append(Match(slots, next(iter(found.values())), "checkpoint", found))
         elif not inputs.resident:
-            results.append(Match(slots, values[slots[0].name], "initialised", {}))
+            name = slots[0].name
+            results.append(Match(slots, values[name], "initialised", {}, replaced.get(name)))
 
     # What the class computes for itself, such as fixed position tables, needs no warning.
     learned = [slots[0].name for slots in missing_slots if slots[0].get().requires_grad]
@@ -100,6 +114,11 @@ def match(inputs: LoadInputs) -> Matching:
         warnings.append(
             f"{inputs.checkpoint.name} has no values for {join_names(initialised)}, which "
             f"{type(model).__name__} has initialised afresh. Train the model before using it."
+        )
+    if unread and not inputs.resident:
+        warnings.append(
+            f"{inputs.checkpoint.name} has no values for {join_names(unread)}, which have been "
+            "initialised afresh. Inference does not depend on them."
         )
     unused = [origin for name in unused for origin in node_of(tensors[name]).leaf_names() or [name]]
     if unused:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 import psutil
 
+from loadstone.base.device_map import CPU, DISK
 from loadstone.base.errors import ResourceError
 from loadstone.base.launchers import launch_info
 from loadstone.base.units import format_bytes
@@ -33,6 +34,22 @@ def check_memory(plan: Plan, backend: Backend, held: int = 0, offloaded: int = 0
     if free is not None and owned > free:
         raise _refusal(plan, f"{format_bytes(owned)} on {plan.device}", free, "")
 
+    _check_host(plan, on_host)
+
+
+def check_placed_memory(plan: Plan, backends: Mapping[str, Backend]) -> None:
+    """`check_memory` for a device map. `backends` has each accelerator by its place's name."""
+    sizes = plan.device_bytes
+    for place, backend in backends.items():
+        needed = sizes.get(place, 0) + plan.prefetch_bytes * (place == plan.device)
+        if (free := backend.free_memory()) is not None and needed > free:
+            raise _refusal(plan, f"{format_bytes(needed)} on {place}", free, "")
+    staging = min(plan.staging_bytes, 2 * (plan.read_bytes + plan.weight_bytes))
+    passing = max(staging + plan.unsplit_bytes, plan.prefetch_bytes * (DISK in sizes))
+    _check_host(plan, sizes.get(CPU, 0) - plan.mapped_bytes + passing)
+
+
+def _check_host(plan: Plan, on_host: int) -> None:
     available, limit = available_memory()
     if on_host > available:
         raise _refusal(plan, format_bytes(on_host), available, limit)
@@ -65,7 +82,7 @@ def _refusal(plan: Plan, need: str, available: int, limit: str) -> ResourceError
     return ResourceError(
         f"Loading {plan.source} needs {need}, and {format_bytes(available)} of memory is "
         f"available{limit}.{mapping if plan.mappable_bytes else ''} Use quantize= or a smaller "
-        "dtype=, or pass check_memory=False to try anyway."
+        "dtype=, offload with device_map='auto', or pass check_memory=False to try anyway."
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from rich.console import Console, Group
 from rich.text import Text
 
+from loadstone.base.device_map import CPU, DISK
 from loadstone.base.display import facts, printable, table
 from loadstone.base.units import format_bytes
 from loadstone.lazy.region import Region
@@ -31,6 +32,7 @@ class PlanEntry:
         shape: its whole shape.
         dtype: the name of its dtype, or of the dtype that a low-bit weight stands for.
         origin: the checkpoint, the class's initialiser or its own computation, or an adapter.
+        mismatched_shape: the checkpoint's, if it is initialised because that shape differs.
         sources: the checkpoint tensors that it is made from.
         steps: the layout steps that changed them.
         region: the part that this rank keeps, or the box around it if it is in several spans.
@@ -42,6 +44,7 @@ class PlanEntry:
         compute_dtype: the dtype in which that computes.
         inference_dtype: what a quicker kernel rounds its inputs to, if one serves inference.
         dense_reason: why a weight stays dense although quantization was asked for.
+        device: where a device map keeps it, such as ``"cuda:1"``, ``"cpu"`` or ``"disk"``.
         mapped: whether it is mapped from its file rather than copied.
         read_bytes: the checkpoint bytes that it needs.
         memory_bytes: the memory that it takes once loaded.
@@ -53,6 +56,7 @@ class PlanEntry:
     shape: tuple[int, ...]
     dtype: str
     origin: Literal["checkpoint", "initialised", "computed", "adapter"]
+    mismatched_shape: tuple[int, ...] | None = None
     sources: tuple[str, ...] = ()
     steps: tuple[str, ...] = ()
     region: Region
@@ -64,6 +68,7 @@ class PlanEntry:
     compute_dtype: str | None = None
     inference_dtype: str | None = None
     dense_reason: str | None = None
+    device: str | None = None
     mapped: bool = False
     read_bytes: int = 0
     memory_bytes: int
@@ -100,6 +105,10 @@ class Plan:
     training: TrainingMemory | None = None
     #: The bytes that ``memory=`` gave.
     memory_limit: int | None = None
+    #: The place of each module, if ``device_map=`` or ``max_memory=`` was given.
+    device_map: Mapping[str, str] | None = None
+    #: The memory for the offloaded block that computes, and for the next one.
+    prefetch_bytes: int = 0
 
     def __getitem__(self, name: str) -> PlanEntry:
         for entry in self.entries:
@@ -129,6 +138,14 @@ class Plan:
         return sum(entry.memory_bytes for entry in self.entries if entry.mapped)
 
     @property
+    def device_bytes(self) -> dict[str, int]:
+        """The part of `weight_bytes` that each device holds, or the disk."""
+        sizes: dict[str, int] = defaultdict(int)
+        for entry in self.entries:
+            sizes[entry.device or self.device] += entry.memory_bytes
+        return dict(sizes)
+
+    @property
     def unsplit_bytes(self) -> int:
         """The largest read that cannot be split into blocks."""
         return max((entry.unsplit_bytes for entry in self.entries), default=0)
@@ -136,7 +153,8 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         """The most memory that the load needs."""
-        loading = self.weight_bytes + self.staging_bytes
+        in_memory = self.weight_bytes - self.device_bytes.get(DISK, 0)
+        loading = in_memory + max(self.staging_bytes, self.prefetch_bytes)
         return max(loading, self.calibration_bytes) + self.unsplit_bytes
 
     @property
@@ -145,7 +163,10 @@ class Plan:
         if self.device == "cpu":
             loading = self.peak_bytes
         else:  # Staging is in the CPU's memory, and so may some weights be.
-            weights = self.training.weight_bytes if self.training else self.weight_bytes
+            sizes = self.device_bytes
+            sizes[self.device] = sizes.get(self.device, 0) + self.prefetch_bytes
+            weights = max(size for place, size in sizes.items() if place not in (CPU, DISK))
+            weights = self.training.weight_bytes if self.training else weights
             loading = max(weights, self.calibration_bytes)
         return max(loading, self.training.peak_bytes if self.training else 0)
 
@@ -159,6 +180,7 @@ class Plan:
         totals = ("read_bytes", "weight_bytes", "mapped_bytes", "unsplit_bytes", "peak_bytes")
         data = dataclasses.asdict(self) | {total: getattr(self, total) for total in totals}
         data |= {"needed_bytes": self.needed_bytes, "fits": self.fits}
+        data |= {"device_bytes": self.device_bytes}
         for entry in data["entries"]:
             entry.update({key: entry[key]["bounds"] for key in ("region", "region_read")})
         return data
@@ -253,6 +275,7 @@ def _notes(entry: PlanEntry) -> str:
         "dequantized" if entry.kernel == "dequantize" else "",
         f"tied to {', '.join(_INDEX.sub('#', name) for name in entry.tied[:2])}" * bool(entry.tied),
         entry.shard or "",
+        f"on {entry.device}" if entry.device else "",
         "mapped" * entry.mapped,
         *entry.steps,
     ]
@@ -277,10 +300,13 @@ def _heading(plan: Plan) -> list[tuple[str, str]]:
 
 
 def _totals(plan: Plan) -> list[tuple[str, str]]:
-    parts = [f"{format_bytes(plan.weight_bytes)} of weights"]
+    sizes = plan.device_bytes
+    parts = [f"{format_bytes(plan.weight_bytes - sizes.get(DISK, 0))} of weights"]
     if plan.mapped_bytes:
         parts[0] += f" ({format_bytes(plan.mapped_bytes)} mapped)"
-    if plan.staging_bytes:
+    if plan.prefetch_bytes > plan.staging_bytes:
+        parts.append(f"{format_bytes(plan.prefetch_bytes)} for offloaded blocks")
+    elif plan.staging_bytes:
         parts.append(f"{format_bytes(plan.staging_bytes)} of staging")
     if plan.unsplit_bytes:
         parts.append(f"{format_bytes(plan.unsplit_bytes)} that cannot be split")
@@ -290,6 +316,8 @@ def _totals(plan: Plan) -> list[tuple[str, str]]:
         ("To read", format_bytes(plan.read_bytes)),
         ("Memory", f"{format_bytes(plan.peak_bytes)} at most: {' + '.join(parts)}"),
     ]
+    if plan.device_map is not None:
+        lines.append(("Places", ", ".join(f"{format_bytes(n)} on {at}" for at, n in sizes.items())))
     if isinstance(plan, Report):
         lines.append(("Seconds", ", ".join(f"{k} {v:.2f}" for k, v in plan.timings.items())))
     return lines

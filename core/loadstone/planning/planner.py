@@ -26,9 +26,11 @@ from loadstone.planning.calibration import plan_calibration
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job, make_job
 from loadstone.planning.matching import Match, check_nothing_is_left_empty, match
+from loadstone.planning.offloading import check_offload_folder, count_bytes, offloaded_blocks
 from loadstone.planning.peaks import find_peaks
+from loadstone.planning.placement import Placement, place_parameters
 from loadstone.planning.plan import Plan, PlanEntry
-from loadstone.planning.precision import choose_encodings
+from loadstone.planning.precision import choose_encodings, round_as_quantizers_do
 from loadstone.planning.sharding import shard_spec
 from loadstone.plugins.claims import Claim
 from loadstone.plugins.param import Param
@@ -69,6 +71,7 @@ def make_plan(
         if not any(matches_glob(name, [pattern]) for p in params for name in (p.name, *p.tied)):
             raise OptionError(f"freeze has {pattern!r}, which matches no parameter.")
     choices, notes = choose_encodings(inputs, params, matches)
+    matches = round_as_quantizers_do(inputs, params, matches, choices)
     for index, param in enumerate(params):
         if calibrated and (values := calibrated.get(param.name)):
             source = columns_last(values, param.column_dim)  # Swapping two dims is its own inverse.
@@ -99,12 +102,17 @@ def make_plan(
     on_cpu = inputs.backend.device.type == "cpu" and not inputs.backend.offloads
     mmap_policy = MmapPolicy(request.mmap if on_cpu and not inputs.resident else False, low_bit)
     peaks = find_peaks(params, matches)
+    described = list(itertools.zip_longest(params, matches, specs, choices))
+    placement = place_parameters(
+        inputs, lambda: [make_job(inputs, MmapPolicy(False), peaks, *each) for each in described]
+    )
     jobs = [
-        make_job(inputs, mmap_policy, peaks, *each)
-        for each in itertools.zip_longest(params, matches, specs, choices)
+        make_job(inputs, mmap_policy, peaks, *each, placement.places.get(each[0].name))
+        for each in described
     ]
+    check_offload_folder(jobs, request)
     calibration_bytes, calibration = (0, []) if calibrated else plan_calibration(inputs, jobs)
-    computed = [_computed_entry(slots) for slots in tied_slots(model, saved=False)]
+    computed = [_computed_entry(slots, placement) for slots in tied_slots(model, saved=False)]
     # torch has only a placeholder for a device whose extension is not installed.
     use_backend_name = inputs.backend.offloads or inputs.backend.device.type == "privateuseone"
     plan = Plan(
@@ -128,6 +136,8 @@ def make_plan(
         staging_bytes=0 if all(job.entry.mapped for job in jobs) else request.staging_bytes,
         calibration_bytes=calibration_bytes,
         mappable_bytes=mmap_policy.declined_bytes,
+        device_map=placement.device_map,
+        prefetch_bytes=2 * max(map(count_bytes, offloaded_blocks(jobs)), default=0),
     )
     return BoundPlan(plan, jobs, changes)
 
@@ -198,8 +208,8 @@ def _describe_param(slots: tuple[Slot, ...], dtype: torch.dtype) -> Param:
     )
 
 
-def _computed_entry(slots: tuple[Slot, ...]) -> PlanEntry:
-    tensor = slots[0].get()
+def _computed_entry(slots: tuple[Slot, ...], placement: Placement) -> PlanEntry:
+    tensor, place = slots[0].get(), placement.places.get(slots[0].name)
     return PlanEntry(
         name=slots[0].name,
         tied=tuple(slot.name for slot in slots[1:]),
@@ -209,5 +219,6 @@ def _computed_entry(slots: tuple[Slot, ...]) -> PlanEntry:
         region=Region.whole(tensor.shape),
         held_shape=tuple(tensor.shape),
         region_read=Region.whole(tensor.shape),
+        device=place.on_its_device.name if place else None,
         memory_bytes=tensor.nbytes,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -80,6 +81,22 @@ def choose_encodings(
             "no linear layer that can be quantized and is not skipped."
         )
     return choices, _rounded_twice(inputs, changed)
+
+
+def round_as_quantizers_do(
+    inputs: LoadInputs, params: list[Param], matches: list[Match], choices: list[Choice]
+) -> list[Match]:
+    """The matches, with the sources that quantizers with a rounding of their own give."""
+    options = inputs.request.quantization
+    if options is None or options.calibration is not None or inputs.resident:
+        return matches
+    schemes = Schemes(inputs, params)
+    return [
+        replace(match, source=schemes.rounded(param, match.source, choice))
+        if isinstance(choice, Encoding)
+        else match
+        for param, match, choice in zip(params, matches, choices, strict=True)
+    ]
 
 
 def _resident_encodings(

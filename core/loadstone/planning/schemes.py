@@ -11,12 +11,15 @@ from transformers import PreTrainedModel
 from loadstone.base.errors import OptionError, PluginError
 from loadstone.base.quantization import Quantization
 from loadstone.base.request import matches_glob
+from loadstone.lazy.encoded import Dequantized, as_encoded, columns_last, holds_encoded
+from loadstone.lazy.node import Node
+from loadstone.lazy.tensor import lazy, node_of
 from loadstone.lowbit.encoding import Encoding
 from loadstone.planning.fused import fused_name
 from loadstone.planning.inputs import LoadInputs
-from loadstone.plugins.claims import blame_plugin
+from loadstone.plugins.claims import Claim, blame_plugin
 from loadstone.plugins.param import Param
-from loadstone.plugins.quantizer import Dense
+from loadstone.plugins.quantizer import Dense, Quantizer
 
 
 class Schemes:
@@ -46,13 +49,28 @@ class Schemes:
             return self.ask(param, self._options)
         return self.ask(param, dataclasses.replace(self._options, scheme=scheme, group_size=None))
 
-    def ask(self, param: Param, options: Quantization) -> Encoding | Dense:
-        inputs = self._inputs
-        if options.scheme not in self._quantizers:
-            request = dataclasses.replace(inputs.request, quantize=options)
-            self._quantizers[options.scheme] = inputs.plugins.quantize(request)
-        claim = self._quantizers[options.scheme]
+    def rounded(self, param: Param, source: Node, encoding: Encoding) -> Node:
+        """A weight's source after its quantizer's own rounding, if that has one."""
+        claim = self._quantizer(self._named.get(fused_name(param.name), self._options.scheme))
+        stored = as_encoded(source) if claim.answer.round and holds_encoded(source) else None
+        if claim.answer.round is None or (stored and stored[0].encoding == encoding):
+            return source
+        dense = Dequantized(source) if holds_encoded(source) else source
+        weight = lazy(columns_last(dense, param.column_dim)).to(param.dtype)
+        with blame_plugin(claim.plugin, f"rounding {param.name}"):
+            return columns_last(node_of(claim.answer.round(weight, encoding)), param.column_dim)
+
+    def _quantizer(self, scheme: str) -> Claim[Quantizer]:
+        if scheme not in self._quantizers:
+            options = dataclasses.replace(self._options, scheme=scheme, group_size=None)
+            request = dataclasses.replace(self._inputs.request, quantize=options)
+            self._quantizers[scheme] = self._inputs.plugins.quantize(request)
+        claim = self._quantizers[scheme]
         assert claim is not None
+        return claim
+
+    def ask(self, param: Param, options: Quantization) -> Encoding | Dense:
+        inputs, claim = self._inputs, self._quantizer(options.scheme)
         # To a quantizer, an embedding is a linear layer with one output for each token.
         linear = dataclasses.replace(_placed(param, inputs.model), input_dim=param.column_dim)
         with blame_plugin(claim.plugin, f"choosing an encoding for {param.name}"):

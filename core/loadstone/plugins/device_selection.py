@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from loadstone.base.errors import OptionError, PluginError, did_you_mean, warn
@@ -90,6 +91,14 @@ def visible_devices(plugin: str, kind: DeviceKind) -> Sequence[str]:
     if not found:
         raise OptionError(f"No {kind.name} device is visible{visibility_note(kind)}.")
     return found
+
+
+def count_devices(offers: Sequence[Offer], name: str) -> int:
+    for offer in ranked_offers(offers):
+        if isinstance(offer.answer, DeviceKind) and offer.answer.name == name:
+            with suppress(OptionError):  # A plan may be for a device that this machine lacks.
+                return len(visible_devices(offer.plugin, offer.answer))
+    return 1
 
 
 def choose_backend(

@@ -179,6 +179,8 @@ class PluginManager:
 
     def select_device(self, request: LoadRequest) -> Backend:
         """The backend for ``request.device``, or for ``LOADSTONE_DEVICE`` if that is "auto"."""
+        if request.device_map is not None:
+            request = request.without_device_map()
         wanted = device_selection.DeviceRequest.of(request.device)
         if str(wanted) != str(request.device):
             request = dataclasses.replace(request, device=str(wanted))
@@ -189,6 +191,11 @@ class PluginManager:
         from loadstone.devices.probes import with_checked_kernels
 
         return with_checked_kernels(backend)
+
+    def _count_devices(self, backend: Backend, request: LoadRequest) -> int:
+        """How many devices there are of a backend's kind."""
+        offers = self._call("select_device", device=backend.name, request=request)
+        return device_selection.count_devices(offers, backend.name)
 
     def _devices(self) -> list[device_listing.BackendStatus]:
         """Every backend's devices. One plugin's failure does not hide the others."""

@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
+
     from loadstone.base.quantization import Quantization
     from loadstone.devices.backend import Backend
     from loadstone.lowbit.encoding import Encoding
@@ -33,6 +35,10 @@ class Quantizer:
         priority: of the quantizers with one name, the highest is used.
         embeddings: whether it is asked about the token embedding and the head too, unless
             ``Quantization(embeddings=False)`` is given.
+        round: for a rule that looks beyond a block of rows. It gets a lazy weight in the model's
+            dtype, with one row for each output, and the answer of `encoding`. It returns a lazy
+            low-bit weight, or a dense one that is then rounded as usual. A calibration and a
+            refresh do not use it.
     """
 
     name: str
@@ -41,3 +47,4 @@ class Quantizer:
     aliases: Sequence[str] = ()
     priority: int = 0
     embeddings: bool = False
+    round: Callable[[torch.Tensor, Encoding], torch.Tensor] | None = None

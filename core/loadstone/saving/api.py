@@ -22,6 +22,7 @@ from loadstone.saving.plain_model import dense_view, is_fsdp_module, unwrap_mode
 from loadstone.saving.source_record import SourceRecord, get_source_record
 from loadstone.saving.state_dict import local_shards, tensors_of_model
 from loadstone.saving.writer import MAX_SHARD_BYTES, FolderContents, OutputFolder, write_folder
+from loadstone.sources.sidefiles import SideFiles
 
 
 def save(
@@ -49,6 +50,15 @@ def save(
     destination = choose_output(folder, max_shard_bytes, manager_for(plugins))
     if not isinstance(model, nn.Module):
         raise OptionError(f"save needs a torch.nn.Module, not {type(model).__name__}.")
+    save_model(model, destination, progress)
+
+
+def save_model(
+    model: nn.Module,
+    destination: OutputFolder | OutputPath,
+    progress: bool | None,
+    with_side_files: bool = True,
+) -> None:
     # A module that is still all-gathered holds copies, which may be rounded or out of date.
     for module in filter(is_fsdp_module, model.modules()):
         module.reshard()  # type: ignore[operator]
@@ -70,7 +80,7 @@ def save(
             return
         run_deferred_checks(model)
         tensors, source = tensors_of_model(model, full_tensors), get_source_record(model)
-        view, files = dense_view(model), source.files()
+        view, files = dense_view(model), source.files() if with_side_files else SideFiles()
         if isinstance(destination, OutputFolder):
             write_folder(destination, FolderContents(tensors, view, None, source, files), progress)
         else:

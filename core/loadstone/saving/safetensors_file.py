@@ -7,9 +7,10 @@ first, and the executor's threads then put each block at its offset.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -123,18 +124,31 @@ class SafetensorsFile:
 
 
 def split_into_shards(
-    nodes: Mapping[str, Node], limit: int, stem: str, forms: Mapping[str, Form] | None = None
+    nodes: Mapping[str, Node],
+    limit: int,
+    stem: str,
+    forms: Mapping[str, Form] | None = None,
+    stacks: Iterable[Sequence[str]] = (),
 ) -> dict[str, SafetensorsFile]:
-    """Shards by file name, each within `limit` bytes unless one tensor alone is larger."""
+    """Shards by file name, each within `limit` bytes unless one tensor alone is larger.
+
+    The tensors of each of the `stacks` lie side by side, so that a load can map them as one.
+    """
     forms = forms or {}
+    entries = {name: _header_entries(name, node, forms.get(name)) for name, node in nodes.items()}
+    sizes = {name: _count_bytes(each) for name, each in entries.items()}
+    fitting = (tuple(names) for names in stacks if sum(sizes[name] for name in names) <= limit)
+    stack_of = {name: names for names in fitting for name in names}
     shards = [SafetensorsFile(forms)]
-    for name, node in nodes.items():
-        entries = _header_entries(name, node, forms.get(name))
-        if shards[-1].nodes and shards[-1].nbytes + _count_bytes(entries) > limit:
+    for names in dict.fromkeys(stack_of.get(name, (name,)) for name in nodes):
+        size = sum(sizes[name] for name in names)
+        if shards[-1].nodes and shards[-1].nbytes + size > limit:
             shards.append(SafetensorsFile(forms))
-        shards[-1].nodes[name] = node
-        shards[-1].entries |= entries
-        shards[-1].nbytes += _count_bytes(entries)
+        shards[-1].nodes |= {name: nodes[name] for name in names}
+        # All the codes come first, then all the scales, and so on.
+        by_part = itertools.zip_longest(*(entries[name].items() for name in names))
+        shards[-1].entries.update(entry for part in by_part for entry in part if entry)
+        shards[-1].nbytes += size
     if len(shards) == 1:
         return {f"{stem}.safetensors": shards[0]}
     return {f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards)}

@@ -95,7 +95,9 @@ def local_folder(checkpoint: Checkpoint) -> Path | None:
 
 def _absolute_request(request: LoadRequest, checkpoint: Checkpoint) -> LoadRequest:
     """A request that finds the source from any working directory, and holds on to nothing else."""
-    request = dataclasses.replace(request, model_kwargs=None, strategy=None, lora=None)
+    request = dataclasses.replace(
+        request, model_kwargs=None, strategy=None, lora=None, force_download=False
+    )
     if checkpoint.folder is not None and checkpoint.folder.revision is not None:
         return dataclasses.replace(request, revision=checkpoint.folder.revision)
     source = os.path.expanduser(request.source)  # noqa: PTH111

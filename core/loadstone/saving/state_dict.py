@@ -22,6 +22,7 @@ from loadstone.lowbit.stack import take_matrices
 from loadstone.lowbit.weight import swap_last_two
 from loadstone.model.holding import Holding, holding, is_dtensor, local_shard, recorded_holding
 from loadstone.model.slots import Slot, tied_slots
+from loadstone.offload.tensor import OffloadedTensor
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.jobs import Job
 from loadstone.saving.full_tensors import LocalShard
@@ -40,7 +41,10 @@ def local_shards(model: nn.Module, allow_meta: bool = False) -> dict[str, LocalS
     for slots in tied_slots(model):
         slot = slots[0]
         values, _ = local_shard(slot.get())
-        if (values.is_meta and not allow_meta) or type(values) is not torch.Tensor:
+        if (values.is_meta and not allow_meta) or type(values) not in (
+            torch.Tensor,
+            OffloadedTensor,
+        ):
             state = "on the meta device" if values.is_meta else f"a {type(values).__name__}"
             raise LoadstoneError(f"Cannot save {slot.name}: it is {state}.")
         if (weight := _weight_of(slot)) is None:

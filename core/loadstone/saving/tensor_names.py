@@ -54,6 +54,16 @@ def drop_claimed(extra: Nodes, model: nn.Module) -> dict[str, Node]:
     return {n: node for n, node in extra.items() if (routes[n].target if routes else n) not in own}
 
 
+def find_stacks(names: Collection[str], model: nn.Module) -> list[list[str]]:
+    """The saved tensors that a load joins into one, such as a layer's experts, in their order."""
+    stacks = defaultdict(list)
+    routes = bridge.route_names(names, model) if isinstance(model, PreTrainedModel) else {}
+    for name, route in routes.items():
+        if route.converter is not None:
+            stacks[route.target].append(name)
+    return list(stacks.values())
+
+
 def _names_to_store(
     names: Sequence[str], model: nn.Module, in_source: set[str], once: bool
 ) -> list[str]:

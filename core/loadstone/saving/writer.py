@@ -42,7 +42,7 @@ from loadstone.saving.existing_files import plan_file_changes
 from loadstone.saving.other_model import ModelToSave, strip_versions
 from loadstone.saving.safetensors_file import split_into_shards
 from loadstone.saving.source_record import SourceRecord
-from loadstone.saving.tensor_names import drop_claimed, to_checkpoint_names
+from loadstone.saving.tensor_names import drop_claimed, find_stacks, to_checkpoint_names
 from loadstone.saving.transaction import check_space, json_bytes, transaction
 from loadstone.sources.pending import GENERATION_CONFIG
 from loadstone.sources.resolve import open_source
@@ -104,7 +104,8 @@ def write_folder(
     stored, config = _to_checkpoint(contents, ignored)
     tensors = {name: stored.tensors[name] for name in sorted(stored.tensors, key=natural_order)}
     stem = weights_stem(contents.model)
-    shards = split_into_shards(tensors, destination.max_shard_bytes, stem, stored.forms)
+    stacks = find_stacks(tensors, contents.model)
+    shards = split_into_shards(tensors, destination.max_shard_bytes, stem, stored.forms, stacks)
     weight_map = {key: name for name, shard in shards.items() for key in shard.entries}
     weight_bytes = sum(shard.nbytes for shard in shards.values())
     new = _describe_model(contents, stored, config, destination.folder, in_place)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from loadstone.base.errors import CheckpointError, join_names, redact_errors
 from loadstone.base.request import LoadRequest
@@ -72,8 +73,11 @@ def open_located(
             return Checkpoint(
                 {}, name=folder.name, config=config, format="none", folder=folder, embedded=embedded
             )
-        named = config if file is None else {"transformers_weights": file}
-        chosen = weightset.choose_weights(folder, [claim.answer for claim in formats], named)
+        offered = [claim.answer for claim in formats]
+        if file is None:
+            chosen = _choose_weights(folder, offered, config, request)
+        else:
+            chosen = weightset.choose_weights(folder, offered, {"transformers_weights": file})
     first = chosen.files[0]
     # Two formats of one priority that could both read the file are a conflict.
     readers = [
@@ -99,6 +103,22 @@ def open_located(
         ranks=[contents[name] for name in ranks],
         embedded=_read_embedded(folder, chosen, reader.plugin),
     )
+
+
+def _choose_weights(
+    folder: Folder,
+    formats: list[FileFormat],
+    config: Mapping[str, Any] | None,
+    request: LoadRequest,
+) -> weightset.WeightSet:
+    if (wanted := request.use_safetensors) is not None:
+        formats = [each for each in formats if (each.name == "safetensors") == wanted]
+    try:
+        return weightset.choose_weights(folder, formats, config, request.variant)
+    except CheckpointError as error:
+        if wanted is not None:
+            error.args = (f"{error} use_safetensors={wanted} rules out the other formats.",)
+        raise
 
 
 def embedded_in(folder: Folder, formats: list[Claim[FileFormat]]) -> Embedded:

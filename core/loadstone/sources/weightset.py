@@ -47,10 +47,13 @@ class WeightSet:
 
 
 def choose_weights(
-    folder: Folder, formats: Sequence[FileFormat], config: Mapping[str, Any] | None
+    folder: Folder,
+    formats: Sequence[FileFormat],
+    config: Mapping[str, Any] | None,
+    variant: str | None = None,
 ) -> WeightSet:
-    """Take the files that the source selects, or else those that the config names, or else those
-    with a standard name, or else the one family of files that looks like weights."""
+    """Take the files that the source selects, or else the variant's, or those that the config
+    names, or those with a standard name, or the one family of files that looks like weights."""
     formats = sorted(formats, key=lambda each: (-each.priority, each.name))
     names = folder.names()
     if _IPEX_LLM in (folder.selected or names) and (
@@ -63,6 +66,8 @@ def choose_weights(
         )
     if folder.selected is not None:
         return _from_selection(folder, formats, folder.selected)
+    if variant is not None:
+        return _from_variant(folder, formats, variant)
     if named := (config or {}).get("transformers_weights"):
         name = relative_name(named, f"The config of {folder.name}")
         return _from_selection(folder, formats, [name])
@@ -81,6 +86,22 @@ def choose_weights(
 def _with_suffix(names: Sequence[str], form: FileFormat, extra: str = "") -> list[str]:
     suffixes = tuple(suffix + extra for suffix in form.suffixes)
     return [name for name in names if name.endswith(suffixes)]
+
+
+def _from_variant(folder: Folder, formats: Sequence[FileFormat], variant: str) -> WeightSet:
+    """A variant comes before the last suffix, or before a shard's number."""
+    names = [name for name in folder.names() if not _NOT_WEIGHTS.fullmatch(name)]
+    has_variant = re.compile(rf".*\.{re.escape(variant)}(-\d+-of-\d+)?\.\w+").fullmatch
+    for form in formats:
+        for index in _with_suffix(names, form, f".index.{variant}.json"):
+            return _from_index(folder, form, index, _read_weight_map(folder, index))
+        if files := list(filter(has_variant, _with_suffix(names, form))):
+            return _from_family(folder, form, files)
+    weights = [name for form in formats for name in _with_suffix(names, form)]
+    raise CheckpointError(
+        f"{folder.name} has no files of variant={variant!r}, like model.{variant}.safetensors. "
+        f"It has: {join_names(weights, 12) or 'none at all'}. {folder.explain_absence()}"
+    )
 
 
 def _from_family(folder: Folder, form: FileFormat, files: Sequence[str]) -> WeightSet:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import loadstone
 from loadstone import hookimpl
 from loadstone_npu import ascend, intel
 
@@ -14,31 +15,6 @@ if TYPE_CHECKING:
     import torch
 
     from loadstone import Backend, DeviceKind, LoadRequest, ModelChange, Param
-    from loadstone_npu.auto import (
-        AutoModel,
-        AutoModelForCausalLM,
-        AutoModelForMaskedLM,
-        AutoModelForMultipleChoice,
-        AutoModelForNextSentencePrediction,
-        AutoModelForQuestionAnswering,
-        AutoModelForSeq2SeqLM,
-        AutoModelForSequenceClassification,
-        AutoModelForSpeechSeq2Seq,
-        AutoModelForTokenClassification,
-    )
-
-__all__ = [
-    "AutoModel",
-    "AutoModelForCausalLM",
-    "AutoModelForMaskedLM",
-    "AutoModelForMultipleChoice",
-    "AutoModelForNextSentencePrediction",
-    "AutoModelForQuestionAnswering",
-    "AutoModelForSeq2SeqLM",
-    "AutoModelForSequenceClassification",
-    "AutoModelForSpeechSeq2Seq",
-    "AutoModelForTokenClassification",
-]
 
 
 @hookimpl
@@ -59,9 +35,10 @@ def wrap_model(
     return plan_placement(model, params, intel.is_simulated(), intel.is_requested(request))
 
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module 'loadstone_npu' has no attribute {name!r}")
-        return getattr(importlib.import_module("loadstone_npu.auto"), name)
+def __getattr__(name: str) -> Any:
+    """The Auto classes are made on first use, since plugin discovery must not import torch."""
+    if name == "__all__":
+        return [each for each in dir(loadstone) if each.startswith("AutoModel")]
+    if not name.startswith("AutoModel"):
+        raise AttributeError(f"module 'loadstone_npu' has no attribute {name!r}")
+    return getattr(importlib.import_module("loadstone_npu.auto"), name)

@@ -62,6 +62,15 @@ class Download:
                         self._discard()
         return self.is_done()
 
+    def distrust(self, info: FileInfo) -> None:
+        """Hash a cached file again, and drop it unless it is the one that the Hub lists."""
+        if self._path.is_file():
+            with self._repo.translate_errors():
+                self._marker.parent.mkdir(parents=True, exist_ok=True)
+                with _lock(self._lock_path):
+                    self._marker.write_text(info.sha256 or info.git_id or "unknown")
+            self.verify()
+
     def run(self, info: FileInfo, quiet: bool) -> None:
         if self.verify():
             return

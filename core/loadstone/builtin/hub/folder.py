@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from loadstone import CheckpointError, Folder, LoadRequest
+from loadstone.builtin.hub.download import Download
 from loadstone.builtin.hub.file import HubFile, check_space
 from loadstone.builtin.hub.repo import Repo
 
@@ -71,7 +72,13 @@ class HubFolder(Folder):
         return self._names
 
     def file(self, name: str) -> HubFile:
-        return self._files.setdefault(name, HubFile(self._repo, str(self._location[0] / name)))
+        repo, path = self._repo, str(self._location[0] / name)
+        if repo.request.force_download and name not in self._files:
+            if repo.snapshot.offline:
+                raise CheckpointError(f"force_download needs the Hub, and {repo.id} is offline.")
+            if path in repo.snapshot.files:
+                Download(repo, path).distrust(repo.snapshot.files[path])
+        return self._files.setdefault(name, HubFile(repo, path))
 
     def explain_absence(self) -> str:
         if not self._repo.snapshot.offline:

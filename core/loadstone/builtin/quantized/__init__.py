@@ -4,10 +4,16 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 
-from loadstone import Step, hookimpl
+from loadstone import Quantizer, Step, hookimpl
+from loadstone.builtin.quantized.bitsandbytes_rounding import quantizers
 
 
 @hookimpl
 def adapt_state_dict() -> Iterator[Step]:
     for module in pkgutil.iter_modules(__path__):
         yield from getattr(importlib.import_module(f"{__name__}.{module.name}"), "STEPS", ())
+
+
+@hookimpl
+def quantize() -> list[Quantizer]:
+    return quantizers()

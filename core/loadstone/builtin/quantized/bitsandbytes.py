@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
 _MAX_STATE_BYTES = 1 << 16
 # With smaller groups, the codes and their float32 scales would save little over a dense weight.
-_MIN_GROUP = 8
+MIN_GROUP = 8
 
 
 def _find_config(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -115,10 +115,10 @@ def _take_scales(
     (values,) = loadstone.decode_blocks(
         codes[:, None], lambda each: [table.float()[each.int()]], kind="nested absmax"
     )
-    return values * _repeat(outer.float(), size, blocks) + offset
+    return values * repeat(outer.float(), size, blocks) + offset
 
 
-def _repeat(numbers: torch.Tensor, times: int, length: int) -> torch.Tensor:
+def repeat(numbers: torch.Tensor, times: int, length: int) -> torch.Tensor:
     return repeat_rows(numbers[:, None], times, length)[:, 0]
 
 
@@ -131,13 +131,13 @@ def _make_weight(
     shape, block = state.get("shape", list), state.positive("blocksize")
     scheme = state.one_of("quant_type", ("nf4", "fp4"))
     count, group = math.prod(shape), math.gcd(shape[-1], block)
-    if group < _MIN_GROUP or shape[-1] % 2:
+    if group < MIN_GROUP or shape[-1] % 2:
 
         def look_up(pairs: torch.Tensor) -> list[torch.Tensor]:
             return [codebook[torch.cat([pairs >> 4, pairs & 15], 1).int()]]
 
         (values,) = loadstone.decode_blocks(data[:, None], look_up, kind=scheme)
-        return (values[:count] * _repeat(scales, block, count)).view(shape)
+        return (values[:count] * repeat(scales, block, count)).view(shape)
 
     encoding = loadstone.GroupedEncoding(
         scheme, 4, group, loadstone.Scales(torch.float32), codebook=tuple(codebook.tolist())
@@ -146,7 +146,7 @@ def _make_weight(
     data = data.view(*shape[:-1], -1)
     parts = {
         "packed": data.bitwise_right_shift(4).add(data, alpha=16),
-        "scale": _repeat(scales, block // group, count // group).view(*shape[:-1], -1),
+        "scale": repeat(scales, block // group, count // group).view(*shape[:-1], -1),
     }
     return packed_weight(state.label, encoding, shape, parts)
 

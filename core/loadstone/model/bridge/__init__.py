@@ -40,6 +40,7 @@ from loadstone.model.bridge.tables import kept_in_fp32 as kept_in_fp32
 from loadstone.model.bridge.tables import optional_in_checkpoints as optional_in_checkpoints
 from loadstone.model.bridge.tables import rewritten_in_forward as rewritten_in_forward
 from loadstone.model.bridge.tables import tie_targets as tie_targets
+from loadstone.model.bridge.tables import unread_in_inference as unread_in_inference
 from loadstone.model.holding import is_dtensor, is_sharded
 
 # Newer releases of Trainer neither move nor wrap a model that has this flag.
@@ -86,7 +87,7 @@ def mark_quantized(model: nn.Module, low_bit: Collection[nn.Module]) -> None:
             vars(module).update(is_loaded_in_8bit=True)
             _declare_packed_ties(module)
         elif saves and not hasattr(cls, "get_base_model"):  # peft saves only adapters.
-            vars(module)["save_pretrained"] = _refuse_low_bit
+            vars(module).setdefault("save_pretrained", _refuse_low_bit)
 
 
 def unmark_quantized(model: nn.Module) -> None:

@@ -42,6 +42,15 @@ def optional_in_checkpoints(model: nn.Module) -> Callable[[str], bool]:
     return _matcher([*_table(model, "_keys_to_ignore_on_load_missing"), *unsaved])
 
 
+def unread_in_inference(model: nn.Module) -> Callable[[str], bool]:
+    """Stock checkpoints lack these: SpecAugment's mask, and a pooler that no decoder looks at."""
+    if not isinstance(model, PreTrainedModel):
+        return _matcher([])
+    pooler = [r"^encoder\.pooler\."] if getattr(model.config, "is_encoder_decoder", False) else []
+    masks = [] if "PreTraining" in type(model).__name__ else [r"(^|\.)masked_spec_embed$"]
+    return _matcher([*pooler, *masks])
+
+
 def is_never_saved(model: nn.Module, name: str) -> bool:
     """Whether the class computes a tensor, such as a table of positions, and leaves it out."""
     return name in _table(model, "_keys_to_ignore_on_save")

@@ -1,4 +1,4 @@
-"""The drop-in Auto classes take what scripts for transformers and ipex-llm pass."""
+"""The drop-in Auto classes take what scripts for ipex-llm pass."""
 
 import copy
 import pickle
@@ -23,7 +23,6 @@ TUNING = {
     "optimize_model": False,
     "speculative": True,
     "pipeline_parallel_stages": 2,
-    "quantization_config": {"bits": 4},
 }
 
 
@@ -82,9 +81,6 @@ def test_a_number_is_the_device_that_load_takes_it_for(llama, device_map):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"device_map": {"model": 0, "lm_head": 1}}, "strategy="),
-        ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "strategy="),
-        ({"device_map": "balanced"}, "strategy="),
         ({"device_map": "cpu", "device": "cuda"}, "contradict"),
         ({"load_in_4bit": True, "load_in_8bit": True}, "contradict"),
         ({"load_in_low_bit": "fp16", "torch_dtype": "bfloat16"}, "contradict"),
@@ -93,7 +89,6 @@ def test_a_number_is_the_device_that_load_takes_it_for(llama, device_map):
         ({"load_in_low_bit": "sym_int9"}, "sym_int9"),
         ({"load_in_4bit": True, "modules_to_not_convert": ["dwon_proj"]}, "dwon_proj"),
         ({"load_in_4bits": True}, "load_in_4bits"),
-        ({"ignore_mismatched_sizes": True}, "allow_missing"),
         ({"model_class": "AutoModel"}, "use load"),
     ],
     ids=str,
