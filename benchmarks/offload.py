@@ -1,6 +1,6 @@
 """Generating under a memory cap, with a model of twice that size, beside transformers.
 
-It needs Linux, and the right to make a memory cgroup beneath its own. The cap counts the page cache.
+It needs Linux, and the right to make a memory cgroup beneath its own. The page cache counts too.
 """
 
 import argparse
