@@ -180,3 +180,20 @@ def test_push_to_hub_publishes_the_model_alone(llama, tmp_path, pushed, through_
     for name, data in pushed.items():
         (clone / name).write_bytes(data)
     assert_same_state(loadstone.load(clone), model)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_save_pretrained_leaves_the_folders_other_files(tmp_path, in_place):
+    source, out = tiny_checkpoint(tmp_path / "source"), tmp_path / "out"
+    (source / "LICENSE").write_text("terms")
+    loadstone.convert(source, out, quantize="int8")
+    before = sorted(path.name for path in out.iterdir())
+    Auto.from_pretrained(out if in_place else source, load_in_8bit=True).save_pretrained(out)
+    assert sorted(path.name for path in out.iterdir()) == before
+
+
+def test_save_pretrained_replaces_the_generation_config(model, llama):
+    model.generation_config.max_new_tokens = 9
+    with pytest.warns(loadstone.LoadstoneWarning, match="generation_config.json"):
+        model.save_pretrained(llama)
+    assert transformers.GenerationConfig.from_pretrained(llama).max_new_tokens == 9

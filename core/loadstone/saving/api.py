@@ -82,7 +82,8 @@ def save_model(
         tensors, source = tensors_of_model(model, full_tensors), get_source_record(model)
         view, files = dense_view(model), source.files() if with_side_files else SideFiles()
         if isinstance(destination, OutputFolder):
-            write_folder(destination, FolderContents(tensors, view, None, source, files), progress)
+            copied = files if with_side_files else None
+            write_folder(destination, FolderContents(tensors, view, None, source, copied), progress)
         else:
             _warn_if_resized(model, source, destination)
             tokenizer = partial(tokenizer_from, files, "this model's source", view, False)

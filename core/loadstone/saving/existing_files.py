@@ -103,7 +103,8 @@ def plan_file_changes(folder: Path, new: ModelToSave) -> FileChanges:
     # No earlier save wrote these as they are, so each may be the only copy of someone's work.
     edited = {n: f for n, f in existing.items() if n not in unedited and not _is_same(n, f, new)}
 
-    is_other = holds_a_model(folder) and is_another_model(existing, old_config, manifest, new)
+    may_be_other = holds_a_model(folder) and not new.leaves_other_files
+    is_other = may_be_other and is_another_model(existing, old_config, manifest, new)
     if is_other:
         moved, reason = _find_other_models_files(existing, edited, new), "of another model"
     else:
@@ -124,7 +125,10 @@ def plan_file_changes(folder: Path, new: ModelToSave) -> FileChanges:
 
     to_write = _drop_conflicting(new.files, edited)
     # The earlier save's files go with its model, unless they are this one's too.
-    to_keep = set() if is_other else _find_files_to_keep(unedited, to_write, new.in_place)
+    keeps_all = new.in_place or new.leaves_other_files
+    to_keep = set() if is_other else _find_files_to_keep(unedited, to_write, keeps_all)
+    if not new.in_place and new.leaves_other_files:
+        to_keep -= to_write.keys()  # The model's own code.
     # The save neither takes over the user's files nor restores those that the user deleted.
     owned = unedited | moved_hashes
     for name in [name for name in to_write if not _goes_with_a_model(name)]:
@@ -208,12 +212,12 @@ def _drop_conflicting(files: Mapping[str, File], edited: Mapping[str, File]) -> 
 
 
 def _find_files_to_keep(
-    unedited: Iterable[str], to_write: Mapping[str, File], in_place: bool
+    unedited: Iterable[str], to_write: Mapping[str, File], keeps_all: bool
 ) -> set[str]:
     keeps_tokenizer = not any(map(is_vocabulary, to_write))
     return {
         name
         for name in unedited
-        if (in_place and not _goes_with_a_model(name) and not name.startswith("adapter_"))
+        if (keeps_all and not _goes_with_a_model(name) and not name.startswith("adapter_"))
         or (name not in to_write and is_preprocessor(name) and keeps_tokenizer)
     }

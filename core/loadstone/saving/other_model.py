@@ -27,6 +27,8 @@ class ModelToSave:
         generation: its generation config and then its source's, without their versions.
         in_place: whether it was loaded from that same folder.
         is_saved: tells whether the folder holds its weights already.
+        leaves_other_files: whether to leave the tokenizer and the other files that it does not
+            bring, whatever model they came with, as transformers' ``save_pretrained`` does.
     """
 
     files: Mapping[str, File]
@@ -36,10 +38,11 @@ class ModelToSave:
     loaded_at: float
     is_saved: Callable[[], bool]
     format_version: int
+    leaves_other_files: bool = False
 
     @property
     def changes_generation(self) -> bool:
-        return self.generation[0] != self.generation[-1]
+        return self.leaves_other_files or self.generation[0] != self.generation[-1]
 
     @functools.cached_property
     def tokenizer_digest(self) -> str:

@@ -73,13 +73,14 @@ class FolderContents:
     Attributes:
         tensors: each under all of its tied names in `model`, which may be on the meta device.
         dtype: the dtype to state in the config, or None for the model's.
+        files: the source's other files, or None to leave the folder with those that it has.
     """
 
     tensors: Mapping[tuple[str, ...], Node]
     model: nn.Module
     dtype: torch.dtype | None
     source: SourceRecord
-    files: SideFiles
+    files: SideFiles | None
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def write_folder(
             f"transformers cannot open {destination.folder}, {others} can: {obstacle}. For a dense "
             "folder that it can open, load or convert with dequantize=True."
         )
-    absent = {} if in_place else dict(contents.files.absent)
+    absent = {} if in_place or contents.files is None else dict(contents.files.absent)
 
     with transaction(destination.folder) as save:
         changes = plan_file_changes(save.folder, new)
@@ -173,7 +174,8 @@ def _describe_model(
     folder: Path,
     in_place: bool,
 ) -> ModelToSave:
-    files, source = {**contents.files.files, **_remote_code_files(contents.model)}, None
+    given = contents.files or SideFiles()
+    files, source = {**given.files, **_remote_code_files(contents.model)}, None
     with suppress(CheckpointError):  # Only a model that cannot generate loads with a damaged one.
         source = read_json(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else None
     if (settings := configs.generation_config(contents.model, source)) not in (None, source):
@@ -188,8 +190,10 @@ def _describe_model(
             return bool(sampled.keys() & existing.keys()) and not find_differing(existing, sampled)
         return False
 
-    loaded_at = contents.source.loaded_at
-    return ModelToSave(files, config, generation, in_place, loaded_at, is_saved, stored.version)
+    loaded_at, leaves_files = contents.source.loaded_at, contents.files is None
+    return ModelToSave(
+        files, config, generation, in_place, loaded_at, is_saved, stored.version, leaves_files
+    )
 
 
 def _remote_code_files(model: nn.Module) -> dict[str, File]:
