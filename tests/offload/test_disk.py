@@ -260,3 +260,13 @@ def test_the_experts_of_a_low_bit_folder_are_mapped(tmp_path, reads, family, sha
     experts = [entry for entry in loadstone.report(model).entries if ".experts." in entry.name]
     assert [(entry.encoding, entry.mapped) for entry in experts] == [("int4/g32", True)] * 4
     assert torch.equal(outputs(model), outputs(loadstone.load(source, quantize="int4")))
+
+
+@pytest.mark.parametrize("quantize", ["nf4", "asym_int4"])
+def test_packed_codes_can_be_unpacked(tmp_path, folder, quantize):
+    source = saved(tmp_path / "source")
+    model = loadstone.load(source, device_map=DISK, offload_folder=folder, quantize=quantize)
+    model.save_pretrained(tmp_path / "out")
+    whole = loadstone.load(source, quantize=quantize)
+    _assert_same(loadstone.load(tmp_path / "out"), whole)
+    _assert_same(model.dequantize(), whole.dequantize())

@@ -167,7 +167,8 @@ def _reshape(func: Any, weight: OffloadedTensor, shape_or_dtype: Any) -> _Result
 
 def _cast(_: Any, weight: OffloadedTensor, dtype: Any = None, **options: Any) -> _Result:
     stays = options.get("device") in (None, weight.device)
-    if not stays or dtype in (None, weight.dtype):
+    # Packed codes are cast in order to be unpacked, which happens in place.
+    if not stays or dtype in (None, weight.dtype) or not weight.is_floating_point():
         return None
     return weight._with(casts=(*weight._view.casts, dtype))
 
