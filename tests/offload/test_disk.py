@@ -16,7 +16,7 @@ from loadstone import CheckpointError, LoadstoneError, OptionError, Quantization
 from loadstone.files.direct import DirectFile
 from loadstone.pipeline import to_offload
 from loadstone.testing import tiny_checkpoint
-from tests.models import TOKENS, outputs, reference, saved
+from tests.models import TOKENS, outputs, randomised, reference, saved
 
 DISK = {"": "disk"}
 MIXED = {"": "cpu", "model.layers.1": "disk", "lm_head": "disk"}
@@ -270,3 +270,36 @@ def test_packed_codes_can_be_unpacked(tmp_path, folder, quantize):
     whole = loadstone.load(source, quantize=quantize)
     _assert_same(loadstone.load(tmp_path / "out"), whole)
     _assert_same(model.dequantize(), whole.dequantize())
+
+
+def _saved_adapter(source, folder, **options):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    model = randomised(peft.get_peft_model(reference(source), config))
+    model.save_pretrained(folder, save_embedding_layers=not options)
+    return peft.PeftModel.from_pretrained(reference(source), folder)
+
+
+def test_load_adapter_fills_the_layers_on_the_disk(llama, tmp_path):
+    expected = _saved_adapter(llama, tmp_path / "lora", modules_to_save=["lm_head"])
+    model = loadstone.load(llama, device_map=MIXED)
+    places = dict(model.hf_device_map)
+    model.load_adapter(str(tmp_path / "lora"))
+    _assert_same(model, expected)
+    assert model.hf_device_map == places
+
+
+@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {}], ids=str)
+def test_an_adapter_replaces_offloaded_weights(llama, tmp_path, options):
+    expected = _saved_adapter(llama, tmp_path / "lora", **options)
+    model = loadstone.load(llama, device_map=DISK, lora=tmp_path / "lora", merge_lora=False)
+    _assert_same(model, expected)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_offloaded_embeddings_are_resized(tmp_path, tied):
+    source = saved(tmp_path / "source", tie_word_embeddings=tied)
+    models = loadstone.load(source, device_map=DISK), reference(source)
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(130)
+    _assert_same(*models)

@@ -23,6 +23,7 @@ from loadstone.lora.save.hooks import hook_configs, unhook_config
 from loadstone.lowbit.module import LowBit
 from loadstone.model.build import seeded
 from loadstone.model.slots import Slot, slots_of
+from loadstone.offload.resident import make_resident
 
 
 def attach(model: Any, matches: Sequence[MatchedAdapter], request: LoadRequest) -> nn.Module:
@@ -46,8 +47,12 @@ def attach(model: Any, matches: Sequence[MatchedAdapter], request: LoadRequest) 
                     model.add_adapter(adapter.name, config)
                 else:
                     model = peft.get_peft_model(model, config, adapter.name)
+            # peft's copy of an offloaded module, as for `modules_to_save`, is offloaded too.
+            make_resident(model, set(model.parameters()) - base_parameters)
             if adapter.tensors:
                 replaced = {name: slots[name] for name in matched.replacements}
+                make_resident(model, (slot.get() for slot in replaced.values()))
+                base_parameters |= {slot.get() for slot in replaced.values()}
                 values = {key: _read(t, request) for key, t in adapter.tensors.items()}
                 _load_state_dict(model, adapter, values, replaced, base_parameters)
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
@@ -85,7 +90,7 @@ def _load_state_dict(
     adapter: Adapter,
     values: dict[str, torch.Tensor],
     replaced: Mapping[str, Slot],
-    base_parameters: set[nn.Parameter],
+    base_parameters: set[torch.Tensor],
 ) -> None:
     """Load an adapter strictly. `replaced` has the slots of the base that it overwrites."""
     import peft

@@ -6,7 +6,7 @@ Pickled models name this module's public functions.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from huggingface_hub import HfApi
 from torch import nn
 
+from loadstone.base.device_map import CPU, DISK
 from loadstone.base.errors import LoadstoneError, OptionError
 from loadstone.base.units import parse_bytes
 from loadstone.lowbit.head import take_kernels_away
@@ -21,6 +22,7 @@ from loadstone.lowbit.module import LowBit, make_dense
 from loadstone.model import bridge
 from loadstone.model.holding import ranks_of
 from loadstone.model.methods import give_method
+from loadstone.offload.resident import make_resident
 from loadstone.offload.tensor import OffloadedTensor
 from loadstone.saving.api import save_model
 from loadstone.saving.writer import MAX_SHARD_BYTES, OutputFolder
@@ -31,10 +33,14 @@ def give_methods(model: nn.Module) -> None:
     for module in model.modules():
         if not hasattr(type(module), "save_pretrained") or hasattr(type(module), "get_base_model"):
             continue  # peft saves only adapters.
-        is_low_bit = _is_low_bit(module)
-        if (is_low_bit or _is_offloaded(module)) and len(ranks_of(model)) == 1:
+        is_low_bit, is_offloaded = _is_low_bit(module), _is_offloaded(module)
+        if (is_low_bit or is_offloaded) and len(ranks_of(model)) == 1:
             give_method(module, "save_pretrained", save_pretrained)
-        for function in (half, float, dequantize, resize_token_embeddings) if is_low_bit else ():
+        functions = (
+            *(_FOR_LOW_BIT if is_low_bit else ()),
+            *(_FOR_OFFLOADED if is_offloaded else ()),
+        )
+        for function in functions:
             if hasattr(type(module), function.__name__):
                 give_method(module, function.__name__, function)
 
@@ -128,7 +134,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
 
 
 def resize_token_embeddings(model: Any, *args: Any, **options: Any) -> Any:
-    """A low-bit embedding or head becomes dense first."""
+    """A low-bit embedding or head becomes dense first, and an offloaded one comes into memory."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     asks_for_change = any(each is not None for each in (*args[:2], *options.values()))
     if asks_for_change and (packed := [each for each in ends if isinstance(each, LowBit)]):
@@ -136,4 +142,26 @@ def resize_token_embeddings(model: Any, *args: Any, **options: Any) -> Any:
         bridge.unmark_quantized(model)
         bridge.mark_quantized(model, {each for each in model.modules() if isinstance(each, LowBit)})
         give_methods(model)
+    if asks_for_change:
+        make_resident(model, (p for end in ends if end is not None for p in end.parameters()))
     return type(model).resize_token_embeddings(model, *args, **options)
+
+
+def load_adapter(model: Any, *args: Any, **options: Any) -> Any:
+    """transformers follows ``hf_device_map``, and would drop what it reads for a layer on disk."""
+    places = vars(model).get("hf_device_map")
+    offloaded = next((p for p in model.parameters() if isinstance(p, OffloadedTensor)), None)
+    if places is None or offloaded is None:
+        return type(model).load_adapter(model, *args, **options)
+    model.hf_device_map = {
+        name: offloaded.device if place in (CPU, DISK) else place for name, place in places.items()
+    }
+    try:
+        return type(model).load_adapter(model, *args, **options)
+    finally:
+        model.hf_device_map = places
+
+
+_Methods = tuple[Callable[..., Any], ...]
+_FOR_LOW_BIT: _Methods = (half, float, dequantize, resize_token_embeddings)
+_FOR_OFFLOADED: _Methods = (load_adapter, resize_token_embeddings)
