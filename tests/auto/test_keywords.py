@@ -6,11 +6,12 @@ import pickle
 import re
 import warnings
 
+import peft
 import pytest
 import torch
 import transformers
 from gguf import GGMLQuantizationType
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import loadstone
 from loadstone import CheckpointError, LoadstoneWarning, OptionError
@@ -239,3 +240,20 @@ def test_another_method_is_refused_with_the_way_out(llama):
 def test_a_config_can_ask_for_a_dense_model():
     config = transformers.FineGrainedFP8Config(dequantize=True)
     assert not encodings(Auto.from_pretrained(CHECKPOINTS / "gptq-4", quantization_config=config))
+
+
+@pytest.mark.parametrize(
+    "options", [{"variant": "ema"}, {"key_mapping": {"^old": "model"}}], ids=str
+)
+def test_an_adapter_records_how_its_base_was_read(tmp_path, options):
+    source = saved(tmp_path / "source")
+    if "variant" in options:
+        tiny(seed=1).save_pretrained(source, **options)
+    else:
+        weights = load_file(source / "model.safetensors")
+        renamed = {name.replace("model.", "old."): each.clone() for name, each in weights.items()}
+        save_file(renamed, source / "model.safetensors")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = loadstone.load(source, lora=config, **options)
+    loadstone.save(model, tmp_path / "adapter")
+    torch.testing.assert_close(outputs(loadstone.load(tmp_path / "adapter")), outputs(model))

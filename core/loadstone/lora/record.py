@@ -95,7 +95,9 @@ class BaseRecord:
     source: str | None = None
     revision: str | None = None
     subfolder: str | None = None
+    variant: str | None = None
     layout: str | None = None
+    key_mapping: Mapping[str, str] | None = None
     checkpoint_sharding: str | None = None
     weights: bool = True
     model_class: str | None = None
@@ -296,7 +298,9 @@ def _ref(fields: Any) -> AdapterRef:
 
 _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "subfolder": _text,
+    "variant": _text,
     "layout": _text,
+    "key_mapping": lambda value: {key: _text(each) for key, each in _expect(dict, value).items()},
     "checkpoint_sharding": _text,
     "weights": lambda value: _expect(bool, value),
     "model_class": _text,

@@ -173,7 +173,9 @@ def _restore_options(request: LoadRequest, adapter: Adapter, builds_model: bool)
     base = adapter.base
     recorded: dict[str, Any] = {
         "revision": base.revision,
+        "variant": base.variant,
         "layout": base.layout,
+        "key_mapping": base.key_mapping,
         "checkpoint_sharding": base.checkpoint_sharding,
     }
     if builds_model:

@@ -129,6 +129,8 @@ def describe_base(
     compared = {k: v for k, v in config.items() if whole_config is None or k in saved}
     changes = {
         "subfolder": subfolder,
+        "variant": request.variant,
+        "key_mapping": request.key_mapping,
         "config": _config_differs(compared, sanitize(saved)),
         "model_kwargs": options or custom,
         "merged": rounds,
@@ -144,7 +146,9 @@ def describe_base(
         source,
         revision=(checkpoint.folder and checkpoint.folder.revision) or request.revision,
         subfolder=subfolder,
+        variant=request.variant,
         layout=request.layout,
+        key_mapping=dict(request.key_mapping or {}) or None,
         checkpoint_sharding=request.checkpoint_sharding,
         weights=request.weights,
         **_class_fields(model, request, prebuilt),
