@@ -303,3 +303,9 @@ def test_offloaded_embeddings_are_resized(tmp_path, tied):
         torch.manual_seed(0)
         model.resize_token_embeddings(130)
     _assert_same(*models)
+
+
+def test_a_compiled_function_computes_with_an_offloaded_weight(llama):
+    head, inputs = loadstone.load(llama, device_map=DISK).lm_head, torch.randn(2, 64)
+    compiled = torch.compile(lambda each: head(each).relu(), backend="aot_eager")
+    torch.testing.assert_close(compiled(inputs), reference(llama).lm_head(inputs).relu())

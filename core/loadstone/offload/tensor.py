@@ -124,6 +124,7 @@ class OffloadedTensor(ReadOnlyTensor):
         return f"OffloadedTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
+    @torch._disable_dynamo  # Unlike the public decorator, it imports the compiler only when called.
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
