@@ -255,3 +255,14 @@ def test_what_the_first_rank_cannot_mend_is_still_an_error(ranks, tmp_path, mach
     assert all("is empty" in each for each in ranks(2).run(failure, "./model", "./model"))
     assert all("typo" in e for e in ranks(2).run(failure, "./model", "./typo"))
     assert all(e.startswith("There is no") for e in ranks(2).run(failure, "./typo", "./typo"))
+
+
+def test_dequantize_refuses_sharded_weights_and_leaves_them_whole(ranks, llama):
+    def run():
+        model = loadstone.load(llama, quantize="int8", strategy="fsdp")
+        with pytest.raises(LoadstoneError, match="dequantize=True"):
+            model.dequantize()
+        return outputs(model)
+
+    expected = outputs(loadstone.load(llama, quantize="int8"))
+    torch.testing.assert_close(ranks(2).run(run), [expected] * 2)

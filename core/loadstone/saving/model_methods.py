@@ -20,7 +20,7 @@ from loadstone.base.units import parse_bytes
 from loadstone.lowbit.head import take_kernels_away
 from loadstone.lowbit.module import LowBit, make_dense
 from loadstone.model import bridge
-from loadstone.model.holding import ranks_of
+from loadstone.model.holding import is_dtensor, ranks_of
 from loadstone.model.methods import give_method
 from loadstone.offload.resident import make_resident
 from loadstone.offload.tensor import OffloadedTensor
@@ -127,10 +127,20 @@ def float(model: nn.Module) -> nn.Module:
 
 def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     """Make every weight dense, in place."""
-    make_dense(model, with_values=True)
+    _make_dense(model)
     take_kernels_away(model)
     bridge.unmark_quantized(model)
     return model if dtype is None else model.to(dtype)
+
+
+def _make_dense(model: nn.Module) -> None:
+    packed = (each for each in model.modules() if isinstance(each, LowBit))
+    if any(is_dtensor(part) for module in packed for part in module.parameters(recurse=False)):
+        raise LoadstoneError(
+            "Low-bit weights that FSDP has sharded cannot be made dense in place. Load the model "
+            "with dequantize=True, or with no quantize=."
+        )
+    make_dense(model, with_values=True)
 
 
 def resize_token_embeddings(model: Any, *args: Any, **options: Any) -> Any:
@@ -138,7 +148,7 @@ def resize_token_embeddings(model: Any, *args: Any, **options: Any) -> Any:
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     asks_for_change = any(each is not None for each in (*args[:2], *options.values()))
     if asks_for_change and (packed := [each for each in ends if isinstance(each, LowBit)]):
-        make_dense(nn.ModuleList(packed), with_values=True)
+        _make_dense(nn.ModuleList(packed))
         bridge.unmark_quantized(model)
         bridge.mark_quantized(model, {each for each in model.modules() if isinstance(each, LowBit)})
         give_methods(model)
