@@ -103,3 +103,14 @@ def test_a_dict_with_tied_weights_generates(in_child, tmp_path):
         )
 
     in_child(check)
+
+
+def test_a_hooked_module_is_dequantized(in_child, tmp_path):
+    source = saved(tmp_path / "source")
+
+    def check():
+        quantize = loadstone.Quantization("int8", embeddings=True)
+        model = _load(source, device_map="auto", quantize=quantize)
+        _assert_same(model.dequantize(), source, quantize=quantize)
+
+    in_child(check)

@@ -13,6 +13,7 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -337,6 +338,8 @@ def make_dense(model: nn.Module, with_values: bool = False) -> None:
             module._parameters[name] = tied[parts[0]]
         module.__class__ = module._dense_class  # type: ignore[assignment]
         del vars(module)["_held"]
+        if "_old_forward" in vars(module):  # accelerate's hook calls the method that it replaced.
+            vars(module)["_old_forward"] = MethodType(type(module).forward, module)
 
 
 class ParameterCount:
