@@ -19,7 +19,7 @@ from loadstone.cli import app, generation
 from loadstone.pipeline import to_model
 from loadstone.testing import tiny_checkpoint
 from tests.cli.test_commands import cli as cli
-from tests.models import reference, saved
+from tests.models import randomised, reference, saved
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}assistant:"
 
@@ -150,3 +150,15 @@ def test_progress_counts_the_bytes_that_are_read(llama, monkeypatch, options):
     loadstone.load(llama, **options)
     stored = sum(tensor.nbytes for tensor in loadstone.open_checkpoint(llama).values())
     assert totals == [sum(counts)] == [stored]
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_recurrent_model_remembers_the_history(chat, source, family):
+    sizes = {"vocab_size": 259, "hidden_size": 64, "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.3, **sizes)
+    torch.manual_seed(0)
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config))
+    model.generation_config = transformers.GenerationConfig.from_pretrained(source)
+    model.save_pretrained(source)
+    (first, second), _ = chat("Hi\nMore\n")
+    assert second == _reply(source, "Hi", first, "More")

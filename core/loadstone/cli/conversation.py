@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 import torch
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import Cache, StoppingCriteria, StoppingCriteriaList
 
 from loadstone.base.errors import OptionError
 from loadstone.cli.generation import ModelTokenizer, Streamer, set_up_streaming
@@ -53,6 +53,11 @@ class _Interrupt(StoppingCriteria):
             signal.signal(signal.SIGINT, before)
 
 
+def _can_continue(cache: object) -> bool:
+    """Given several new tokens at once, Mamba's layers forget the state that they have cached."""
+    return isinstance(cache, Cache) and not any(getattr(cache, "is_linear", ()))
+
+
 class Conversation:
     def __init__(
         self,
@@ -94,7 +99,7 @@ class Conversation:
         self._seen = outputs.sequences[0].tolist()
         is_growing = self._model.generation_config.cache_implementation is None
         names = outputs.keys() & _CACHE_NAMES if is_growing else ()
-        self._cached = {name: outputs[name] for name in names}
+        self._cached = {name: outputs[name] for name in names if _can_continue(outputs[name])}
         text = self._tokenizer.decode(self._seen[len(ids) :], skip_special_tokens=True)
         self._turns = [*turns, {"role": "assistant", "content": text}]
         if interrupt.is_asked:
