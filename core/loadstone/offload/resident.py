@@ -12,7 +12,7 @@ from loadstone.offload.tensor import OffloadedTensor
 
 def make_resident(model: nn.Module, weights: Iterable[torch.Tensor]) -> None:
     """Replace those of `weights` that are offloaded, wherever `model` has them."""
-    resident = {
+    resident: dict[object, nn.Parameter] = {
         weight: nn.Parameter(weight._values().clone(), weight.requires_grad)
         for weight in set(weights)
         if isinstance(weight, OffloadedTensor)

@@ -17,6 +17,9 @@ from loadstone.lowbit.packed import groups_in_use
 from loadstone.offload.pager import Pager
 from loadstone.offload.stores import Store
 
+# Unlike `torch.compiler.disable`, this imports the compiler only when the function is called.
+_not_compiled = torch._compile._disable_dynamo
+
 
 @dataclass(frozen=True)
 class _View:
@@ -124,7 +127,7 @@ class OffloadedTensor(ReadOnlyTensor):
         return f"OffloadedTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    @torch._disable_dynamo  # Unlike the public decorator, it imports the compiler only when called.
+    @_not_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
