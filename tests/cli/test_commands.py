@@ -19,6 +19,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
+    monkeypatch.delenv("COLUMNS", raising=False)  # readline sets it for pytest's workers.
+
     def run(*arguments):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["loadstone", *map(str, arguments)])

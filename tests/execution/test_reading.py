@@ -17,7 +17,7 @@ from loadstone.files import direct
 from loadstone.files.file import LocalFile
 from loadstone.lazy.region import Region
 from loadstone.lazy.tensor import node_of
-from loadstone.pipeline import to_model
+from loadstone.pipeline import to_memory
 from tests.folders import contents
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="a fast path for Linux")
@@ -222,14 +222,14 @@ def test_direct_reads_fill_their_own_bytes_and_no_others(tmp_path, offset, lengt
 def test_a_file_that_is_rewritten_under_the_last_mapped_block_is_noticed(
     llama, mappings, monkeypatch
 ):
-    path, execute = llama / "model.safetensors", to_model.execute
+    path, execute = llama / "model.safetensors", to_memory.execute
 
     def execute_beside_a_writer(*arguments):
         execute(*arguments)
         with path.open("ab") as handle:
             handle.write(b" ")
 
-    monkeypatch.setattr(to_model, "execute", execute_beside_a_writer)
+    monkeypatch.setattr(to_memory, "execute", execute_beside_a_writer)
     with pytest.raises(loadstone.CheckpointError, match="changed while"):
         loadstone.load(llama, mmap=True, dtype="float16")
     assert mappings

@@ -63,11 +63,9 @@ def test_a_lora_on_them_trains_and_reloads(targets, tmp_path):
 
 
 def test_globs_make_only_those_dense_so_that_the_vocabulary_can_grow():
-    with pytest.raises(loadstone.LoadstoneError, match=r"dequantize=\[...\]"):
-        SOURCE.load().resize_token_embeddings(300, mean_resizing=False)
-    model = SOURCE.load(dequantize="lm_head")
-    model.resize_token_embeddings(300, mean_resizing=False)
-    assert_same([model(TOKENS).logits[..., :259]], SOURCE.dense()(TOKENS).logits)
+    for model in (SOURCE.load(), SOURCE.load(dequantize="lm_head")):
+        model.resize_token_embeddings(300, mean_resizing=False)
+        assert_same([model(TOKENS).logits[..., :259]], SOURCE.dense()(TOKENS).logits)
     assert loadstone.report(model)["model.layers.0.mlp.up_proj.weight"].encoding == "q6_k/g16"
     with pytest.raises(loadstone.OptionError, match="'head', which matches no module"):
         SOURCE.load(dequantize=["head"])

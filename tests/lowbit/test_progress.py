@@ -1,4 +1,4 @@
-"""The progress bars count a low-bit weight at its packed size."""
+"""The progress bars count a low-bit weight that no file holds at its packed size."""
 
 from contextlib import contextmanager
 

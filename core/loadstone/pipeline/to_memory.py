@@ -59,7 +59,7 @@ class ToMemory:
             execute(self._transfers, self._request.staging_bytes, advance, self._backend)
             ahead.finish()
             streamed = sum(transfer.total for transfer in self._transfers)
-            advance(sum(job.entry.read_bytes for job in self._jobs) - streamed)
+            advance(sum(job.progress_bytes for job in self._jobs) - streamed)
             self._windows.check()
         self._backend.synchronize()
         return [self._tensors[index] for index in range(len(self._jobs))]
@@ -86,12 +86,12 @@ def transfer_into(
     source, name, packing = job.source, job.param.name, job.packing
     if packing is None:
         dense = DenseSink(name, tensors[0], backend.upload, windows.read)
-        return Transfer(source, dense, counts_as=job.entry.read_bytes)
+        return Transfer(source, dense, counts_as=job.progress_bytes)
     packed = Packed(packing, dict(zip(packing.specs(), tensors, strict=True)), source.shape[:-2])
     first, columns = job.first_column, packing.columns
     cut = None if columns == source.shape[-1] else (first, first + columns)
     sink = PackedSink(name, backend.upload, packed, cut, read=windows.read)
-    return Transfer(source, sink, counts_as=job.entry.read_bytes)
+    return Transfer(source, sink, counts_as=job.progress_bytes)
 
 
 def _allocate(job: Job, backend: Backend, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

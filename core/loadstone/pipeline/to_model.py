@@ -98,7 +98,7 @@ class ToModel:
             return ToMemory(some, backend, request, downloads, self._mappings)
 
         streams = [(some, to_memory(backend, some)) for backend, some in by_device.values()]
-        total = sum(job.entry.read_bytes for job in jobs if job.spans is None)
+        total = sum(job.progress_bytes for job in jobs if job.spans is None)
         with (
             mixed_on_failure(self._is_in_place(jobs)),
             progress_bar("Loading", total, request.progress, self._context.group) as advance,

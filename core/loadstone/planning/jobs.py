@@ -74,6 +74,11 @@ class Job:
     spans: list[list[Span]] | None = None
 
     @property
+    def progress_bytes(self) -> int:
+        """What it reads, or for values that come from no file, their size."""
+        return self.entry.read_bytes or self.source.nbytes
+
+    @property
     def is_offloaded(self) -> bool:
         return self.place is not None and self.place.is_offloaded
 
