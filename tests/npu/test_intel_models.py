@@ -155,6 +155,7 @@ def test_a_folder_saved_on_the_npu_loads_anywhere(llama, tmp_path, low_bit):
 def test_a_copy_stays_on_the_npu(llama, runs, duplicate):
     model = loadstone.load(llama, device="npu", quantize="int4")
     expected, twin = outputs(model), duplicate(model)
+    outputs(twin)  # A graph takes one more run to check the second weight that it is given.
     runs.clear()
     assert torch.equal(outputs(twin), expected)
     assert len(runs) == 15
