@@ -36,6 +36,8 @@ def qlora(source, original, folder, quantize, **targets):
         ("mixtral", None, "int4", {"target_modules": "all-linear"}),
         ("llama", None, Quantization("nvfp4", skip="down_proj"), {"use_dora": True}),
         ("gpt2", None, Quantization("int8", embeddings=True), {"target_modules": ["c_attn"]}),
+        ("mixtral", None, "bnb_nf4_double", {"target_modules": "all-linear"}),
+        ("gpt2", None, "bnb_int8", {"target_modules": ["c_attn"]}),
         ("mixtral", "int4", None, {"target_modules": "all-linear"}),
         ("llama", Quantization("int4", group_size=16), "int4", {}),
     ],

@@ -100,6 +100,12 @@ class Job:
         """Whether the weight is yet to be rounded. One that is stored low-bit stays as it is."""
         return isinstance(self.source, Encoded) and self.source.is_pending
 
+    @property
+    def is_rounded_by_load(self) -> bool:
+        """Whether it is pending, or a quantizer's own rounding has replaced the stored values."""
+        is_replaced = self.match.source not in self.match.copies.values()
+        return self.is_pending or (self.held is not None and is_replaced)
+
 
 def _can_be_offloaded(param: Param) -> bool:
     """Vectors are not worth a read of their own, and a model may write to its buffers."""

@@ -45,7 +45,7 @@ def round_base(
         lora=LoraPlan(dense=dense),
     )
     rounded: dict[str, torch.Tensor] = {}
-    for job in (job for job in make_plan(training).jobs if job.is_pending):
+    for job in (job for job in make_plan(training).jobs if job.is_rounded_by_load):
         if base.quantize.calibration is not None:
             raise OptionError(
                 f"{adapter.title} was trained on a calibrated base, which it does not carry. Save "
