@@ -52,6 +52,22 @@ class ReadOnlyTensor(torch.Tensor):
                 if any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
                     cls._refuse_write()
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        cls._check_writes(func, args, kwargs)
+        # Under inference mode, composite operators arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        return cls._dispatch(func, args, kwargs)
+
+    @classmethod
+    def _dispatch(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator that is not composite, and that writes to no tensor of this class."""
+        raise NotImplementedError
+
     def __setitem__(self, index: Any, value: Any) -> None:
         self._refuse_write()
 

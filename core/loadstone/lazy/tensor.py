@@ -141,14 +141,7 @@ class LazyTensor(ReadOnlyTensor):
         return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        cls._check_writes(func, args, kwargs)
-        # Under inference mode, composite operators arrive whole.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
+    def _dispatch(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         if name.startswith("new_") or name.endswith("_like"):
             return func(meta_like(args[0]), *args[1:], **{"device": args[0].device, **kwargs})

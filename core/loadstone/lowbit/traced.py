@@ -80,10 +80,10 @@ class TracedWeight(ReadOnlyTensor):
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        cls._check_writes(func, args, kwargs)
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def _dispatch(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = _RULES.get(str(func))
         if rule is not None and (result := rule(*args, **kwargs)) is not None:
             return result

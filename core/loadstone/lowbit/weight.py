@@ -68,13 +68,7 @@ class LowBitWeight(ReadOnlyTensor):
         return f"LowBitWeight({encoding}, shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        cls._check_writes(func, args, kwargs)
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
+    def _dispatch(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = _RULES.get(str(func))
         if rule is not None and (result := rule(*args, **kwargs)) is not None:
             return result

@@ -131,10 +131,10 @@ class OffloadedTensor(ReadOnlyTensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        cls._check_writes(func, args, kwargs)
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def _dispatch(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         position, rule = _RULES.get(str(func), (0, None))
         result = rule(func, *args, **kwargs) if rule and isinstance(args[position], cls) else None
         if result is not None:
