@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from loadstone.base.checks import expect, expect_count
+from loadstone.base.units import dtype_name
 
 OPTIMIZERS = ("adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd")
 
@@ -39,7 +40,7 @@ class Training:
             value = getattr(self, option)
             expect(option, value, isinstance(value, bool), "True or False")
         if self.autocast is not None:
-            name = str(self.autocast).removeprefix("torch.")
+            name = dtype_name(self.autocast)
             name = {"bf16": "bfloat16", "fp16": "float16"}.get(name, name)
             valid = name in ("bfloat16", "float16")
             expect("autocast", self.autocast, valid, "bfloat16, float16 or None")

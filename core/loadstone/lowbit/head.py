@@ -25,9 +25,8 @@ class Head(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, kernel = self.weight, self._kernel
         is_inference = not (self.training or torch.is_grad_enabled() or is_dynamo_compiling())
-        is_plain = (
-            type(weight) is nn.Parameter or isinstance(weight, ReadOnlyTensor)
-        ) and self.bias is None
+        is_readable = type(weight) is nn.Parameter or isinstance(weight, ReadOnlyTensor)
+        is_plain = is_readable and self.bias is None
         # The inputs are examined last, since torch.fx passes a proxy that cannot be.
         if kernel is not None and is_inference and is_plain and not needs_torch(input):
             outputs = kernel(operand(weight), input)

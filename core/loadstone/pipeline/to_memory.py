@@ -16,7 +16,7 @@ from loadstone.execution.executor import Transfer, execute, spans_of
 from loadstone.execution.mapping import MappedFiles
 from loadstone.execution.readahead import ReadAhead
 from loadstone.execution.sinks import DenseSink, PackedSink
-from loadstone.lowbit.packed import Packed, stored_specs
+from loadstone.lowbit.packed import Packed
 from loadstone.pipeline.downloads import Downloads
 from loadstone.planning.jobs import Job, stored_as_held
 from loadstone.planning.memory import available_memory
@@ -69,13 +69,10 @@ def _allocate_job(
     job: Job, backend: Backend, windows: BlockReader
 ) -> tuple[list[torch.Tensor], Transfer]:
     """A job's final tensors, still uninitialised, and the transfer that fills them."""
-    if job.packing is not None:
-        specs = stored_specs(job.packing, job.source.shape[:-2]).values()
-        tensors = [_allocate(job, backend, *spec) for spec in specs]
-    elif job.target is not None:
+    if job.target is not None:
         tensors = [job.target]
     else:
-        tensors = [_allocate(job, backend, job.source.shape, job.param.dtype)]
+        tensors = [_allocate(job, backend, *spec) for spec in job.tensor_specs]
     return tensors, transfer_into(job, tensors, backend, windows)
 
 

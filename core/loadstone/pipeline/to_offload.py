@@ -20,7 +20,6 @@ from loadstone.files.disks import is_in_hub_cache
 from loadstone.files.file import File, LocalFile
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
-from loadstone.lowbit.packed import stored_specs
 from loadstone.offload.pager import Pager
 from loadstone.offload.stores import FileStore, MemoryStore, OffloadFile, Store
 from loadstone.offload.tensor import OffloadedTensor
@@ -76,16 +75,10 @@ def offload(
     return [
         [
             OffloadedTensor.of(pager, store, *spec)
-            for store, spec in zip(stores[job.param.name], _specs(job), strict=True)
+            for store, spec in zip(stores[job.param.name], job.tensor_specs, strict=True)
         ]
         for job in jobs
     ]
-
-
-def _specs(job: Job) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    if job.packing is None:
-        return [(job.source.shape, job.param.dtype)]
-    return list(stored_specs(job.packing, job.source.shape[:-2]).values())
 
 
 def _folder(inputs: LoadInputs) -> Path:

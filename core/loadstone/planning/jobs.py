@@ -18,7 +18,7 @@ from loadstone.lazy.spans import Span, spans_in_order
 from loadstone.lazy.views import Crop
 from loadstone.lowbit.encoding import Encoding, Packing
 from loadstone.lowbit.module import Held, is_plain_linear
-from loadstone.lowbit.packed import stored_bytes
+from loadstone.lowbit.packed import stored_bytes, stored_specs
 from loadstone.lowbit.stack import StackEncoding, pack_matrices
 from loadstone.model.linear import is_embedding
 from loadstone.planning.inputs import LoadInputs
@@ -45,8 +45,12 @@ class Place:
     @property
     def on_its_device(self) -> Place:
         """The place of what cannot be offloaded."""
-        device = self.backend.device
-        return replace(self, name=CPU if device.type == CPU else str(device))
+        return replace(self, name=place_name(self.backend))
+
+
+def place_name(backend: Backend) -> str:
+    """What a device map calls a backend's device."""
+    return CPU if backend.device.type == CPU else str(backend.device)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,13 @@ class Job:
     place: Place | None = None
     #: For a weight that stays in the checkpoint, where each of its tensors lies.
     spans: list[list[Span]] | None = None
+
+    @property
+    def tensor_specs(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each tensor that holds its values."""
+        if self.packing is None:
+            return [(self.source.shape, self.param.dtype)]
+        return list(stored_specs(self.packing, self.source.shape[:-2]).values())
 
     @property
     def progress_bytes(self) -> int:
@@ -200,10 +211,8 @@ def make_job(
             held, packing = resident.held, resident.held.packing
         else:
             is_picked = any(is_embedding(slot.module) for slot in match.slots)
-            by_rows, own = (
-                bool(spec.gathered or is_picked or is_offloaded),
-                encoding.starting_at(start),
-            )
+            by_rows = bool(spec.gathered or is_picked or is_offloaded)
+            own = encoding.starting_at(start)
             packing = _packing(backend, by_rows, bool(stack), own, rows, columns)
             rounding = inputs.request.round_activations
             held = Held(packing, param.dtype, transposed, tuple(stack), rounding)

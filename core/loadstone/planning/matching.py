@@ -77,10 +77,8 @@ def match(inputs: LoadInputs) -> Matching:
         elif request.weights:
             missing_slots.append(slots)
 
-    is_optional, is_unread = (
-        bridge.optional_in_checkpoints(model),
-        bridge.unread_in_inference(model),
-    )
+    is_optional = bridge.optional_in_checkpoints(model)
+    is_unread = bridge.unread_in_inference(model)
     unread = [slots[0].name for slots in missing_slots if is_unread(slots[0].name)]
     missing_slots = [slots for slots in missing_slots if slots[0].name not in unread]
     required = [

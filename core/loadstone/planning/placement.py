@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from torch import nn
 
 from loadstone.base.device_map import CPU, DISK, accelerators_among
 from loadstone.base.errors import OptionError, ResourceError, did_you_mean, join_names
@@ -16,7 +18,7 @@ from loadstone.devices.backend import Backend
 from loadstone.model.blocks import find_blocks
 from loadstone.planning.device_policy import BlockSize, fill_devices
 from loadstone.planning.inputs import LoadInputs
-from loadstone.planning.jobs import Job, Place
+from loadstone.planning.jobs import Job, Place, place_name
 from loadstone.planning.memory import available_memory
 
 # The rest of a device's free memory is left for activations and the KV cache.
@@ -37,7 +39,7 @@ def place_parameters(inputs: LoadInputs, unplaced: Callable[[], Sequence[Job]]) 
     if request.device_map is None or _is_for_one_device(inputs):
         return Placement()
     blocks, jobs = find_blocks(inputs.model), unplaced()
-    backends = {CPU: main, DISK: main, _name(main): main}
+    backends = {CPU: main, DISK: main, place_name(main): main}
 
     @functools.cache
     def resolve(place: str) -> str:
@@ -46,11 +48,11 @@ def place_parameters(inputs: LoadInputs, unplaced: Callable[[], Sequence[Job]]) 
         asked = f"{main.name}:{place}" if place.isdecimal() else place
         one = dataclasses.replace(request.without_device_map(), device=asked)
         backend = inputs.plugins.select_device(one)
-        backends.setdefault(_name(backend), backend)
-        return _name(backend)
+        backends.setdefault(place_name(backend), backend)
+        return place_name(backend)
 
     if isinstance(request.device_map, Mapping):
-        _check_keys(inputs)
+        _check_keys(request.device_map, inputs.model, blocks)
         given = {name: resolve(str(place)) for name, place in request.device_map.items()}
         chosen = _follow_map(given, blocks, jobs)
     else:
@@ -61,10 +63,6 @@ def place_parameters(inputs: LoadInputs, unplaced: Callable[[], Sequence[Job]]) 
     chosen = {name: chosen[name] for name in blocks if name in chosen}
     places = {name: Place(at, backends[at], blocks[name]) for name, at in chosen.items()}
     return Placement(places, _shorten(chosen))
-
-
-def _name(backend: Backend) -> str:
-    return CPU if backend.device.type == CPU else str(backend.device)
 
 
 def _is_for_one_device(inputs: LoadInputs) -> bool:
@@ -85,20 +83,21 @@ def _limits(
 ) -> dict[str, int]:
     """The bytes that each place may take, in the order in which they are filled."""
     request, main = inputs.request, inputs.backend
+    first = place_name(main)
     if request.max_memory is not None:
         given = {place: int(size) for place, size in request.max_memory.items()}
         order = [*accelerators_among(given), *(at for at in (CPU, DISK) if at in given)]
         limits = {resolve(place): given[place] for place in order}
-        if next(iter(accelerators_among(limits)), CPU) != _name(main):
-            raise OptionError(f"max_memory must name {_name(main)}, which device= asks for, first.")
+        if next(iter(accelerators_among(limits)), CPU) != first:
+            raise OptionError(f"max_memory must name {first}, which device= asks for, first.")
         return limits
     launch, limits = launch_info(), {}
-    if _name(main) != CPU:
+    if first != CPU:
         is_pinned = launch.world_size > 1 or str(request.device)[-1].isdecimal()
         count = (
             1 if is_pinned else inputs.plugins._count_devices(main, request.without_device_map())
         )
-        for name in (_name(main), *(resolve(str(index)) for index in range(count) if count > 1)):
+        for name in (first, *(resolve(str(index)) for index in range(count) if count > 1)):
             free = backends[name].free_memory()
             limits[name] = sys.maxsize if free is None else int(_USABLE * free)
     free = available_memory()[0] // (launch.local_size or 1)
@@ -150,13 +149,12 @@ def _follow_map(
     return chosen
 
 
-def _check_keys(inputs: LoadInputs) -> None:
-    if isinstance(given := inputs.request.device_map, Mapping):
-        modules = dict(inputs.model.named_modules(remove_duplicate=False))
-        known = {*modules, *find_blocks(inputs.model)}
-        for name in (name for name in given if name not in known):
+def _check_keys(keys: Iterable[str], model: nn.Module, blocks: Mapping[str, str]) -> None:
+    known = {*dict(model.named_modules(remove_duplicate=False)), *blocks}
+    for name in keys:
+        if name not in known:
             raise OptionError(
-                f"device_map has {name!r}, which is no module of {type(inputs.model).__name__}."
+                f"device_map has {name!r}, which is no module of {type(model).__name__}."
                 + did_you_mean(name, known)
             )
 

@@ -12,6 +12,7 @@ from torch import nn
 from loadstone.base.request import matches_glob
 from loadstone.lowbit.encoding import Encoding, Fields, Packing
 from loadstone.lowbit.module import make_low_bit
+from loadstone.lowbit.packed import stored_bytes
 from loadstone.model import bridge
 from loadstone.model.shape_tensors import ShapeMode, ShapeTensor
 from loadstone.model.slots import Slot, rebind
@@ -51,10 +52,7 @@ def _make_low_bit(job: Job, shape: tuple[int, ...]) -> None:
     assert job.held is not None
     *stack, rows = (size for dim, size in enumerate(shape) if dim != job.param.column_dim)
     # A gathered weight is as large as the packing that the module computes with.
-    row_bytes = sum(
-        torch.Size(each).numel() * dtype.itemsize
-        for each, dtype in job.held.packing.specs().values()
-    ) // max(job.held.packing.rows, 1)
+    row_bytes = stored_bytes(job.held.packing, ()) // max(job.held.packing.rows, 1)
     packing = _ShapeEncoding(row_bytes, shape[job.param.column_dim]).canonical(rows, 0)
     held = dataclasses.replace(job.held, packing=packing, stack=tuple(stack))
     stored = nn.Parameter(ShapeTensor.weight((*stack, rows, row_bytes), torch.uint8), False)

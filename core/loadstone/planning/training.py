@@ -13,6 +13,7 @@ from loadstone.base.training import Training
 from loadstone.model.shape_tensors import ShapeMode
 from loadstone.planning.inputs import LoadInputs
 from loadstone.planning.ledger import Ledger
+from loadstone.planning.offloading import count_bytes
 from loadstone.planning.optimizers import Trained, state_bytes, update_bytes
 from loadstone.planning.plan import Plan
 from loadstone.planning.planner import BoundPlan
@@ -51,7 +52,7 @@ def _estimate(
         )
     kept = [part for part in trained.values() if not part.offloaded]
     offloaded = [part for part in trained.values() if part.offloaded]
-    offloaded_weights = sum(job.entry.memory_bytes for job in plan.jobs if job.device != device)
+    offloaded_weights = count_bytes(job for job in plan.jobs if job.device != device)
     weights = plan.summary.weight_bytes + adapter_bytes - offloaded_weights
     gradients = sum(part.nbytes for part in kept)
     state = sum(state_bytes(step.optimizer, part) for part in kept)
