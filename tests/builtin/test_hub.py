@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -372,10 +373,19 @@ def test_too_little_memory_is_refused_before_the_download(hub, monkeypatch):
 def test_too_little_disk_is_refused_before_the_download(hub, models, monkeypatch):
     hub.publish(REPO, models.sharded.files)
     needed = sum(len(models.sharded.files[name]) for name in shards(models))
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
+    usage = SimpleNamespace(total=10**9, free=needed - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(ResourceError, match="Downloading org/tiny needs .* cache_dir="):
         loadstone.load(REPO)
     assert not hub.downloads()
+
+
+def test_a_disk_that_reports_no_size_takes_a_download(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=0, free=0))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not enough free disk space")  # huggingface_hub's
+        loadstone.load(REPO)
+    assert hub.downloads()
 
 
 def test_without_ranges_a_plan_hangs_up_after_the_header(hub, models):

@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import threading
+from unittest import mock
 
 import peft
 import pytest
@@ -12,7 +13,7 @@ import torch
 import transformers
 
 import loadstone
-from loadstone import CheckpointError, LoadstoneError, OptionError, Quantization
+from loadstone import CheckpointError, LoadstoneError, OptionError, Quantization, ResourceError
 from loadstone.files.direct import DirectFile
 from loadstone.pipeline import to_offload
 from loadstone.testing import tiny_checkpoint
@@ -92,6 +93,15 @@ def test_converted_weights_need_a_folder(llama, reads):
     with pytest.raises(OptionError, match="offload_folder="):
         loadstone.load(llama, device_map=DISK, quantize="int4")
     assert sum(count for *_, count in reads) < 10_000
+
+
+def test_a_full_disk_is_refused_but_not_one_that_reports_no_size(llama, folder):
+    options = {"device_map": DISK, "offload_folder": folder, "quantize": "int4"}
+    cramped = mock.patch("shutil.disk_usage", return_value=mock.Mock(total=10**9, free=1000))
+    with cramped, pytest.raises(ResourceError, match="Offloading needs .* free"):
+        loadstone.load(llama, **options)
+    with mock.patch("shutil.disk_usage", return_value=mock.Mock(total=0, free=0)):
+        _assert_same(loadstone.load(llama, **options), loadstone.load(llama, quantize="int4"))
 
 
 def test_a_policy_counts_quantized_sizes_and_keeps_within_its_limit(tmp_path, folder):

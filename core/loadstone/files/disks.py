@@ -1,9 +1,10 @@
-"""Whether a file is safe to map, judging by its file system and its place in the Hub cache."""
+"""What the disk under a path is like: how much room it has, and whether it is safe to map."""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,6 +15,13 @@ _BLOB = re.compile(r"/models--[^/]+/blobs/[0-9a-f]{40,64}$")
 # Page faults are very slow on these file systems, and a dropped connection would kill the process.
 _NETWORK = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "9p", "beegfs", "wekafs", "afs",
             "virtiofs", "gluster", "panfs", "webdav", "davfs", "afpfs", "macfuse")  # fmt: skip
+
+
+def free_bytes(path: Path) -> int:
+    """The room at a path that need not exist yet. Some network file systems report no size."""
+    path = path.absolute()
+    usage = shutil.disk_usage(next(each for each in (path, *path.parents) if each.is_dir()))
+    return usage.free if usage.total else sys.maxsize
 
 
 def is_on_local_disk(path: Path) -> bool:

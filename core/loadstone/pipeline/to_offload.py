@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from loadstone.base.units import format_bytes
 from loadstone.checksums.known import KnownChecksums
 from loadstone.execution.executor import Transfer, execute
 from loadstone.execution.sinks import Sink
-from loadstone.files.disks import is_in_hub_cache
+from loadstone.files.disks import free_bytes, is_in_hub_cache
 from loadstone.files.file import File, LocalFile
 from loadstone.lazy.node import Node
 from loadstone.lazy.region import Region
@@ -43,8 +42,7 @@ class _Discard(Sink):
 def check_offload_space(jobs: Sequence[Job], inputs: LoadInputs) -> None:
     if needed := count_bytes(filter(needs_writing, jobs)):
         folder = _folder(inputs)
-        free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-        if needed > free:
+        if needed > (free := free_bytes(folder)):
             raise ResourceError(
                 f"Offloading needs {format_bytes(needed)} in {folder}, which has "
                 f"{format_bytes(free)} free."

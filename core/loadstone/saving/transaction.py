@@ -26,6 +26,7 @@ import filelock
 from loadstone.base.errors import CheckpointError, LoadstoneError, OptionError, ResourceError, warn
 from loadstone.base.units import format_bytes
 from loadstone.checksums.manifest import MANIFEST, manifest_of
+from loadstone.files.disks import free_bytes
 from loadstone.files.file import File
 from loadstone.files.memory import is_private
 from loadstone.saving import recovery
@@ -51,12 +52,10 @@ def copy_permissions(old: os.stat_result, path: Path) -> None:
 
 
 def check_space(target: Path, needed: int) -> None:
-    usage = shutil.disk_usage(target if target.is_dir() else target.absolute().parent)
-    # Some network file systems report no size at all.
-    if usage.total and needed > usage.free:
+    if needed > (free := free_bytes(target)):
         raise ResourceError(
             f"Saving needs {format_bytes(needed)} beside what {target} holds, and its disk has "
-            f"{format_bytes(usage.free)} free. What it held is unchanged."
+            f"{format_bytes(free)} free. What it held is unchanged."
         )
 
 

@@ -26,11 +26,11 @@ def check_space(repo: Repo, files: Sequence[HubFile]) -> None:
     if not needed:
         return
     cache = repo.cache.absolute()
-    free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
-    if needed > free:
+    usage = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists()))
+    if usage.total and needed > usage.free:  # Some network file systems report no size.
         raise ResourceError(
             f"Downloading {repo.id} needs {format_bytes(needed)}, and the disk of {cache} has "
-            f"{format_bytes(free)} free. Make room, or pass cache_dir=."
+            f"{format_bytes(usage.free)} free. Make room, or pass cache_dir=."
         )
 
 
