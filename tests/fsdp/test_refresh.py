@@ -30,6 +30,7 @@ def assert_same_shards(model, expected):
         ("llama", "tp", "fsdp", "int4"),
         ("gpt2", "fsdp", "tp", "int8"),
         ("mixtral", "fsdp", "tp", "int4"),
+        ("llama", "fsdp", "ddp", "bnb_nf4_double"),
         ("phi3", "tp", "ddp", None),
         ("llama", "ddp", "hsdp", None),
     ],

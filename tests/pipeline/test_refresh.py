@@ -75,6 +75,9 @@ def new(tmp_path_factory):
         ("llama", "nvfp4"),
         ("mixtral", "int4"),
         ("gpt2", Quantization("int4", embeddings=True)),
+        ("mixtral", "bnb_nf4_double"),
+        ("gpt2", "bnb_int8"),
+        ("llama", Quantization("int4", schemes={"down_proj": "bnb_fp4_double"})),
     ],
 )
 def test_a_low_bit_model_gets_the_codes_of_a_fresh_load_from_any_source(tmp_path, family, quantize):

@@ -16,6 +16,7 @@ from loadstone.checkpoint import Checkpoint
 from loadstone.execution.readahead import ReadAhead, head_start
 from loadstone.lora.adapter import Adapter
 from loadstone.lora.initialisers import rewrites_base
+from loadstone.lora.save.hooks import loaded_base_of
 from loadstone.model.holding import ranks_of
 from loadstone.model.slots import slots_of
 from loadstone.pipeline import live_adapters
@@ -138,6 +139,11 @@ def _check_base_can_change(target: LiveModel, with_it: Sequence[Adapter] = ()) -
             )
 
 
+def _for_target(inputs: LoadInputs, target: LiveModel) -> LoadInputs:
+    options = loaded_base_of(target.base).record.quantize
+    return dataclasses.replace(inputs, resident=target.residents, resident_quantization=options)
+
+
 def _file_inputs(target: LiveModel, request: LoadRequest, plugins: PluginManager) -> LoadInputs:
     backend, keeps_base = plugins.select_device(request), bool(target.adapters)
     with plugins._explaining():
@@ -166,7 +172,7 @@ def _file_inputs(target: LiveModel, request: LoadRequest, plugins: PluginManager
             )
         if has_peft_names:
             inputs = dataclasses.replace(inputs, loaded_base=None)
-    inputs = dataclasses.replace(inputs, resident=target.residents)
+    inputs = _for_target(inputs, target)
     return live_adapters.with_copied_adapters(inputs, copied, target)
 
 
@@ -191,5 +197,5 @@ def _from_live_model(
         checkpoint = Checkpoint(base, name=str(request.source))
         merged = [live_adapters.on_live_base(each) for each in merged]
         inputs = unconverted_inputs(request, plugins, backend, checkpoint, merged, target.empty)
-        inputs = dataclasses.replace(inputs, resident=target.residents)
+        inputs = _for_target(inputs, target)
         yield live_adapters.with_copied_adapters(inputs, copied, target)

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from loadstone.base.errors import OptionError
+from loadstone.base.quantization import Quantization
 from loadstone.base.request import LoadRequest, matches_glob
 from loadstone.base.units import dtype_name
 from loadstone.checkpoint import Checkpoint
@@ -69,6 +70,7 @@ class LoadInputs:
         notes: sentences for the report on how this rank got the values.
         resident: in a refresh, `model` stands in for a live one. This has the live tensor of each
             slot by its key, which settles the encoding, the shards and the device.
+        resident_quantization: in a refresh, the ``quantize=`` that the live model was loaded with.
     """
 
     request: LoadRequest
@@ -90,6 +92,7 @@ class LoadInputs:
     grown_from: int | None = None
     notes: tuple[str, ...] = ()
     resident: Mapping[tuple[int, str], Resident] = field(default_factory=dict)
+    resident_quantization: Quantization | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:

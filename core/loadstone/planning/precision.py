@@ -87,16 +87,29 @@ def round_as_quantizers_do(
     inputs: LoadInputs, params: list[Param], matches: list[Match], choices: list[Choice]
 ) -> list[Match]:
     """The matches, with the sources that quantizers with a rounding of their own give."""
-    options = inputs.request.quantization
-    if options is None or options.calibration is not None or inputs.resident:
+    if (schemes := _rounding_schemes(inputs, params)) is None:
         return matches
-    schemes = Schemes(inputs, params)
     return [
         replace(match, source=schemes.rounded(param, match.source, choice))
         if isinstance(choice, Encoding)
         else match
         for param, match, choice in zip(params, matches, choices, strict=True)
     ]
+
+
+def _rounding_schemes(inputs: LoadInputs, params: list[Param]) -> Schemes | None:
+    """A refresh rounds by the schemes that the live model was loaded with."""
+    options = inputs.resident_quantization or inputs.request.quantization
+    if options is None or options.calibration is not None:
+        return None
+    if not inputs.resident:
+        return Schemes(inputs, params)
+    request = replace(inputs.request, quantize=options)
+    # A refresh may fill only adapters, or lack a plugin that the load was given.
+    with suppress(OptionError):
+        quantizer = inputs.plugins.quantize(request)
+        return Schemes(replace(inputs, request=request, quantizer=quantizer), params)
+    return None
 
 
 def _resident_encodings(

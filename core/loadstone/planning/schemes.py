@@ -55,6 +55,8 @@ class Schemes:
         stored = as_encoded(source) if claim.answer.round and holds_encoded(source) else None
         if claim.answer.round is None or (stored and stored[0].encoding == encoding):
             return source
+        if self._inputs.resident and self.choose(param) != encoding:
+            return source  # The live weight has the encoding that its checkpoint had.
         dense = Dequantized(source) if holds_encoded(source) else source
         weight = lazy(columns_last(dense, param.column_dim)).to(param.dtype)
         with blame_plugin(claim.plugin, f"rounding {param.name}"):
